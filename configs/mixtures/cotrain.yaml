@@ -1,0 +1,10 @@
+# Two robots, with human video that fades out, and latent (LAPA) and generated (DREAM) actions.
+datasets:
+  - {path: "${DATA}/droid", embodiment: oxe_droid, weight: 4}
+  - {path: "${DATA}/agibot/*", embodiment: agibot, weight: 3}
+  - {path: "${DATA}/human", embodiment: mecka_hands, schedule: {0: 2, 2_000_000: 0}}
+  - {path: "${DATA}/human_lapa", embodiment: mecka_hands, instance: lapa, weight: 0.5}
+  - {path: "${DATA}/yam_dream", embodiment: yam, instance: dream, weight: 0.5}
+global_batch_size: 32
+language_dropout_prob: 0.1
+validation: {fraction: 0.01}

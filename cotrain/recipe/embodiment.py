@@ -1,0 +1,237 @@
+"""The embodiment recipe: everything that is known about one robot."""
+
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
+
+from cotrain.recipe.section import Section
+
+LayoutName = Literal["auto", "single", "side_by_side", "grid", "wrist_wide", "custom"]
+Instance = Literal["ordinary", "cotrain", "lapa", "dream", "segmentation"]
+ResizeMode = Literal["stretch", "pad", "center_crop"]
+NormalizationMode = Literal["q99", "min_max", "mean_std", "scale", "binary", "q01_q99", "unit", "none"]
+Rotation = Literal[
+    "axis_angle",
+    "quaternion",
+    "quaternion_xyzw",
+    "rotation_6d",
+    "matrix",
+    "euler_angles_rpy",
+    "euler_angles_ryp",
+    "euler_angles_pry",
+    "euler_angles_pyr",
+    "euler_angles_yrp",
+    "euler_angles_ypr",
+]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Slot(Section):
+    """A rectangle, in fractions of the canvas."""
+
+    top: Fraction
+    left: Fraction
+    height: Annotated[float, Field(gt=0, le=1)]
+    width: Annotated[float, Field(gt=0, le=1)]
+    double_width: bool = False
+    """Resize the view to half the slot's width, then repeat each pixel."""
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if max(self.top + self.height, self.left + self.width) > 1 + 1e-3:
+            raise ValueError("the slot leaves the canvas; top + height and left + width must be at most 1")
+        return self
+
+    def overlaps(self, other: "Slot") -> bool:
+        down = min(self.top + self.height, other.top + other.height) - max(self.top, other.top)
+        across = min(self.left + self.width, other.left + other.width) - max(self.left, other.left)
+        return min(down, across) > 1e-3
+
+
+SLOTS: dict[str, tuple[Slot, ...]] = {
+    "single": (Slot(top=0, left=0, height=1, width=1),),
+    "side_by_side": (Slot(top=0, left=0, height=1, width=0.5), Slot(top=0, left=0.5, height=1, width=0.5)),
+    "grid": tuple(Slot(top=top, left=left, height=0.5, width=0.5) for left in (0, 0.5) for top in (0, 0.5)),
+    "wrist_wide": (
+        Slot(top=0.5, left=0, height=0.5, width=0.5),
+        Slot(top=0.5, left=0.5, height=0.5, width=0.5),
+        Slot(top=0, left=0, height=0.5, width=1, double_width=True),
+    ),
+}
+
+
+class Lookup(Section):
+    """Something to find in a dataset by name."""
+
+    name: Annotated[str, Field(min_length=1)]
+    """A name from modality.json, or a column."""
+    aliases: tuple[str, ...] = ()
+    """Other names to try, in order."""
+    optional: bool = False
+    """Whether a dataset may lack it."""
+
+
+class View(Lookup):
+    """One camera. `name` may also be the last part of a camera's key."""
+
+    label: str | None = None
+    """What a generated prompt calls it; by default its name."""
+    exterior: bool = False
+    """Whether `video.exterior_dropout` may black it out."""
+    resize: ResizeMode = "stretch"
+    flip: Literal["horizontal", "vertical"] | None = None
+    rotate: Literal[0, 90, 180, 270] = 0
+    """Degrees clockwise, after the flip."""
+    slot: Slot | None = None
+    """Its place under `layout: custom`."""
+
+
+class FoundViews(Section):
+    """Take whichever colour cameras the dataset has."""
+
+    first: Annotated[int, Field(ge=1, le=4)] = 4
+    """Keep at most this many."""
+    last: tuple[str, ...] = ()
+    """Cameras whose name holds one of these words go last."""
+
+
+class ColumnSlice(Section):
+    """Some of the numbers in one column."""
+
+    column: str
+    slice: tuple[NonNegativeInt, PositiveInt] | None = None
+    """Start and end, the end excluded; by default the whole column."""
+    column_width: PositiveInt | None = None
+    """Match only where the column is this wide and the dataset has no modality.json."""
+
+
+class Part(Section):
+    """A named group of state or action dimensions."""
+
+    name: Annotated[str, Field(min_length=1)]
+    """Without `column`, also the name to find in modality.json or among the columns."""
+    column: str | None = None
+    slice: tuple[NonNegativeInt, PositiveInt] | None = None
+    """Start and end in `column`, the end excluded; by default the whole column."""
+    aliases: tuple[str | ColumnSlice | tuple[str | ColumnSlice, ...], ...] = ()
+    """Other sources to try, in order. A list of them is concatenated."""
+    width: PositiveInt | None = None
+    """If given, any other width is an error."""
+    rotation: Rotation | None = None
+    """How the part spells a rotation; by default as modality.json says."""
+    absolute: bool | None = None
+    """False for deltas and velocities; by default from modality.json and the names."""
+
+    @model_validator(mode="after")
+    def _slice_needs_column(self) -> Self:
+        if self.slice and self.column is None:
+            raise ValueError("`slice` needs a `column`")
+        return self
+
+
+class StepEntry(Section):
+    """A registered step's name, with its settings beside it."""
+
+    model_config = ConfigDict(extra="allow")
+    step: str
+
+
+class Normalization(Section):
+    """The last step. Under `state` and `action`, a part's name gives one mode, or a mode for each dimension."""
+
+    default: NormalizationMode = "q99"
+    state: dict[str, NormalizationMode | tuple[NormalizationMode, ...]] = Field(default_factory=dict)
+    action: dict[str, NormalizationMode | tuple[NormalizationMode, ...]] = Field(default_factory=dict)
+
+
+def _or_text(model: type[Section], key: str) -> BeforeValidator:
+    """Let a bare string stand for the model with only `key` set."""
+    return BeforeValidator(
+        lambda given: {key: given} if isinstance(given, str) else given, json_schema_input_type=model | str
+    )
+
+
+def _views_kind(given: Any) -> str:
+    return "<found>" if isinstance(given, dict | FoundViews) else "<listed>"
+
+
+ListedViews = Annotated[tuple[Annotated[View, _or_text(View, "name")], ...], Field(min_length=1), Tag("<listed>")]
+Parts = tuple[Annotated[Part, _or_text(Part, "name")], ...]
+
+
+class Embodiment(Section):
+    """A robot: its cameras and their layout, its prompt, and its state and action spaces."""
+
+    version: Literal[1] = 1
+    """The recipe format."""
+    extends: str | None = None
+    """A built-in name or a file, whose keys apply where this recipe is silent."""
+    name: str = "robot"
+    """By default the file's name. Datasets of one embodiment share statistics."""
+    id: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    """The batch's `embodiment_id`; by default a stable number from 64 to 1023."""
+    views: Annotated[ListedViews | Annotated[FoundViews, Tag("<found>")], Discriminator(_views_kind)] = FoundViews()
+    """In the order of the layout's slots."""
+    layout: LayoutName = "auto"
+    """`auto` is `single` for one view and `grid` for more."""
+    prompt: str | None = None
+    """A template holding {instruction}; by default worded from the layout and the views."""
+    instructions: tuple[Annotated[Lookup, _or_text(Lookup, "name")], ...] = ()
+    """Where the text is; training draws among several. By default found in the dataset."""
+    state: Parts = ()
+    action: Parts = ()
+    steps: tuple[Annotated[StepEntry, _or_text(StepEntry, "step")], ...] = ()
+    """Applied in order, before normalising."""
+    normalize: Annotated[Normalization, _or_text(Normalization, "default")] = Normalization()
+    instance: Instance = "ordinary"
+    """What its samples are, unless their instruction holds a marker."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.prompt is not None and "{instruction}" not in self.prompt:
+            raise ValueError("prompt: the template must hold {instruction}")
+        for key, named in (("views", self.listed_views), ("state", self.state), ("action", self.action)):
+            for name, count in Counter(item.name for item in named).items():
+                if count > 1:
+                    raise ValueError(f"{key}: {name!r} is listed {count} times; give each its own name")
+        self._check_slots()
+        return self
+
+    def _check_slots(self) -> None:
+        given = [view.slot for view in self.listed_views if view.slot]
+        if self.layout == "custom":
+            if not given or len(given) < len(self.listed_views):
+                raise ValueError("layout: `custom` needs a list of views, each with a `slot`")
+            if any(one.overlaps(other) for index, one in enumerate(given) for other in given[:index]):
+                raise ValueError("views: two slots overlap; move or shrink one")
+        elif given:
+            raise ValueError("views: a `slot` needs `layout: custom`")
+        elif len(self.listed_views) > len(self.slots):
+            raise ValueError(
+                f"{len(self.listed_views)} views do not fit the {len(self.slots)} slot(s) of layout {self.layout!r}; "
+                "remove views, or choose `grid` or `custom`"
+            )
+
+    @property
+    def listed_views(self) -> tuple[View, ...]:
+        """The views, or none while they are still to be found in a dataset."""
+        return () if isinstance(self.views, FoundViews) else self.views
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        """The layout's slots in view order, unused ones included."""
+        if self.layout == "custom":
+            return tuple(view.slot for view in self.listed_views if view.slot)
+        if self.layout == "auto":
+            return SLOTS["single" if len(self.listed_views) == 1 else "grid"]
+        return SLOTS[self.layout]

@@ -1,0 +1,160 @@
+"""Turn files, names and overrides into validated recipes whose paths are absolute."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cotrain import limits
+from cotrain.errors import CotrainError, listing, nearest
+from cotrain.recipe.embodiment import Embodiment
+from cotrain.recipe.mixture import Mixture
+from cotrain.recipe.section import plain
+from cotrain.recipe.yaml_files import read_yaml
+
+HUB_PREFIX = "hf://"
+
+_PACKAGE = Path(__file__).parent.parent
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, or clone
+
+MixtureLike = Mixture | Mapping[str, Any] | str | os.PathLike[str]
+EmbodimentLike = Embodiment | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def builtin_embodiments() -> list[str]:
+    return sorted(path.stem for path in (CONFIGS / "embodiments").glob("*.yaml"))
+
+
+def load_embodiment(source: EmbodimentLike, base: Path | None = None) -> Embodiment:
+    """From a built-in name, a file, or the recipe's own keys. Relative paths start from `base`."""
+    if isinstance(source, Embodiment) and source.extends is None:
+        return source
+    keys, origin = _embodiment_keys(plain(source), base or Path.cwd(), depth=0)
+    return Embodiment.parse(keys, origin)
+
+
+def _embodiment_keys(source: Any, base: Path, depth: int) -> tuple[dict[str, Any], object]:
+    origin: object = "embodiment"
+    if isinstance(source, str):
+        origin = path = _embodiment_file(source, base)
+        source, base = {"name": path.stem, **_read_mapping(path)}, path.parent
+    if not isinstance(source, dict):
+        raise CotrainError(f"embodiment: {source!r} is not a built-in name, a file or a mapping. Give one of those.")
+    keys = {key: value for key, value in source.items() if key != "extends"}
+    if source.get("extends") is None:
+        return keys, origin
+    if depth > limits.RECIPE_DEPTH:
+        raise CotrainError(f"{origin}: `extends` goes round in a circle. Make it end at a recipe that extends nothing.")
+    return {**_embodiment_keys(source["extends"], base, depth + 1)[0], **keys}, origin
+
+
+def _embodiment_file(name: str, base: Path) -> Path:
+    builtins = builtin_embodiments()
+    if name in builtins:
+        return CONFIGS / "embodiments" / f"{name}.yaml"
+    path = Path(_absolute(name, base))
+    if not os.path.isfile(path):  # noqa: PTH113 - unlike Path.is_file, this never raises
+        raise CotrainError(
+            f"embodiment {name!r} is not a built-in, and {path} is not a file. "
+            f"Did you mean {nearest(name, builtins)!r}? Built-ins: {listing(builtins)}."
+        )
+    return path
+
+
+def load_mixture(source: MixtureLike | None, overrides: Mapping[str, Any] | None = None) -> Mixture:
+    """From a recipe file, a dataset folder, hf://owner/name, or the recipe's own keys.
+
+    An override of a section changes only the keys it names. Its relative paths start from the working folder.
+    """
+    origin: object = "recipe"
+    keys, base = plain(source or {}), Path.cwd()
+    if isinstance(keys, str):
+        origin = keys
+        path = Path(_absolute(keys, base))
+        if keys.startswith(HUB_PREFIX) or os.path.isdir(path):  # noqa: PTH112
+            keys = {"datasets": [keys]}
+        else:
+            keys, base = _read_mapping(path), path.parent
+    try:
+        if not isinstance(keys, dict):
+            raise CotrainError("expected a file, a dataset folder or a mapping of recipe keys.")
+        keys = _anchored(keys, base)
+        changes = plain(overrides or {})
+        for one, other in (("batch_size", "global_batch_size"), ("global_batch_size", "batch_size")):
+            if changes.get(one) is not None:
+                keys.pop(other, None)
+        keys = _anchored(_merged(keys, changes, "") if changes else keys, Path.cwd())
+    except CotrainError as error:
+        raise CotrainError(f"{origin}: {error}") from None
+    return Mixture.parse(keys, origin)
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
+    keys = read_yaml(path)
+    if not isinstance(keys, dict):
+        raise CotrainError(f"{path}: a recipe is a mapping of keys, but this file holds {repr(keys)[:60]}. See the docs.")
+    return keys
+
+
+def _merged(keys: Any, changes: Any, place: str) -> Any:
+    """Sections merge key by key, and {1: ...} changes the second item of a list. Anything else is replaced."""
+    if not isinstance(changes, dict) or place.endswith(".schedule"):
+        return changes
+    if isinstance(keys, list) and all(str(key).isdigit() for key in changes):
+        items = list(keys)
+        for key, change in changes.items():
+            if int(key) >= len(items):
+                raise CotrainError(f"{place[1:]}.{key}: there are only {len(items)} entries. Count from 0.")
+            items[int(key)] = _merged(items[int(key)], change, f"{place}.{key}")
+        return items
+    keys = keys if isinstance(keys, dict) else {}
+    return {**keys, **{key: _merged(keys.get(key), change, f"{place}.{key}") for key, change in changes.items()}}
+
+
+def _anchored(keys: dict[str, Any], base: Path) -> dict[str, Any]:
+    """Make every path absolute. Values of the wrong type are left for validation to describe."""
+    keys = dict(keys)
+    if isinstance(keys.get("datasets"), list):
+        keys["datasets"] = [_anchored_entry(entry, base) for entry in keys["datasets"]]
+    if isinstance(tokenizer := keys.get("tokenizer"), str):
+        folder = _absolute(tokenizer, base)
+        is_folder = tokenizer.startswith((".", "~", "/")) or os.path.exists(folder)  # noqa: PTH110
+        keys["tokenizer"] = folder if is_folder else _expanded(tokenizer)
+    if isinstance(statistics := keys.get("statistics"), dict) and isinstance(statistics.get("file"), str):
+        keys["statistics"] = {**statistics, "file": _absolute(statistics["file"], base)}
+    return keys
+
+
+def _anchored_entry(entry: Any, base: Path) -> Any:
+    entry = {"path": entry} if isinstance(entry, str) else entry
+    if not isinstance(entry, dict):
+        return entry
+    entry = dict(entry)
+    for key in ("path", "statistics", "episodes", "exclude_episodes", "validation_episodes"):
+        value = entry.get(key)
+        if key.endswith("episodes") and isinstance(value, str) and re.fullmatch(r"\d+:\d+", value):
+            entry[key] = [value]
+        elif isinstance(value, str) and value:
+            value = _expanded(value)
+            entry[key] = value if "://" in value else _absolute(value, base)
+        elif key == "path" and type(value) is int:
+            entry[key] = _absolute(str(value), base)
+    if entry.get("embodiment") is not None:
+        entry["embodiment"] = plain(load_embodiment(entry["embodiment"], base))
+    return entry
+
+
+def _absolute(text: str, base: Path) -> str:
+    return str(base / os.path.expanduser(_expanded(text)))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+
+
+def _expanded(text: str) -> str:
+    def value(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise CotrainError(f"{text!r} needs the environment variable {match[1]}, which is not set. Export it.")
+        return os.environ[match[1]]
+
+    if "\0" in text:
+        raise CotrainError(f"{text!r} holds a NUL character. Remove it.")
+    return re.sub(r"\$\{(\w+)\}", value, text)

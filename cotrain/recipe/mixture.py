@@ -1,0 +1,256 @@
+"""The mixture recipe: which datasets, in what shares, and the shape of a sample."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
+
+from cotrain import limits
+from cotrain.errors import CotrainError
+from cotrain.recipe.embodiment import Embodiment, Fraction, Instance
+from cotrain.recipe.section import Section
+
+
+def _episode_or_run(given: Any) -> Any:
+    if isinstance(given, str) and re.fullmatch(r"\d{1,18}\s*:\s*\d{1,18}", given.strip()):
+        return given
+    if isinstance(given, bool) or not re.fullmatch(r"\d{1,18}", str(given).strip()):
+        raise ValueError(f"{given!r} is neither an episode number nor a quoted run such as '10:20'")
+    return int(given)
+
+
+def _not_negative(weight: float) -> float:
+    if weight < 0:
+        raise ValueError(f"{weight} is negative; a weight is a share of the samples, so use 0 or more")
+    return weight
+
+
+Episodes = tuple[Annotated[int | str, BeforeValidator(_episode_or_run)], ...]
+EpisodesOrFile = Annotated[
+    Annotated[Episodes, Tag("<list>")] | Annotated[str, Tag("<file>")],
+    Discriminator(lambda given: "<file>" if isinstance(given, str) else "<list>"),
+]
+EmbodimentOrName = Annotated[
+    Annotated[Embodiment, Tag("<inline>")] | Annotated[str, Tag("<name>")],
+    Discriminator(lambda given: "<name>" if isinstance(given, str) else "<inline>"),
+]
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
+EmbodimentId = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class DatasetEntry(Section):
+    """One dataset, or a group of them."""
+
+    path: Annotated[str, Field(min_length=1)]
+    """A folder, a glob whose matches share the weight by size, or hf://owner/name."""
+    name: str | None = None
+    """For logs and files; by default the folder's name."""
+    revision: str | None = None
+    """Of a hub dataset: a tag, branch or commit. By default the newest format tag, such as v3.0."""
+    embodiment: EmbodimentOrName | None = None
+    """A built-in name, a file, or the recipe itself. By default inferred."""
+    embodiment_id: EmbodimentId | None = None
+    """Overrides the embodiment's id."""
+    instance: Instance | None = None
+    """Overrides the embodiment's kind of instance."""
+    weight: Annotated[float, AfterValidator(_not_negative)] | None = None
+    """Its share of the samples, relative to the others; by default 1."""
+    schedule: Annotated[dict[NonNegativeInt, NonNegativeFloat], Field(min_length=1)] | None = None
+    """In place of `weight`: the weight at given sample positions, linear between them and level outside."""
+    episodes: EpisodesOrFile | None = None
+    """Use only these: numbers and 'START:STOP' runs, or a file of them."""
+    exclude_episodes: EpisodesOrFile = ()
+    """Leave these out."""
+    validation_episodes: EpisodesOrFile | None = None
+    """Hold these out, in place of `validation.fraction`."""
+    rate: PositiveFloat | Literal["native"] | None = None
+    """Overrides `window.rate`."""
+    resample_deltas: bool = False
+    """Allow a target rate although actions hold deltas or velocities. Rows are picked, not summed or scaled."""
+    statistics: str | None = None
+    """Overrides `statistics.file`."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.weight is not None and self.schedule is not None:
+            raise ValueError("`weight` and `schedule` both set the share; keep one")
+        if self.revision is not None and not self.path.startswith("hf://"):
+            raise ValueError("`revision` is for a hub dataset; remove it, or use `path: hf://owner/name`")
+        return self
+
+
+class Window(Section):
+    """The stretch of an episode that one sample shows."""
+
+    blocks: PositiveInt = 4
+    block_steps: PositiveInt = 24
+    """Actions in a block."""
+    frame_stride: PositiveInt = 3
+    """Steps from one frame to the next."""
+    short: Literal["pad", "trim", "drop"] = "pad"
+    """What becomes of an episode or instruction span too short for a window."""
+    rate: PositiveFloat | None = None
+    """Steps a second; by default each dataset's own fps."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.block_steps % self.frame_stride:
+            raise ValueError(f"block_steps ({self.block_steps}) must be a multiple of frame_stride ({self.frame_stride})")
+        if self.steps > limits.WINDOW_STEPS:
+            raise ValueError(f"{self.steps} steps are past the limit of {limits.WINDOW_STEPS}; use fewer blocks")
+        return self
+
+    @property
+    def steps(self) -> int:
+        return self.blocks * self.block_steps
+
+    @property
+    def frames(self) -> int:
+        return self.steps // self.frame_stride + 1
+
+
+class Video(Section):
+    """The canvas."""
+
+    height: Annotated[int, Field(ge=2, le=limits.CANVAS_SIDE)] = 352
+    width: Annotated[int, Field(ge=2, le=limits.CANVAS_SIDE)] = 640
+    crop: Annotated[float, Field(gt=0, le=1)] = 0.95
+    """The share of each side of a view that is kept."""
+    augment: bool = True
+    """A random crop and colour jitter in training."""
+    exterior_dropout: Fraction = 0.0
+    """The probability of blacking out one exterior view in training."""
+
+
+class Sampling(Section):
+    """How much decoding samples share."""
+
+    windows_per_visit: Annotated[int, Field(ge=1, le=4096)] = 16
+    """Windows drawn from one decoded stretch; 1 makes them independent."""
+    lanes: Literal["auto"] | Count = "auto"
+    """Visits in progress over all ranks; `auto` is the smallest multiple of the global batch from 16 up."""
+    tile_steps: Count = 128
+    """The most starts that one visit draws from."""
+
+
+class Validation(Section):
+    """Which episodes are held out, and how much of them is evaluated."""
+
+    fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    max_windows: PositiveInt = 256
+    """For each dataset; more are thinned evenly."""
+
+
+class Statistics(Section):
+    """Where the normaliser's numbers come from."""
+
+    share: Literal["embodiment", "dataset"] = "embodiment"
+    per_horizon: bool = False
+    """Keep the statistics of relative actions apart for each step of a block."""
+    file: str | None = None
+    """Pin them to a file from `cotrain stats -o`, a saved processor, or a DreamZero metadata.json."""
+    memory_mb: PositiveFloat = 512
+    """Quantiles are exact while the values fit in this."""
+
+
+class OnError(Section):
+    """How much bad data a run puts up with."""
+
+    max_skip_fraction: Fraction = 0.01
+    """The share of a dataset's episodes that may prove bad; 0 makes the first bad sample an error."""
+
+
+class SampleFormat(Section):
+    """The settings that decide what a sample looks like. Training and serving share them."""
+
+    max_state_dim: Annotated[int, Field(ge=1, le=limits.VECTOR_WIDTH)] = 64
+    max_action_dim: Annotated[int, Field(ge=1, le=limits.VECTOR_WIDTH)] = 32
+    window: Window = Window()
+    video: Video = Video()
+    language_dropout_prob: Fraction = 0.0
+    """The probability of the default instruction in training."""
+    always_use_default_instruction: bool = False
+    formalize_language: bool = False
+    """Remove punctuation from instructions."""
+    lapa_embodiment_id: EmbodimentId = 27
+    dream_embodiment_id: EmbodimentId = 31
+
+
+def _entry_or_path(given: Any) -> Any:
+    return {"path": given} if isinstance(given, str) else given
+
+
+class Mixture(SampleFormat):
+    """Datasets, their shares, and the batches made of them."""
+
+    version: Literal[1] = 1
+    """The recipe format."""
+    datasets: Annotated[
+        tuple[Annotated[DatasetEntry, BeforeValidator(_entry_or_path, json_schema_input_type=DatasetEntry | str)], ...],
+        Field(min_length=1),
+    ]
+    size_temperature: Annotated[float, Field(ge=0.01)] | None = None
+    """Weigh datasets by steps ** (1 / temperature), in place of explicit weights. 1 is by size."""
+    tokenizer: str = "google/umt5-xxl"
+    """A hub name or a folder."""
+    batch_size: Count | None = None
+    """For each rank; by default 1."""
+    global_batch_size: Count | None = None
+    """In place of `batch_size`: over all ranks."""
+    batches_per_epoch: PositiveInt = 1000
+    seed: Annotated[int, Field(ge=0, lt=2**64)] = 42
+    num_workers: Literal["auto"] | Annotated[int, Field(ge=0, le=1024)] = "auto"
+    """Loader threads for each rank; 0 loads in the training thread. Never changes the stream."""
+    visit_memory_mb: NonNegativeFloat = 1280
+    """The budget for decoded frames on each rank. A tight one costs time and never changes the stream."""
+    pin_memory: Literal["auto"] | bool = "auto"
+    """`auto` pins batches when training on CUDA."""
+    has_real_action_as_column: bool = False
+    """Shape `has_real_action` as [B, 1], which DreamZero's unmodified loss needs above batch size 1."""
+    sampling: Sampling = Sampling()
+    validation: Validation = Validation()
+    statistics: Statistics = Statistics()
+    on_error: OnError = OnError()
+    allow_changed_resume: bool = False
+    """Go on from a checkpoint although the recipe or a dataset has changed."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.batch_size is not None and self.global_batch_size is not None:
+            raise ValueError("`batch_size` and `global_batch_size` both set the batch; keep one")
+        weighted = [entry.path for entry in self.datasets if entry.weight is not None or entry.schedule is not None]
+        if weighted and self.size_temperature is not None:
+            raise ValueError(f"`size_temperature` sets every share, but {weighted[0]} has its own weight; keep one")
+        self.rank_batch_size(world_size=self.global_batch_size or 1)
+        return self
+
+    def rank_batch_size(self, world_size: int) -> int:
+        """Samples in one rank's batch."""
+        if self.global_batch_size is not None and self.global_batch_size % world_size:
+            raise CotrainError(
+                f"global_batch_size {self.global_batch_size} cannot be shared evenly among {world_size} ranks. "
+                "Use a multiple of the number of ranks."
+            )
+        size = self.global_batch_size // world_size if self.global_batch_size else self.batch_size or 1
+        size_bytes = size * self.window.frames * self.video.height * self.video.width * 3
+        if size_bytes > limits.BATCH_BYTES:
+            raise CotrainError(
+                f"A batch of {size} would hold {size_bytes >> 30} GiB of images, past the limit of "
+                f"{limits.BATCH_BYTES >> 30} GiB. Lower the batch size, `video` or `window`."
+            )
+        return size
+
+    @property
+    def sample_format(self) -> SampleFormat:
+        return SampleFormat(**{key: getattr(self, key) for key in SampleFormat.model_fields})
