@@ -1,0 +1,1 @@
+"""From camera frames to the canvas: layouts, crop, resize and colour jitter."""

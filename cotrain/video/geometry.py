@@ -1,0 +1,56 @@
+"""Which pixels of a view go where on the canvas."""
+
+from dataclasses import dataclass
+
+from cotrain.recipe.embodiment import ResizeMode
+from cotrain.video.look import Look
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangle, in pixels."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.top, self.top + self.height)
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.left, self.left + self.width)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`source` of a view is resized to fill `target` of the canvas, each pixel `repeat` times across."""
+
+    source: Box
+    target: Box
+    repeat: int = 1
+
+
+def place(height: int, width: int, slot: Box, *, repeat: int, mode: ResizeMode, crop: float, look: Look) -> Placement:
+    """Fit a view of this size into its slot, keeping `crop` of each side."""
+    slot_width = slot.width // repeat
+    usable = Box(0, 0, height, width)
+    if mode == "center_crop":
+        usable = _largest_inside(height, width, aspect=slot_width / slot.height)
+    kept = [max(1, int(side * crop + 1e-9)) for side in (usable.height, usable.width)]
+    top = usable.top + look.offset(0, usable.height - kept[0])
+    left = usable.left + look.offset(1, usable.width - kept[1])
+
+    filled = Box(0, 0, slot.height, slot_width)
+    if mode == "pad":
+        filled = _largest_inside(slot.height, slot_width, aspect=width / height)
+    target = Box(slot.top + filled.top, slot.left + filled.left * repeat, filled.height, filled.width * repeat)
+    return Placement(Box(top, left, *kept), target, repeat)
+
+
+def _largest_inside(height: int, width: int, *, aspect: float) -> Box:
+    inner_height = max(1, min(height, round(width / aspect)))
+    inner_width = max(1, min(width, round(height * aspect)))
+    return Box((height - inner_height) // 2, (width - inner_width) // 2, inner_height, inner_width)
