@@ -93,7 +93,9 @@ def load_mixture(source: MixtureLike | None, overrides: Mapping[str, Any] | None
 def _read_mapping(path: Path) -> dict[str, Any]:
     keys = read_yaml(path)
     if not isinstance(keys, dict):
-        raise CotrainError(f"{path}: a recipe is a mapping of keys, but this file holds {repr(keys)[:60]}. See the docs.")
+        raise CotrainError(
+            f"{path}: a recipe is a mapping of keys, but this file holds {repr(keys)[:60]}. See the docs."
+        )
     return keys
 
 

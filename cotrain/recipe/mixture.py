@@ -106,7 +106,9 @@ class Window(Section):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.block_steps % self.frame_stride:
-            raise ValueError(f"block_steps ({self.block_steps}) must be a multiple of frame_stride ({self.frame_stride})")
+            raise ValueError(
+                f"block_steps ({self.block_steps}) must be a multiple of frame_stride ({self.frame_stride})"
+            )
         if self.steps > limits.WINDOW_STEPS:
             raise ValueError(f"{self.steps} steps are past the limit of {limits.WINDOW_STEPS}; use fewer blocks")
         return self

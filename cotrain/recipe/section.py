@@ -44,7 +44,9 @@ class Section(BaseModel):
 
 def explain(error: ValidationError, most: int = 8) -> str:
     """A line for each problem, with the place as a dotted key."""
-    lines = list(dict.fromkeys(_explain_one(problem) for problem in error.errors()))
+    # A list whose only item is wrong is also reported as too short, which would mislead.
+    problems = [problem for problem in error.errors() if problem["type"] != "too_short"] or error.errors()
+    lines = list(dict.fromkeys(_explain_one(problem) for problem in problems))
     rest = [f"and {len(lines) - most} more"] if len(lines) > most else []
     return "\n  ".join([*lines[:most], *rest])
 

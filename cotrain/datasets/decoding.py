@@ -1,0 +1,161 @@
+"""Decode chosen frames of a video, and no more of it than they depend on."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from av.video.stream import VideoStream
+
+from cotrain import limits
+from cotrain.clip import Clip, YuvMatrix
+from cotrain.datasets.files import RESTORE
+from cotrain.datasets.protocol import Frames
+from cotrain.datasets.timeline import Alignment, Timeline
+from cotrain.datasets.video_files import packets, seek, timeline_of, with_video
+from cotrain.errors import CotrainError, DataFault
+
+# Kr and Kb by FFmpeg's AVColorSpace. An untagged video is BT.601, as it is to FFmpeg and to every other loader.
+_LUMA_WEIGHTS = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593), 10: (0.2627, 0.0593)}
+_BT601 = (0.299, 0.114)
+_FULL_RANGE = 2
+
+Packets = list[tuple[int, av.Packet]]  # presentation time and packet, in decoding order
+
+
+class _UnevenFrames(Exception):
+    """The header promised evenly spaced frames, and the packets disagree."""
+
+
+def read_frames(path: Path, align: Callable[[Timeline], Alignment]) -> Frames:
+    """The frames that `align` picks from the file's timeline."""
+
+    def read(stream: VideoStream, *, trust_header: bool = True) -> Frames:
+        timeline = timeline_of(path, stream, trust_header=trust_header)
+        alignment = align(timeline)
+        wanted, order = np.unique(timeline.ticks(alignment.frames), return_inverse=True)
+        try:
+            needed = _read_packets(path, stream, timeline, wanted.tolist())
+        except _UnevenFrames:
+            return read(stream, trust_header=False)
+        clip = _store(path, _decode(stream, needed, set(wanted.tolist())), wanted.tolist())
+        return Frames(clip.take(order), alignment.real, alignment.adjustment)
+
+    return with_video(path, read)
+
+
+def allocate_frames(place: object, count: int, frame_bytes: int) -> np.ndarray:
+    if count * frame_bytes > limits.CLIP_BYTES:
+        raise CotrainError(
+            f"{place}: {count} frames of this size are past the limit of {limits.CLIP_BYTES >> 30} GiB for one read. "
+            "Scale the videos down, or use a shorter window."
+        )
+    return np.empty((count, frame_bytes), np.uint8)
+
+
+def _read_packets(path: Path, stream: VideoStream, timeline: Timeline, wanted: list[int]) -> Packets:
+    """From a keyframe shown no later than the first wanted frame, up to the last wanted packet."""
+    second = max(1, round(1 / timeline.tick_s))
+    target, retreat = wanted[0], second
+    while True:
+        seek(stream, target)
+        following = packets(stream)
+        head = next(following, None)
+        if head and head[1].is_keyframe and head[0] <= wanted[0]:
+            break
+        # Containers seek by decoding time, which can land after a frame that is shown earlier.
+        if target < timeline.first:
+            raise DataFault(f"{path}: the file is cut, or does not start with a keyframe. {RESTORE}")
+        target, retreat = max(target - retreat, timeline.first - 1), 2 * retreat
+
+    found: Packets = []
+    missing = set(wanted)
+    while head and missing:
+        tick, packet = head
+        if timeline.listed is None and ((tick - timeline.first) % timeline.step or packet.is_discard):
+            raise _UnevenFrames
+        if packet.is_corrupt or (packet.dts or tick) > wanted[-1] + second:
+            break
+        found.append(head)
+        missing.discard(tick)
+        head = next(following, None) if missing else None
+    if missing:
+        seconds = (min(missing) - timeline.first) * timeline.tick_s
+        raise DataFault(f"{path}: the file is cut or corrupt; it has no frame at {seconds:.2f} s. {RESTORE}")
+    return found
+
+
+def _runs(found: Packets, wanted: set[int]) -> list[Packets]:
+    """The stretches that must be decoded. With close keyframes, whole groups of frames fall between them."""
+    keyframes: list[int] = []
+    bounds: list[tuple[int, int]] = []
+    for place, (tick, packet) in enumerate(found):
+        if packet.is_keyframe:
+            keyframes.append(place)
+        if tick in wanted:
+            # In an open group, a frame shown before its keyframe also needs the group before.
+            start = next(keyframe for keyframe in reversed(keyframes) if found[keyframe][0] <= tick)
+            while bounds and start <= bounds[-1][1] + 1:
+                start = min(start, bounds.pop()[0])
+            bounds.append((start, place))
+    return [found[start : last + 1] for start, last in bounds]
+
+
+def _decode(stream: VideoStream, found: Packets, wanted: set[int]) -> Iterator[av.VideoFrame]:
+    decoder = stream.codec_context
+    # An H.264 frame that nothing refers to can be passed over. Other codecs make no such promise.
+    may_skip = decoder.name == "h264" and decoder.has_b_frames
+    for run in _runs(found, wanted):
+        for tick, packet in run:
+            if may_skip:
+                decoder.skip_frame = "DEFAULT" if tick in wanted else "NONREF"
+            yield from decoder.decode(packet)
+        yield from decoder.decode(None)
+        decoder.flush_buffers()
+
+
+def _store(path: Path, decoded: Iterator[av.VideoFrame], wanted: list[int]) -> Clip:
+    """Keep the wanted frames: as they are if 8-bit 4:2:0, else as RGB."""
+    places: dict[int | None, int] = {tick: place for place, tick in enumerate(wanted)}
+    clip: Clip | None = None
+    reformatter = VideoReformatter()
+    for frame in decoded:
+        if frame.is_corrupt:
+            raise DataFault(f"{path}: a frame is corrupt. {RESTORE}")
+        if (place := places.pop(frame.pts, None)) is None:
+            continue
+        height, width, yuv = frame.height, frame.width, _yuv_matrix(frame)
+        if clip is None:
+            pixels = allocate_frames(path, len(wanted), height * width * 3 // (2 if yuv else 1))
+            clip = Clip(pixels, height, width, np.arange(len(wanted)), yuv)
+        if (height, width, yuv) != (clip.height, clip.width, clip.yuv):
+            raise DataFault(f"{path}: its frames change size or colour format midway. Encode the video again.")
+        if yuv:
+            _copy_planes(frame, clip.pixels[place])
+        else:
+            clip.pixels[place] = _to_rgb(frame, reformatter).reshape(-1)
+    if clip is None or places:
+        raise DataFault(f"{path}: the file is corrupt; {len(places)} frame(s) did not decode. {RESTORE}")
+    return clip
+
+
+def _yuv_matrix(frame: av.VideoFrame) -> YuvMatrix | None:
+    name = frame.format.name
+    if name not in ("yuv420p", "yuvj420p") or frame.height % 2 or frame.width % 2:
+        return None
+    full_range = name == "yuvj420p" or frame.color_range == _FULL_RANGE
+    return YuvMatrix(*_LUMA_WEIGHTS.get(frame.colorspace, _BT601), full_range)
+
+
+def _copy_planes(frame: av.VideoFrame, out: np.ndarray) -> None:
+    start = 0
+    for plane in frame.planes:
+        height, width = plane.height, plane.width
+        rows = np.ndarray((height, width), np.uint8, plane, strides=(plane.line_size, 1))  # type: ignore[arg-type]
+        out[start : start + height * width].reshape(height, width)[:] = rows
+        start += height * width
+
+
+def _to_rgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> np.ndarray:
+    return reformatter.reformat(frame, format="rgb24").to_ndarray()

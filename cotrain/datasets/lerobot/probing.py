@@ -1,0 +1,149 @@
+"""Learn what a dataset really holds by looking at a few of its episodes."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cotrain import limits
+from cotrain.datasets.files import LfsPointer
+from cotrain.datasets.lerobot.catalogue import Catalogue
+from cotrain.datasets.lerobot.metadata import INFO, Feature, Info, Modality, ModalityPart
+from cotrain.datasets.lerobot.texts import EPISODE_SOURCES, PERSISTENT_COLUMN, SUBTASK_COLUMN
+from cotrain.datasets.protocol import NamedPart, NumericColumn, Schema
+from cotrain.datasets.storage import Folder
+from cotrain.datasets.tables import is_numeric, is_text, numbers_of, row_batches, with_table
+from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.recipe.robot import Piece
+
+_PROBES = 16
+_INDEX_COLUMN = re.compile(rf"task_index|{SUBTASK_COLUMN}|annotation\..*")
+
+
+def spread(count: int) -> list[int]:
+    """The episodes to look at, from first to last."""
+    return np.unique(np.linspace(0, count - 1, _PROBES).round().astype(int)).tolist()
+
+
+def probe(folder: Folder, info: Info, modality: Modality, catalogue: Catalogue) -> tuple[Schema, frozenset[str]]:
+    """The schema, and the cameras whose pictures are in the tables."""
+    types, widths = _probe_tables(folder, catalogue)
+    features = info.features
+    columns = {
+        name: NumericColumn(width, features.get(name, Feature()).dimension_names(width))
+        for name, width in widths.items()
+    }
+    in_tables = frozenset(
+        key
+        for key, feature in features.items()
+        if feature.dtype in ("image", "video") and key in types and _holds_pictures(types[key], feature)
+    )
+    cameras, unusable = _cameras(folder, info, modality, catalogue, in_tables)
+    schema = Schema(
+        fps=info.fps,
+        robot_type=info.robot_type if isinstance(info.robot_type, str) else None,
+        columns=columns,
+        cameras=cameras,
+        unusable_cameras=unusable,
+        state_parts=_parts(modality.state, "observation.state"),
+        action_parts=_parts(modality.action, "action"),
+        texts=_texts(folder, modality, {name: kind for name, kind in types.items() if name not in in_tables}),
+    )
+    return schema, in_tables
+
+
+def _probe_tables(folder: Folder, catalogue: Catalogue) -> tuple[dict[str, pa.DataType], dict[str, int]]:
+    faults = []
+    for name in dict.fromkeys(catalogue.file_name(episode) for episode in spread(len(catalogue.ids))):
+        try:
+            return _probe_table(folder.path(name))
+        except LfsPointer:
+            raise
+        except DataFault as fault:
+            faults.append(fault)
+    raise CotrainError(
+        f"{folder.location}: none of the {len(faults)} table(s) tried can be read. The first: {faults[0]} "
+        f"If the files are elsewhere, mend `data_path` in {INFO}."
+    )
+
+
+def _probe_table(path: Path) -> tuple[dict[str, pa.DataType], dict[str, int]]:
+    """Every column's type, and the widths of the numeric ones."""
+
+    def read(file: pq.ParquetFile) -> tuple[dict[str, pa.DataType], pa.RecordBatch | None]:
+        types = {field.name: field.type for field in file.schema_arrow}
+        numeric = [name for name, kind in types.items() if is_numeric(kind)]
+        if len(types) < len(file.schema_arrow):
+            raise DataFault(f"{path}: two columns have one name. Restore the file.")
+        return types, next(row_batches(file, numeric, 0, 16, 16), None)
+
+    types, head = with_table(path, read)
+    if head is None:
+        raise DataFault(f"{path}: has no rows.")
+    widths = {}
+    for name in filter(lambda name: is_numeric(types.get(name, pa.null())), head.column_names):
+        filled = np.flatnonzero(head[name].is_valid().to_numpy(zero_copy_only=False))
+        width = numbers_of(head.slice(int(filled[0]), 1), name, path).shape[1] if len(filled) else 1
+        if 0 < width <= limits.COLUMN_WIDTH:
+            widths[name] = width
+    return types, widths
+
+
+def _holds_pictures(kind: pa.DataType, feature: Feature) -> bool:
+    if pa.types.is_struct(kind) and "bytes" in [field.name for field in kind]:
+        return True
+    return feature.dtype == "image" and not is_numeric(kind)
+
+
+def _cameras(
+    folder: Folder, info: Info, modality: Modality, catalogue: Catalogue, in_tables: frozenset[str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    declared = [key for key, feature in info.features.items() if feature.dtype in ("video", "image")]
+    unusable = {}
+    for key in declared:
+        feature = info.features[key]
+        if feature.is_depth or ("depth" in key.lower()) or (feature.has_one_channel and feature.dtype == "image"):
+            unusable[key] = "a depth map, not a colour camera"
+        elif key not in in_tables and not catalogue.has_videos(key):
+            unusable[key] = "neither a column of pictures nor a video file is listed for it"
+        elif key not in in_tables:
+            names = [catalogue.file_name(episode, key) for episode in spread(len(catalogue.ids))]
+            if not any(map(folder.has, names)):
+                unusable[key] = f"no video at {folder.root / names[0]}"
+    usable = [key for key in declared if key not in unusable]
+    if not usable:
+        causes = listing(f"{key} ({why})" for key, why in unusable.items())
+        raise CotrainError(
+            f"{folder.root / INFO}: no usable colour camera. Expected a feature of dtype video or image, with its "
+            f"files where `video_path` says; declared: {causes}. Restore the files, or mend the template."
+        )
+    keys = {name: entry.original_key or f"observation.images.{name}" for name, entry in modality.video.items()}
+    cameras = {name: key for name, key in keys.items() if key in usable}
+    for key in usable:
+        if key not in cameras.values():
+            short = re.sub(r"^(observations?[./_])?((images?|videos?|rgb)[./])?", "", key) or key
+            cameras[key if short in cameras else short] = key
+    return cameras, unusable
+
+
+def _parts(entries: Mapping[str, ModalityPart], default_column: str) -> dict[str, NamedPart]:
+    return {
+        name: NamedPart(
+            Piece(entry.original_key or default_column, entry.start, entry.end), entry.absolute, entry.rotation_type
+        )
+        for name, entry in entries.items()
+    }
+
+
+def _texts(folder: Folder, modality: Modality, types: Mapping[str, pa.DataType]) -> dict[str, str]:
+    texts = {}
+    for name, entry in modality.annotation.items():
+        if (column := entry.original_key or f"annotation.{name}") in types:
+            texts[name] = column
+    for column, kind in types.items():
+        if is_text(kind) or (is_numeric(kind) and _INDEX_COLUMN.fullmatch(column)) or column == PERSISTENT_COLUMN:
+            texts.setdefault(column.removeprefix("annotation."), column)
+    return texts | {name: name for name, (file, _) in EPISODE_SOURCES.items() if folder.has(file)}

@@ -1,0 +1,121 @@
+"""Parquet tables: ranges of rows, and columns as numbers whatever type they were stored in."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cotrain.datasets.files import RESTORE, read_file
+from cotrain.errors import DataFault
+
+Result = TypeVar("Result")
+
+_BATCH_ROWS = 1024
+
+
+def with_table(path: Path, use: Callable[[pq.ParquetFile], Result]) -> Result:
+    def read() -> Result:
+        # OSFile, so that the path is never taken for a URI. A buffered read keeps a huge row group out of memory.
+        with pa.OSFile(str(path)) as file:
+            return use(pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True))
+
+    return read_file(path, read, (pa.ArrowException, UnicodeDecodeError))
+
+
+def read_columns(path: Path, wanted: Callable[[str], bool]) -> pa.Table:
+    """All rows of the columns that `wanted` accepts."""
+
+    def read(file: pq.ParquetFile) -> pa.Table:
+        table = file.read([name for name in file.schema_arrow.names if wanted(name)], use_threads=False)
+        table.validate(full=True)
+        if table.num_rows != file.metadata.num_rows or len(set(table.column_names)) < table.num_columns:
+            raise DataFault(f"{path}: its rows or columns disagree with its own footer. {RESTORE}")
+        return table
+
+    return with_table(path, read)
+
+
+def row_batches(
+    file: pq.ParquetFile, columns: Sequence[str], start: int, stop: int, size: int
+) -> Iterator[pa.RecordBatch]:
+    """Rows start to stop, touching only the row groups that hold them."""
+    ends = np.cumsum([0] + [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)])
+    groups = np.flatnonzero((ends[1:] > start) & (ends[:-1] < stop)).tolist()
+    if not groups:
+        return
+    row = int(ends[groups[0]])
+    for batch in file.iter_batches(size, groups, list(columns), use_threads=False):
+        if row + len(batch) > start:
+            yield batch.slice(max(start - row, 0), stop - max(start, row))
+        row += len(batch)
+        if row >= stop:
+            return
+
+
+def read_rows(path: Path, columns: Sequence[str], start: int, stop: int) -> pa.Table:
+    batches = with_table(path, lambda file: list(row_batches(file, columns, start, stop, _BATCH_ROWS)))
+    if sum(map(len, batches)) != stop - start:
+        raise DataFault(f"{path}: has no rows {start} to {stop}, though it had at set-up. {RESTORE}")
+    return pa.Table.from_batches(batches)
+
+
+def column_of(table: pa.Table | pa.RecordBatch, name: str, path: Path) -> pa.Array:
+    if name not in table.column_names:
+        raise DataFault(f"{path}: has no column {name!r}, though other tables of the dataset do. {RESTORE}")
+    column = table[name]
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def leaf_type(kind: pa.DataType) -> pa.DataType:
+    """The type inside any lists, dictionaries and extension types."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return leaf_type(kind.storage_type)
+    return leaf_type(kind.value_type) if is_list(kind) or pa.types.is_dictionary(kind) else kind
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    leaf = leaf_type(kind)
+    return bool(pa.types.is_integer(leaf) or pa.types.is_floating(leaf) or pa.types.is_boolean(leaf))
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(leaf_type(kind)) or pa.types.is_large_string(leaf_type(kind)))
+
+
+def numbers_of(table: pa.Table, name: str, path: Path, width: int | None = None) -> np.ndarray:
+    """float64 [rows, width], with nested lists flattened and NaN for null."""
+    column = column_of(table, name, path)
+    if not is_numeric(column.type):
+        raise DataFault(f"{path}: column {name!r} holds {column.type}, not numbers. {RESTORE}")
+    values = _flattened(column)
+    if values is None or (values.size and width is not None and values.shape[1] != width):
+        expected = "the same number of" if width is None else width
+        raise DataFault(f"{path}: not every row of column {name!r} holds {expected} values. {RESTORE}")
+    return values if values.size or width is None else np.full((len(values), width), np.nan)
+
+
+def _flattened(column: pa.Array) -> np.ndarray | None:
+    """None when rows differ in length."""
+    if isinstance(column.type, pa.BaseExtensionType):
+        return _flattened(column.storage)
+    if not is_list(column.type):
+        with np.errstate(invalid="ignore"):  # signalling NaNs
+            return column.to_numpy(zero_copy_only=False).astype(np.float64)[:, None]
+    present = column.drop_null() if column.null_count else column
+    if not pa.types.is_fixed_size_list(column.type) and len(np.unique(np.diff(present.offsets.to_numpy()))) > 1:
+        return None
+    if (inner := _flattened(present.flatten())) is None:
+        return None
+    values = inner.reshape(len(present), inner.size // max(len(present), 1))
+    if not column.null_count:
+        return values
+    filled = np.full((len(column), values.shape[1]), np.nan)
+    filled[column.is_valid().to_numpy(zero_copy_only=False)] = values
+    return filled

@@ -1,0 +1,53 @@
+"""An embodiment as it was found in one dataset: every name resolved, nothing left to look up."""
+
+import zlib
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from cotrain.recipe.embodiment import Embodiment
+from cotrain.recipe.section import Section
+
+_FREE_IDS = range(64, 1024)  # above DreamZero's own
+
+
+class Piece(NamedTuple):
+    """Some of a column's numbers."""
+
+    column: str
+    start: int
+    stop: int
+
+    @property
+    def width(self) -> int:
+        return self.stop - self.start
+
+
+class Robot(Section):
+    embodiment: Embodiment
+    """With its id, views and prompt given, and each part's width, rotation and absoluteness."""
+    cameras: tuple[str | None, ...]
+    """Each view's key in the dataset; None for an optional view that it lacks."""
+    instructions: tuple[str, ...]
+    state: dict[str, tuple[Piece, ...]]
+    action: dict[str, tuple[Piece, ...]]
+    column_widths: dict[str, int]
+    """Of the columns that the parts come from, in the dataset's order."""
+    steps_per_second: float
+    """The rate of the actions in a sample."""
+
+
+def gather(parts: Mapping[str, tuple[Piece, ...]], columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Cut parts [..., width] out of columns [..., column width]."""
+    return {
+        name: np.concatenate([columns[column][..., start:stop] for column, start, stop in pieces], axis=-1)
+        for name, pieces in parts.items()
+    }
+
+
+def stable_id(identity: str, taken: Collection[int] = ()) -> int:
+    """An embodiment id that depends on `identity` alone, unless that one is taken."""
+    first = zlib.crc32(identity.encode(errors="replace"))
+    candidates = (_FREE_IDS[(first + step) % len(_FREE_IDS)] for step in range(len(_FREE_IDS)))
+    return next((number for number in candidates if number not in taken), max([_FREE_IDS.stop, *taken]) + 1)
