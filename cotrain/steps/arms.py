@@ -1,0 +1,110 @@
+"""Canonical layouts, which put the joints and grippers of different arms in the same columns."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from cotrain.errors import CotrainError
+from cotrain.steps.space import Dimension, Motion, Parts, Space
+from cotrain.steps.step import TwoSidedStep, register_step
+
+_MOST_JOINTS = 7
+
+
+class _ArmLayout(TwoSidedStep):
+    """The named parts come first, at fixed widths and under their own names. Any other parts follow."""
+
+    mirror: Literal[1, -1] | None = None
+    """Where the action has two finger columns: the second is the first times this."""
+
+    @abstractmethod
+    def widths(self) -> list[tuple[str, int]]:
+        """Each part and its width in the layout, in order. Grippers are 1 wide."""
+
+    def bind(self, space: Space) -> Space:
+        widths = dict(self.widths())
+        if len(widths) < len(self.widths()):
+            raise CotrainError("one part is named twice. Give each arm's joints and gripper a part of their own.")
+        result = space
+        for kind in self.kinds:
+            fitted = {}
+            for name, width in widths.items():
+                part = space.part(kind, name)
+                self._check(name, part.width, width)
+                if kind == "action" and part.width > width:
+                    self._check_restorable(name, width, space)
+                dimensions = (part.dimensions + (Dimension(real=False),) * width)[:width]
+                fitted[name] = replace(part, dimensions=dimensions)
+            result = result.with_only(kind, {**fitted, **space[kind], **fitted})
+        return result
+
+    def forward(self, motion: Motion, space: Space) -> Motion:
+        for kind in self.kinds:
+            fitted = {}
+            for name, width in self.widths():
+                values = motion[kind][name][..., :width]
+                fitted[name] = np.concatenate([values, np.zeros((*values.shape[:-1], width - values.shape[-1]))], -1)
+            motion = motion.with_parts(kind, fitted)
+        return motion
+
+    def inverse(self, action: Parts, state: Parts, space: Space) -> Parts:
+        restored = dict(action)
+        for name, width in self.widths() if "action" in self.kinds else []:
+            part, values = space.action[name], action[name]
+            if part.width <= width:
+                restored[name] = values[..., : part.width]
+                continue
+            if width == 1:
+                dropped = values * (self.mirror or 1)
+            elif _rests_at_zero(space, name):
+                dropped = np.zeros_like(values[..., :1])
+            else:
+                dropped = np.broadcast_to(state[name][:, None, width:], values[..., :1].shape)
+            restored[name] = np.concatenate([values, dropped], axis=-1)
+        return restored
+
+    @staticmethod
+    def _check(name: str, found: int, width: int) -> None:
+        most, what = (2, "finger columns") if width == 1 else (_MOST_JOINTS, "joints")
+        if found > most:
+            raise CotrainError(f"{name!r} is {found} wide, but an arm has at most {most} {what}. Narrow its slice.")
+
+    def _check_restorable(self, name: str, width: int, space: Space) -> None:
+        if width == 1 and self.mirror is None:
+            raise CotrainError(
+                f"the action's {name!r} has two finger columns, and decoding must rebuild the second. "
+                "Set `mirror: -1` if it is minus the first, or `mirror: 1` if they are equal."
+            )
+        if width > 1 and not _rests_at_zero(space, name) and space.part("state", name).width != _MOST_JOINTS:
+            raise CotrainError(f"the seventh joint of {name!r} is held at its state, which lacks it. Widen the state.")
+
+
+def _rests_at_zero(space: Space, name: str) -> bool:
+    """Whether an action of zero leaves the part's last joint where it is."""
+    return space.action[name].dimensions[-1].relative or not space.action[name].absolute
+
+
+@register_step("single_arm")
+class SingleArm(_ArmLayout):
+    """8 wide: 7 joints, then the gripper. Missing joints are zero and masked. Loses a second finger's own motion."""
+
+    joints: str
+    gripper: str
+
+    def widths(self) -> list[tuple[str, int]]:
+        return [(self.joints, 7), (self.gripper, 1)]
+
+
+@register_step("dual_arm")
+class DualArm(_ArmLayout):
+    """14 wide: 6 joints and the gripper, left then right. Also loses a seventh joint, which decoding holds still."""
+
+    left_joints: str
+    left_gripper: str
+    right_joints: str
+    right_gripper: str
+
+    def widths(self) -> list[tuple[str, int]]:
+        return [(self.left_joints, 6), (self.left_gripper, 1), (self.right_joints, 6), (self.right_gripper, 1)]

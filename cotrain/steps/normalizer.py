@@ -1,0 +1,150 @@
+"""The last step: from the robot's units to the model's range, and back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from cotrain.errors import CotrainError, listing
+from cotrain.recipe.embodiment import Normalization
+from cotrain.steps.space import KINDS, ByPart, Dimension, Kind, Space
+
+PartStatistics = Mapping[str, np.ndarray]  # by name, such as q01: float64 [width], or [H, width] for each step
+Statistics = ByPart[PartStatistics]
+
+_EPSILON = 1e-6
+_NEEDS = {
+    "q99": ("q01", "q99"),
+    "q01_q99": ("q01", "q99"),
+    "min_max": ("min", "max"),
+    "unit": ("min", "max"),
+    "scale": ("min", "max"),
+    "mean_std": ("mean", "std"),
+}
+
+
+class _Line(NamedTuple):
+    """Forward is (x - origin) * gain + shift. The inverse is (y - shift) * span + base, to suit constants."""
+
+    origin: np.ndarray | float = 0.0
+    gain: np.ndarray | float = 1.0
+    shift: np.ndarray | float = 0.0
+    span: np.ndarray | float = 1.0
+    base: np.ndarray | float = 0.0
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """For the concatenated parts of the state, or of the action."""
+
+    line: _Line  # each float64 [H or 1, width]
+    clamped: np.ndarray  # bool [width]
+    binary: np.ndarray  # bool [width]
+    real: np.ndarray  # bool [width]
+
+    @classmethod
+    def bind(cls, kind: Kind, space: Space, modes: Normalization, statistics: Statistics, block_steps: int) -> Self:
+        lines, chosen = [], dimension_modes(space, modes)[kind]
+        for name, part in space[kind].items():
+            for index, (dimension, mode) in enumerate(zip(part.dimensions, chosen[name], strict=True)):
+                needed = _NEEDS.get(mode, ()) if dimension.real else ()
+                rows = (1, block_steps) if kind == "action" else (1,)
+                place = f"{kind} part {name!r}"
+                values = [
+                    _pinned(dimension, key)
+                    or _statistic(statistics[kind].get(name, {}), key, place, part.width, rows)[:, index]
+                    for key in needed
+                ]
+                lines.append(_line(mode, *map(np.atleast_1d, values)) if needed else _Line())
+        flat_modes = np.array([mode for name in space[kind] for mode in chosen[name]])
+        real = np.array([dimension.real for dimension in space.dimensions(kind)])
+        fields = (
+            np.stack(np.broadcast_arrays(*map(np.atleast_1d, field)), axis=-1) for field in zip(*lines, strict=True)
+        )
+        return cls(_Line(*fields), np.isin(flat_modes, ["q99", "min_max"]), flat_modes == "binary", real)
+
+    def unclamped(self, values: np.ndarray) -> np.ndarray:
+        """[..., H, width], or a state [N, width]."""
+        origin, gain, shift, _, _ = self._for(values)
+        return np.where(self.binary, values > 0.5, (values - origin) * gain + shift) * self.real
+
+    def forward(self, values: np.ndarray) -> np.ndarray:
+        result = self.unclamped(values)
+        return np.where(self.clamped, np.clip(result, -1, 1), result)
+
+    def clamps(self, values: np.ndarray) -> np.ndarray:
+        """bool, like `values`: where `forward` loses the value."""
+        return self.clamped & (np.abs(self.unclamped(values)) > 1 + _EPSILON)
+
+    def inverse(self, values: np.ndarray) -> np.ndarray:
+        """Not clamped, as DreamZero's server does not clamp."""
+        _, _, shift, span, base = self._for(values)
+        return np.where(self.binary, values > 0.5, (values - shift) * span + base)
+
+    def _for(self, values: np.ndarray) -> _Line:
+        """A block shorter than the horizon takes its first steps."""
+        return _Line(*(np.asarray(field)[: max(values.shape[-2], 1)] for field in self.line))
+
+
+def dimension_modes(space: Space, modes: Normalization) -> ByPart[tuple[str, ...]]:
+    """The mode of every dimension."""
+    result: dict[str, dict[str, tuple[str, ...]]] = {}
+    for kind in KINDS:
+        given = getattr(modes, kind)
+        if unknown := given.keys() - space[kind].keys():
+            raise CotrainError(
+                f"normalize.{kind} names {listing(sorted(unknown))}, but after the steps the parts are: "
+                f"{listing(space[kind])}. Use those names."
+            )
+        result[kind] = {}
+        for name, part in space[kind].items():
+            mode = given.get(name, modes.default)
+            result[kind][name] = each = (mode,) * part.width if isinstance(mode, str) else mode
+            if len(each) != part.width:
+                raise CotrainError(f"normalize.{kind}.{name} lists {len(each)} modes. List {part.width}, or give one.")
+    return ByPart(**result)
+
+
+def needs_statistics(space: Space, modes: Normalization) -> bool:
+    chosen = dimension_modes(space, modes)
+    return any(mode in _NEEDS for kind in KINDS for each in chosen[kind].values() for mode in each)
+
+
+def _pinned(dimension: Dimension, key: str) -> list[float]:
+    """The statistic that follows from the dimension's bounds, if it has any."""
+    if dimension.bounds is None:
+        return []
+    low, high = dimension.bounds
+    return [{"min": low, "q01": low, "max": high, "q99": high, "mean": (low + high) / 2, "std": (high - low) / 2}[key]]
+
+
+def _statistic(statistics: PartStatistics, key: str, place: str, width: int, rows: tuple[int, ...]) -> np.ndarray:
+    if key not in statistics:
+        raise CotrainError(f"the statistics have no {key} for the {place}. Compute them with `cotrain stats`.")
+    values = np.atleast_2d(statistics[key])
+    if values.shape not in [(count, width) for count in rows] or not np.isfinite(values).all():
+        raise CotrainError(
+            f"the statistic {key} of the {place} has shape {list(np.shape(statistics[key]))} and must be {width} finite "
+            f"numbers{f', or {rows[-1]} rows of them' if len(rows) > 1 else ''}. Compute it with `cotrain stats`."
+        )
+    return values
+
+
+def _line(mode: str, low: np.ndarray, high: np.ndarray) -> _Line:
+    """`low` and `high` are the two statistics that the mode needs."""
+    if mode == "mean_std":
+        return _Line(np.where(high == 0, 0, low), _reciprocal(high, of_zero=1), 0.0, high, low)
+    if mode == "scale":
+        largest = np.maximum(np.abs(low), np.abs(high))
+        return _Line(gain=_reciprocal(largest, of_zero=0), span=largest)
+    if mode == "unit":
+        return _Line(low, 1 / (high - low + _EPSILON), 0.0, high - low + _EPSILON, low)
+    half = (high - low + (_EPSILON if mode == "q01_q99" else 0)) / 2
+    constant = half == 0  # q99 keeps such a value, and min_max makes it 0
+    gain = _reciprocal(half, of_zero=1 if mode == "q99" else 0)
+    return _Line(np.where(constant, 0, low), gain, np.where(constant, 0, -1.0), half, low)
+
+
+def _reciprocal(values: np.ndarray, *, of_zero: float) -> np.ndarray:
+    return np.divide(1, values, out=np.full(values.shape, float(of_zero)), where=values != 0)

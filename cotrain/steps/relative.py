@@ -1,0 +1,81 @@
+"""Actions as changes from the state at the start of their block."""
+
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from cotrain.errors import CotrainError, listing
+from cotrain.steps.rotations import from_matrices, rotation_of, to_matrices
+from cotrain.steps.space import Motion, Parts, Space
+from cotrain.steps.step import Step, chosen_dimensions, register_step
+
+
+@register_step("relative_action")
+class RelativeAction(Step):
+    """Subtract the block's state; a rotation is composed with the state's inverse instead. Loses nothing."""
+
+    parts: Annotated[tuple[str, ...], Field(min_length=1)]
+    dims: tuple[int, ...] | None = None
+    """The dimensions to change in each part; by default all."""
+    reference: dict[str, str] = Field(default_factory=dict)
+    """The state part for an action part, where its name differs."""
+    reference_dims: tuple[int, ...] | None = None
+    """The state's dimensions, where they differ from `dims`."""
+
+    def bind(self, space: Space) -> Space:
+        if unused := self.reference.keys() - set(self.parts):
+            raise CotrainError(f"`reference` names {listing(sorted(unused))}, which `parts` does not. Make them agree.")
+        for name in self.parts:
+            part = space.part("action", name)
+            if self._partner(name) not in space.state:
+                raise CotrainError(
+                    f"the action part {name!r} has no state part {self._partner(name)!r} to be relative to. "
+                    f"Name one under `reference`; the state has: {listing(space.state)}."
+                )
+            partner = space.state[self._partner(name)]
+            dims, partner_dims = self._dimensions(name, space)
+            if not part.absolute or any(part.dimensions[dim].relative for dim in dims):
+                raise CotrainError(f"{name!r} already holds changes. Leave it out, or mark the part `absolute: true`.")
+            if part.rotation or partner.rotation:
+                rotation_of(part, name), rotation_of(partner, self._partner(name))
+                if self.dims or self.reference_dims:
+                    raise CotrainError(f"{name!r} is a rotation, which is relative as a whole. Remove `dims`.")
+            elif len(dims) != len(partner_dims):
+                raise CotrainError(
+                    f"{len(dims)} dimension(s) of the action's {name!r} cannot pair with {len(partner_dims)} of the "
+                    f"state's {self._partner(name)!r}. Choose them with `dims` and `reference_dims`."
+                )
+            space = space.with_parts("action", {name: part.with_dimensions(dims, relative=True, bounds=None)})
+        return space
+
+    def forward(self, motion: Motion, space: Space) -> Motion:
+        return motion.with_only("action", self._moved(motion.action, motion.state, space, sign=-1))
+
+    def inverse(self, action: Parts, state: Parts, space: Space) -> Parts:
+        return self._moved(action, state, space, sign=1)
+
+    def _moved(self, action: Parts, state: Parts, space: Space, sign: int) -> Parts:
+        moved = dict(action)
+        for name in self.parts:
+            anchor = state[self._partner(name)][:, None]
+            if rotation := space.action[name].rotation:
+                frame = to_matrices(anchor, rotation_of(space.state[self._partner(name)], name))
+                frame = frame if sign > 0 else frame.swapaxes(-1, -2)
+                moved[name] = from_matrices(frame @ to_matrices(action[name], rotation), rotation)
+            else:
+                dims, partner_dims = self._dimensions(name, space)
+                shift = np.zeros((len(anchor), 1, action[name].shape[-1]))
+                shift[..., dims] = sign * anchor[..., partner_dims]
+                moved[name] = action[name] + shift
+        return moved
+
+    def _partner(self, name: str) -> str:
+        return self.reference.get(name, name)
+
+    def _dimensions(self, name: str, space: Space) -> tuple[list[int], list[int]]:
+        partner = self._partner(name)
+        return (
+            chosen_dimensions(self.dims, space.action[name].width, name),
+            chosen_dimensions(self.reference_dims or self.dims, space.state[partner].width, partner),
+        )

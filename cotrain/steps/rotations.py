@@ -1,0 +1,119 @@
+"""Rotations between representations, in PyTorch3D's conventions, as DreamZero's are."""
+
+import warnings
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from cotrain.errors import CotrainError
+from cotrain.recipe.embodiment import Rotation
+from cotrain.steps.space import Dimension, Motion, Parts, PartSpec, Space
+from cotrain.steps.step import TwoSidedStep, register_step
+
+_WIDTHS = {"quaternion": 4, "quaternion_xyzw": 4, "rotation_6d": 6, "matrix": 9}
+_EULER_AXES = str.maketrans("rpy", "XYZ")  # capitals are intrinsic: rpy is Rx Ry Rz
+
+# At gimbal lock SciPy sets one angle to zero and says so. The rotation is still right, which is all that counts.
+warnings.filterwarnings("ignore", "Gimbal lock detected", module=r"cotrain\.steps\.rotations")
+
+
+def rotation_width(representation: str) -> int:
+    return _WIDTHS.get(representation, 3)
+
+
+def to_matrices(values: np.ndarray, representation: str) -> np.ndarray:
+    """[..., width] to the nearest proper rotations [..., 3, 3]; NaN where the values spell none."""
+    from scipy.spatial.transform import Rotation  # slow to import, and most robots never need it
+
+    flat = values.reshape(-1, rotation_width(representation))
+    valid = np.isfinite(flat).all(axis=1) & (flat.any(axis=1) | (flat.shape[1] == 3))
+    matrices = np.full((len(flat), 3, 3), np.nan)
+    if not len(flat := flat[valid]):
+        return matrices.reshape(*values.shape[:-1], 3, 3)
+    if representation == "matrix":
+        left, _, right = np.linalg.svd(flat.reshape(-1, 3, 3))
+        left[..., 2] *= np.linalg.det(left @ right)[:, None]
+        matrices[valid] = left @ right
+    elif representation == "rotation_6d":
+        first = _unit(flat[:, :3])
+        second = _unit(flat[:, 3:] - (first * flat[:, 3:]).sum(axis=1, keepdims=True) * first)
+        matrices[valid] = np.stack([first, second, np.cross(first, second)], axis=1)
+    elif representation == "axis_angle":
+        matrices[valid] = Rotation.from_rotvec(flat).as_matrix()
+    elif representation.startswith("quaternion"):
+        matrices[valid] = Rotation.from_quat(np.roll(flat, -_scalar_first(representation), axis=1)).as_matrix()
+    else:
+        matrices[valid] = Rotation.from_euler(representation[-3:].translate(_EULER_AXES), flat).as_matrix()
+    return matrices.reshape(*values.shape[:-1], 3, 3)
+
+
+def from_matrices(matrices: np.ndarray, representation: str) -> np.ndarray:
+    """[..., 3, 3] to [..., width]. A quaternion gets w >= 0, and angles their principal values."""
+    from scipy.spatial.transform import Rotation
+
+    width = rotation_width(representation)
+    if representation in ("matrix", "rotation_6d"):
+        return matrices.reshape(*matrices.shape[:-2], 9)[..., :width]
+    flat = matrices.reshape(-1, 3, 3)
+    valid = np.isfinite(flat).all(axis=(1, 2))
+    values = np.full((len(flat), width), np.nan)
+    if valid.any():
+        rotations = Rotation.from_matrix(flat[valid])
+        if representation == "axis_angle":
+            values[valid] = rotations.as_rotvec()
+        elif representation.startswith("quaternion"):
+            values[valid] = np.roll(rotations.as_quat(canonical=True), _scalar_first(representation), axis=1)
+        else:
+            values[valid] = rotations.as_euler(representation[-3:].translate(_EULER_AXES))
+    return values.reshape(*matrices.shape[:-2], width)
+
+
+def _scalar_first(representation: str) -> int:
+    return int(representation == "quaternion")
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def rotation_of(part: PartSpec, name: str) -> str:
+    if part.rotation is None:
+        raise CotrainError(f"{name!r} is not marked as a rotation. Give the part a `rotation`, such as axis_angle.")
+    if part.width != rotation_width(part.rotation):
+        raise CotrainError(
+            f"{name!r} is {part.width} wide, but {part.rotation} takes {rotation_width(part.rotation)}. "
+            "Give the rotation a part of its own."
+        )
+    return part.rotation
+
+
+@register_step("rotation")
+class ConvertRotation(TwoSidedStep):
+    """Respell rotations. Keeps the rotation; loses a quaternion's sign and length, and whole turns of an angle."""
+
+    parts: Annotated[tuple[str, ...], Field(min_length=1)]
+    to: Rotation
+
+    def bind(self, space: Space) -> Space:
+        for kind in self.kinds:
+            for name in self.parts:
+                part = space.part(kind, name)
+                rotation_of(part, name)
+                dimensions = (Dimension(relative=part.dimensions[0].relative),) * rotation_width(self.to)
+                space = space.with_parts(kind, {name: PartSpec(dimensions, self.to, part.absolute)})
+        return space
+
+    def forward(self, motion: Motion, space: Space) -> Motion:
+        for kind in self.kinds:
+            for name in self.parts:
+                matrices = to_matrices(motion[kind][name], rotation_of(space[kind][name], name))
+                motion = motion.with_parts(kind, {name: from_matrices(matrices, self.to)})
+        return motion
+
+    def inverse(self, action: Parts, state: Parts, space: Space) -> Parts:
+        restored = dict(action)
+        for name in self.parts if "action" in self.kinds else ():
+            restored[name] = from_matrices(to_matrices(action[name], self.to), rotation_of(space.action[name], name))
+        return restored

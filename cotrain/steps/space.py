@@ -1,0 +1,82 @@
+"""What steps work on: named parts of state and action, and a description of them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Literal, Self, TypeVar
+
+import numpy as np
+
+from cotrain.errors import CotrainError, listing
+
+Kind = Literal["state", "action"]
+KINDS: tuple[Kind, ...] = ("state", "action")
+Parts = Mapping[str, np.ndarray]
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Dimension:
+    real: bool = True  # false for a joint that the robot lacks: zero, and masked
+    relative: bool = False  # whether it depends on the block's state
+    bounds: tuple[float, float] | None = None  # replace the measured statistics
+
+
+@dataclass(frozen=True)
+class PartSpec:
+    dimensions: tuple[Dimension, ...]
+    rotation: str | None = None
+    absolute: bool = True  # false for deltas and velocities
+
+    @property
+    def width(self) -> int:
+        return len(self.dimensions)
+
+    def with_dimensions(self, chosen: Iterable[int], **changes: Any) -> Self:
+        chosen = set(chosen)
+        dimensions = (replace(old, **changes) if at in chosen else old for at, old in enumerate(self.dimensions))
+        return replace(self, dimensions=tuple(dimensions))
+
+
+@dataclass(frozen=True)
+class ByPart(Generic[Item]):
+    """Something for each part of the state and of the action, in the order of concatenation."""
+
+    state: Mapping[str, Item]
+    action: Mapping[str, Item]
+
+    def __getitem__(self, kind: Kind) -> Mapping[str, Item]:
+        return self.state if kind == "state" else self.action
+
+    def with_parts(self, kind: Kind, parts: Mapping[str, Item]) -> Self:
+        """With these parts replaced, or added at the end."""
+        return self.with_only(kind, {**self[kind], **parts})
+
+    def with_only(self, kind: Kind, parts: Mapping[str, Item]) -> Self:
+        return replace(self, state=parts) if kind == "state" else replace(self, action=parts)
+
+
+class Motion(ByPart[np.ndarray]):
+    """N blocks of H steps, float64: state parts are [N, width] and action parts [N, H, width]. H is 0 when serving."""
+
+
+class Space(ByPart[PartSpec]):
+    """The parts that a step receives or gives."""
+
+    def part(self, kind: Kind, name: str) -> PartSpec:
+        if name not in self[kind]:
+            raise CotrainError(f"there is no {kind} part {name!r} at this point. Use one of: {listing(self[kind])}.")
+        return self[kind][name]
+
+    def dimensions(self, kind: Kind) -> list[Dimension]:
+        return [dimension for part in self[kind].values() for dimension in part.dimensions]
+
+    def split(self, kind: Kind, values: np.ndarray) -> dict[str, np.ndarray]:
+        """Concatenated values [..., width] as parts. Padding beyond the last part is dropped."""
+        ends = np.cumsum([part.width for part in self[kind].values()])
+        return {
+            name: values[..., end - part.width : end]
+            for (name, part), end in zip(self[kind].items(), ends, strict=True)
+        }
+
+    def join(self, kind: Kind, parts: Parts) -> np.ndarray:
+        return np.concatenate([parts[name] for name in self[kind]], axis=-1)
