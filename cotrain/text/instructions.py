@@ -1,0 +1,71 @@
+"""Choose a sample's instruction, read its markers, and repair its text."""
+
+import ast
+import html
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+import ftfy
+import numpy as np
+import regex
+
+from cotrain.errors import CotrainError
+
+_MARKERS = regex.compile(r"<(LAPA|DREAM|COTRAIN)>")
+_PLACEHOLDERS = {"", "not provided", "n a"}
+_QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
+_SPELT_LIST = regex.compile(rf"\[\s*({_QUOTED})(?:[\s,]*+{_QUOTED})*+[\s,]*\]")
+_LABEL = regex.compile(r"valid|rating|failure|success|quality|frame_type|_id$|\.(verb|object|hand|\w+_location)$")
+
+
+@dataclass(frozen=True)
+class Instruction:
+    text: str | None = None  # None where the default instruction stands in
+    markers: frozenset[str] = frozenset()  # of "lapa", "dream" and "cotrain"
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        rest = _MARKERS.sub("", text)
+        is_placeholder = " ".join(regex.findall(r"[^\p{P}\s|~^+=<>`$]+", rest.lower())) in _PLACEHOLDERS
+        return cls(None if is_placeholder else rest, frozenset(marker.lower() for marker in _MARKERS.findall(text)))
+
+
+def usable_instructions(candidates: Iterable[object]) -> list[Instruction]:
+    """Those that are not empty or placeholders, in order."""
+    read = (Instruction.read(_as_text(candidate)) for candidate in candidates)
+    return [instruction for instruction in read if instruction.text is not None or instruction.markers]
+
+
+def choose_instruction(candidates: Iterable[object], rng: np.random.Generator | None) -> Instruction:
+    """A random usable one, or without a generator the first."""
+    usable = usable_instructions(candidates) or [Instruction()]
+    return usable[0 if rng is None else int(rng.random() * len(usable))]
+
+
+def is_label(name: str) -> bool:
+    """Whether an annotation's name says that it grades or tags an episode, and so is no instruction."""
+    return bool(_LABEL.search(name))
+
+
+@lru_cache(maxsize=4096)
+def cleaned(text: str, formalize: bool) -> str:
+    """Repaired before it is lower-cased, as repairing reads the case of mangled letters."""
+    text = html.unescape(html.unescape(ftfy.fix_text(text)))
+    return " ".join((regex.sub(r"[^\w\s]", "", text) if formalize else text).lower().split())
+
+
+def _as_text(value: object) -> str:
+    while isinstance(value, list | tuple | np.ndarray):
+        value = value.tolist() if isinstance(value, np.ndarray) else next(iter(value), None)
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if not isinstance(value, str | None):
+        raise CotrainError(f"An instruction must be text, not {repr(value)[:60]}. Look a task index up first.")
+    if value and (spelt := _SPELT_LIST.fullmatch(value.strip())):
+        try:
+            return str(ast.literal_eval(spelt[1]))
+        except (SyntaxError, ValueError):  # a backslash that starts no escape
+            return str(spelt[1][1:-1])
+    return value or ""

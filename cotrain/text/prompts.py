@@ -1,0 +1,74 @@
+"""Prompts: an instruction inside its embodiment's template."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Self
+
+import regex
+
+from cotrain.recipe.embodiment import Embodiment, Slot, View
+
+# DreamZero's strings, on which released checkpoints were trained; see NOTICE.
+DEFAULT_INSTRUCTION = "Perform the default behavior."
+NEGATIVE_PROMPT = (
+    "Vibrant colors, overexposed, static, blurry details, text, subtitles, style, artwork, painting, image, still, "
+    "grayscale, dull, worst quality, low quality, JPEG artifacts, ugly, mutilated, extra fingers, bad hands, bad face, "
+    "deformed, disfigured, mutated limbs, fused fingers, stagnant image, cluttered background, three legs, "
+    "many people in the background, walking backwards."
+)
+
+_COUNTS = {2: "two", 3: "three", 4: "four", 5: "five", 6: "six"}
+
+
+class Prompt(str):
+    """A finished prompt that remembers its parts, so that a tokenizer can shorten the instruction alone."""
+
+    template: str
+    instruction: str
+
+    def __new__(cls, template: str, instruction: str) -> Self:
+        prompt = super().__new__(cls, " ".join(template.replace("{instruction}", instruction).split()))
+        prompt.template, prompt.instruction = template, instruction
+        return prompt
+
+    def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
+        return self.template, self.instruction
+
+
+def template_of(embodiment: Embodiment, absent: Collection[str] = ()) -> str:
+    """The recipe's own template, or one worded from its layout. `absent` names views that will be black."""
+    if embodiment.prompt is not None:
+        return embodiment.prompt
+    slots, views = embodiment.slots, embodiment.listed_views
+    if len(slots) == 1:
+        return "A single view video shows that a robot {instruction}"
+    shown = {slot: view for slot, view in zip(slots, views, strict=False) if view.name not in absent}
+    slots = tuple(sorted(slots, key=lambda slot: (slot.top, slot.left)))
+    places = [_place(slot) for slot in slots]
+    if max(Counter(places).values()) > 1:
+        places = [f"{place} (number {number})" for number, place in enumerate(places, start=1)]
+    clauses = [
+        f"the {place} view " + (f"shows the {_label(shown[slot])}" if slot in shown else "is a black screen")
+        for slot, place in zip(slots, places, strict=True)
+    ]
+    return (
+        f"A multi-view video shows that a robot {{instruction}} The video is split into "
+        f"{_COUNTS.get(len(slots), len(slots))} views: T{', '.join(clauses[:-1])[1:]}, and {clauses[-1]}. "
+        "The robot {instruction}"
+    )
+
+
+def _place(slot: Slot) -> str:
+    def word(start: float, size: float, words: tuple[str, str, str]) -> str:
+        at_start, at_end = start < 0.01, start + size > 0.99
+        return "" if at_start and at_end else words[0 if at_start else 2 if at_end else 1]
+
+    down = word(slot.top, slot.height, ("top", "middle", "bottom"))
+    return "-".join(filter(None, [down, word(slot.left, slot.width, ("left", "center", "right"))]))
+
+
+def _label(view: View) -> str:
+    if view.label:
+        return view.label
+    words = regex.findall(r"[\p{L}\p{M}\p{N}]+", view.name.lower())
+    return " ".join([*(word for word in words if word not in ("cam", "camera", "image", "images", "rgb")), "camera"])

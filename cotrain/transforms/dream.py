@@ -1,0 +1,171 @@
+"""DreamTransform: model inputs from bare arrays, with no dataset."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cotrain.clip import Clip
+from cotrain.errors import CotrainError
+from cotrain.recipe.embodiment import Embodiment, FoundViews, View
+from cotrain.recipe.loading import EmbodimentLike, load_embodiment
+from cotrain.recipe.mixture import SampleFormat, Video
+from cotrain.recipe.section import plain
+from cotrain.text.instructions import choose_instruction, is_label
+from cotrain.transforms.arrays import as_finite, as_pictures, flattened
+from cotrain.transforms.assembly import Inputs, Sample, assemble, markers_of
+from cotrain.transforms.vectors import LATENT_COLUMNS, Masked, latent_kind
+from cotrain.video.canvas import natural_size
+
+
+class DreamTransform:
+    """Tile the views, pad state and action with masks, word the prompt, and flag the kind of instance.
+
+    Args:
+        embodiment: A built-in name, a recipe file, or the recipe's keys.
+        training: False gives what inference needs: no random draws, and no action keys.
+        max_state_dim, max_action_dim: The widths to pad to.
+        block_steps: Actions in a block; an action's rows must be a multiple of it.
+        blocks: The blocks that an absent state or action is filled with.
+        video: A recipe's `video` keys, to crop, resize and jitter. By default views are tiled as they are.
+        language_dropout_prob: The probability of the default instruction in training.
+        always_use_default_instruction: Ignore every instruction's text.
+        formalize_language: Remove punctuation from instructions.
+        lapa_embodiment_id, dream_embodiment_id: The ids of those instances.
+        seed: Of the generator that a call uses when it is given none.
+    """
+
+    def __init__(
+        self,
+        embodiment: EmbodimentLike,
+        *,
+        training: bool = True,
+        max_state_dim: int = 64,
+        max_action_dim: int = 32,
+        block_steps: int = 24,
+        blocks: int | None = None,
+        video: Video | Mapping[str, Any] | None = None,
+        language_dropout_prob: float = 0.0,
+        always_use_default_instruction: bool = False,
+        formalize_language: bool = False,
+        lapa_embodiment_id: int = 27,
+        dream_embodiment_id: int = 31,
+        seed: int = 0,
+    ) -> None:
+        self.embodiment = load_embodiment(embodiment)
+        self.training = training
+        settings = {
+            "max_state_dim": max_state_dim,
+            "max_action_dim": max_action_dim,
+            "window": {"blocks": 1 if blocks is None else blocks, "block_steps": block_steps, "frame_stride": 1},
+            "video": {"crop": 1, "augment": False} if video is None else plain(video),
+            "language_dropout_prob": language_dropout_prob,
+            "always_use_default_instruction": always_use_default_instruction,
+            "formalize_language": formalize_language,
+            "lapa_embodiment_id": lapa_embodiment_id,
+            "dream_embodiment_id": dream_embodiment_id,
+        }
+        self._format = SampleFormat.parse(settings, "DreamTransform")
+        self._has_canvas, self._has_blocks = video is not None, blocks is not None
+        self._rng = np.random.default_rng(seed)
+
+    def __call__(self, sample: Mapping[str, Any], rng: np.random.Generator | None = None) -> Sample:
+        """`video` uint8 [T, V, H, W, 3]; optionally `state` [K, width], `action` [A, width] and `annotation.*` text.
+
+        With one more leading axis on each, it is a batch, and so is the result. Inputs are left as they are.
+        """
+        given = {key: value for key, value in flattened(sample).items() if value is not None}
+        if "video" not in given:
+            raise CotrainError(f"DreamTransform: needs `video` [T, V, H, W, 3], but was given {sorted(given)}.")
+        video = as_pictures(given["video"], "video", (5, 6))
+        numbers = {
+            key: as_finite(given[key], key) for key in ("state", "action", *LATENT_COLUMNS.values()) if key in given
+        }
+        texts = {key: given[key] for key in given if key.split(".")[0] in ("annotation", "task") and not is_label(key)}
+        rng = (rng or self._rng) if self.training else None
+        if video.ndim == 5:
+            return self._one(video, numbers, list(texts.values()), rng, "the sample")
+
+        texts = {key: [text] * len(video) if isinstance(text, str | bytes) else text for key, text in texts.items()}
+        for key, value in (numbers | texts).items():
+            if (len(value) if isinstance(value, Sequence) or np.ndim(value) else 0) != len(video):
+                raise CotrainError(
+                    f"DreamTransform: `video` is a batch of {len(video)}, so {key!r} needs as many items."
+                )
+        samples = [
+            self._one(
+                clip,
+                {key: value[i] for key, value in numbers.items()},
+                [text[i] for text in texts.values()],
+                rng,
+                f"sample {i}",
+            )
+            for i, clip in enumerate(video)
+        ]
+        gathered = {key: [one[key] for one in samples] for key in samples[0]}
+        return {key: values if isinstance(values[0], str) else np.stack(values) for key, values in gathered.items()}
+
+    def _one(
+        self,
+        video: np.ndarray,
+        numbers: dict[str, np.ndarray],
+        texts: list[object],
+        rng: np.random.Generator | None,
+        name: str,
+    ) -> Sample:
+        try:
+            embodiment = self._with_views(video.shape[1])
+            clips = [Clip.from_rgb(video[:, view]) for view in range(video.shape[1])]
+            instruction = choose_instruction(texts, rng)
+            state = self._rows(numbers, "state", horizon=1) or Masked.absent(self._format.window.blocks)
+            action = None
+            if self.training:
+                steps = self._steps_without_action(numbers, markers_of(embodiment, instruction))
+                action = self._rows(numbers, "action", self._format.window.block_steps) or Masked.absent(steps)
+            size = (self._format.video.height, self._format.video.width)
+            canvas = np.empty(
+                (len(video), *(size if self._has_canvas else natural_size(embodiment, clips[0])), 3), np.uint8
+            )
+            inputs = Inputs(clips, np.ones(len(video), bool), instruction, state, action, latents=numbers)
+            return assemble(embodiment, self._format, inputs, rng, canvas)
+        except CotrainError as error:
+            raise CotrainError(
+                f"DreamTransform({self.embodiment.name!r}), {name} with text {texts!r:.100}: {error}"
+            ) from None
+
+    def _with_views(self, count: int) -> Embodiment:
+        embodiment = self.embodiment
+        if isinstance(embodiment.views, FoundViews):
+            room = min(count, embodiment.views.first, len(embodiment.slots))
+            views = tuple(View(name=ordinal) for ordinal in ("first", "second", "third", "fourth")[:room])
+            embodiment = embodiment.with_changes(views=views)
+        views = embodiment.listed_views
+        if len(views) < count <= len(embodiment.slots) and not isinstance(self.embodiment.views, FoundViews):
+            return embodiment.with_changes(
+                views=views + tuple(View(name=f"extra {n}") for n in range(len(views), count))
+            )
+        if count > len(views):
+            raise CotrainError(
+                f"`video` has {count} views, but there is room for {len(views)}. Pass fewer, as [T, V, H, W, 3]."
+            )
+        return embodiment
+
+    @staticmethod
+    def _rows(numbers: dict[str, np.ndarray], key: str, horizon: int) -> Masked | None:
+        if key not in numbers or not numbers[key].size:
+            return None
+        values = np.atleast_2d(numbers[key])
+        if values.ndim != 2 or len(values) % horizon:
+            raise CotrainError(
+                f"`{key}` has shape {list(values.shape)}. Pass [rows, width], the rows a multiple of {horizon}."
+            )
+        return Masked.whole(values)
+
+    def _steps_without_action(self, numbers: dict[str, np.ndarray], markers: frozenset[str]) -> int:
+        """One block, unless told otherwise or a LAPA or DREAM action shows more."""
+        window, kind = self._format.window, latent_kind(markers)
+        if self._has_blocks or kind is None or LATENT_COLUMNS[kind] not in numbers:
+            return window.steps
+        latent = np.atleast_2d(numbers[LATENT_COLUMNS[kind]])
+        steps = len(latent) if len(latent) > 1 else latent.size // self._format.max_action_dim
+        return max(1, steps // window.block_steps) * window.block_steps
