@@ -1,0 +1,116 @@
+"""Read one raw observation, or a batch of them, into arrays that all have a batch axis."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cotrain.errors import CotrainError, listing
+from cotrain.recipe.robot import Robot, gather
+from cotrain.text.instructions import is_label
+from cotrain.transforms.arrays import as_finite, as_numpy, as_pictures
+
+_INDICES = ("index", "task_index", "episode_index", "frame_index")
+
+
+@dataclass(frozen=True)
+class Observations:
+    clips: list[np.ndarray | None]  # for each view: uint8 [B, T, H, W, 3]
+    state: dict[str, np.ndarray]  # float64 [B, K, width]
+    tasks: list[Any]  # [B]
+    indices: dict[str, np.ndarray]  # int64 [B, ...]
+
+
+def read_observations(given: dict[str, Any], robot: Robot, frames_per_block: int, batched: bool | None) -> Observations:
+    pictures = _pictures(given, robot)
+    state = read_state(given, robot)
+    task = next(
+        (given[key] for key in given if key.split(".")[0] in ("task", "annotation") and not is_label(key)), None
+    )
+    task = task.tolist() if isinstance(task, np.ndarray) else task
+    first = next(array for array in pictures if array is not None)
+    if batched is None:
+        lengths = [len(part) for part in state.values() if part.ndim > 1]
+        lengths += [len(task)] if isinstance(task, list | tuple) else []
+        batched = first.ndim == 5 or (first.ndim == 4 and len(first) in lengths)
+
+    clips = [None if array is None else _with_axes(array, 5, batched) for array in pictures]
+    size, frames = _with_axes(first, 5, batched).shape[:2]
+    if any(clip is not None and clip.shape[:2] != (size, frames) for clip in clips):
+        shapes = listing(list(array.shape) for array in pictures if array is not None)
+        raise CotrainError(f"The cameras have the shapes {shapes}. Pass the same samples and frames from each.")
+    state = {name: _with_axes(part, 3, batched) for name, part in state.items()}
+    shapes = {part.shape[:2] for part in state.values()}
+    # Several states for one clip are its blocks. If the frames do not bear that out, the batch sizes disagree.
+    fits = all(
+        count == size and (batched or blocks == 1 or frames == blocks * frames_per_block + 1)
+        for count, blocks in shapes
+    )
+    if len(shapes) > 1 or not fits:
+        raise CotrainError(
+            f"The pictures are {size} sample(s) of {frames} frame(s), but the state has the leading axes "
+            f"{listing(sorted(shapes))}. Pass one state for each sample, or say which is meant with `batched`."
+        )
+    tasks = list(task) if isinstance(task, list | tuple) and (batched or len(task) > 1) else [task] * size
+    if len(tasks) != size:
+        raise CotrainError(f"`task` lists {len(tasks)} instructions for {size} sample(s). Pass one, or one for each.")
+    return Observations(clips, state, tasks, _indices(given, size))
+
+
+def read_state(given: dict[str, Any], robot: Robot) -> dict[str, np.ndarray]:
+    """Parts [..., width], from the dataset's own columns or from `state.PART` keys."""
+    state = {}
+    for name, pieces in robot.state.items():
+        columns = {piece.column: robot.column_widths[piece.column] for piece in pieces}
+        if all(column in given for column in columns):
+            values = {column: _vectors(given[column], column, width) for column, width in columns.items()}
+            if len({array.shape[:-1] for array in values.values()}) > 1:
+                raise CotrainError(f"{listing(columns)} differ in their leading axes. Pass the same samples in each.")
+            state |= gather({name: pieces}, values)
+        elif f"state.{name}" in given:
+            state[name] = _vectors(given[f"state.{name}"], f"state.{name}", sum(piece.width for piece in pieces))
+        else:
+            raise CotrainError(f"The observation has no {listing(columns)}; it has: {listing(given)}. Add the state.")
+        as_finite(state[name], f"state part {name!r}")
+    return state
+
+
+def _vectors(value: Any, key: str, width: int) -> np.ndarray:
+    array = as_numpy(value, key).astype(np.float64)
+    if width == 1 and array.shape[-1:] != (1,):
+        array = array[..., None]
+    if array.shape[-1:] != (width,) or array.ndim > 3 or not array.size:
+        raise CotrainError(
+            f"{key}: shape {list(array.shape)}, but in training it was {width} wide. Pass the whole column."
+        )
+    return array
+
+
+def _pictures(given: dict[str, Any], robot: Robot) -> list[np.ndarray | None]:
+    pictures: list[np.ndarray | None] = []
+    for view, camera in zip(robot.embodiment.listed_views, robot.cameras, strict=True):
+        key = next((key for key in (camera, f"video.{view.name}") if camera and given.get(key) is not None), None)
+        if key is None and not view.optional:
+            raise CotrainError(f"The observation has no {camera!r}; it has: {listing(given)}. Add that camera.")
+        pictures.append(as_pictures(given[key], key, (3, 4, 5)) if key else None)
+    if all(array is None for array in pictures):
+        raise CotrainError(f"The observation has no camera. Add one of: {listing(filter(None, robot.cameras))}.")
+    return pictures
+
+
+def _with_axes(array: np.ndarray, rank: int, batched: bool) -> np.ndarray:
+    """Add the batch and time axes that are missing."""
+    if array.ndim == rank - 1:
+        return array[:, None] if batched else array[None]
+    return array if array.ndim == rank else array[None, None]
+
+
+def _indices(given: dict[str, Any], size: int) -> dict[str, np.ndarray]:
+    indices = {}
+    for key in filter(given.__contains__, _INDICES):
+        values = as_numpy(given[key], key).astype(np.int64)
+        if values.size % size:
+            raise CotrainError(f"{key}: {values.size} value(s) for {size} samples. Pass one for each.")
+        values = values.reshape(size, -1)
+        indices[key] = values if key == "frame_index" else values[:, 0]
+    return indices

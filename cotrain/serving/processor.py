@@ -1,0 +1,205 @@
+"""Processor: raw observations to model inputs, and predicted actions back to the robot's units."""
+
+import json
+import os
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from cotrain.clip import Clip
+from cotrain.errors import CotrainError, listing
+from cotrain.serving.observation import read_observations, read_state
+from cotrain.serving.saved import PROCESSOR_FILE, STATE_KEY, SavedProcessor, check_version, unpack_text, write_text
+from cotrain.text.instructions import choose_instruction
+from cotrain.text.tokenizer import FILE_NAME, Tokenizer, load_tokenizer
+from cotrain.transforms.arrays import as_finite, as_numpy, flattened
+from cotrain.transforms.assembly import Inputs, assemble
+from cotrain.transforms.collator import Batch, CotrainCollator
+from cotrain.transforms.motion import MotionCodec
+from cotrain.video.canvas import split_canvas
+
+
+class Processor:
+    """What training did to one dataset's samples, for serving.
+
+    Get one from `CotrainDataModule.processor`, `Processor.load` or `Processor.from_checkpoint`.
+    """
+
+    def __init__(self, saved: SavedProcessor, tokenizer: Tokenizer) -> None:
+        self._saved, self._robot, self._format = saved, saved.robot, saved.sample_format
+        self._collator = CotrainCollator(tokenizer)
+        self._codec = MotionCodec.bind(
+            saved.robot.embodiment, saved.statistics.arrays(), self._format.window.block_steps
+        )
+
+    @property
+    def steps_per_second(self) -> float:
+        """The rate at which to carry out decoded actions."""
+        return self._robot.steps_per_second
+
+    def __repr__(self) -> str:
+        robot = self._robot
+        cameras = listing(filter(None, robot.cameras))
+        return f"Processor({robot.embodiment.name}; cameras: {cameras}; state: {listing(robot.state)}; action: {listing(robot.action)})"
+
+    def encode(self, observation: Mapping[str, Any], *, batched: bool | None = None) -> Batch:
+        """Model inputs, always with a batch axis, from the dataset's own columns and "task".
+
+        A 4-D image is a batch of single frames if the state or the task has that length, and else one clip.
+        `batched` says which outright.
+        """
+        window, video = self._format.window, self._format.video
+        seen = read_observations(
+            flattened(observation), self._robot, window.block_steps // window.frame_stride, batched
+        )
+        size, frames = next(clip for clip in seen.clips if clip is not None).shape[:2]
+        blocks = next(
+            (part.shape[1] for part in seen.state.values()),
+            max(1, (frames - 1) * window.frame_stride // window.block_steps),
+        )
+        images = np.empty((size, frames, video.height, video.width, 3), np.uint8)
+        samples = []
+        for index, task in enumerate(seen.tasks):
+            inputs = Inputs(
+                clips=[None if clip is None else Clip.from_rgb(clip[index]) for clip in seen.clips],
+                frame_mask=np.ones(frames, bool),
+                instruction=choose_instruction([task], None),
+                state=self._codec.encode_state({name: part[index] for name, part in seen.state.items()}, blocks),
+                action=None,
+            )
+            as_finite(inputs.state.values, "the state after its steps")
+            sample = assemble(self._robot.embodiment, self._format, inputs, None, images[index], self._saved.view_count)
+            samples.append(sample | {key: values[index] for key, values in seen.indices.items()})
+        return self._collator(samples, images=torch.from_numpy(images))
+
+    def decode(self, predicted: Any, observation: Mapping[str, Any] | None = None) -> dict[str, np.ndarray]:
+        """Predicted actions [B, A, width], [A, width] or [width] to named parts, float64, with the same leading axes.
+
+        Relative actions need the observation's raw state: one for each block of the prediction.
+        """
+        if not self._robot.action:
+            raise CotrainError(f"The embodiment {self._robot.embodiment.name!r} has no action parts to decode.")
+        given = as_finite(predicted, "predicted")
+        width, horizon = len(self._codec.normalizers["action"].real), self._format.window.block_steps
+        if not 1 <= given.ndim <= 3 or not given.size or given.shape[-1] < width:
+            raise CotrainError(f"predicted: shape {list(given.shape)}. Pass [B, steps, width], at least {width} wide.")
+        action = given[(None,) * (3 - given.ndim)]
+        size, steps = action.shape[:2]
+        blocks = -(-steps // horizon)
+        if blocks > 1:
+            action = np.pad(action, [(0, 0), (0, blocks * horizon - steps), (0, 0)], mode="edge")
+        state = self._block_states(observation, size, blocks)
+        parts = self._codec.decode(action.reshape(size * blocks, -1, action.shape[-1]), state)
+        if not all(np.isfinite(part).all() for part in parts.values()):
+            raise CotrainError(
+                f"Decoding {blocks} block(s) of {horizon} steps needs the raw state at the start of each, and rotations "
+                "that are not all zero. Pass the observation, with the state as [B, blocks, width] for several blocks."
+            )
+        return {
+            name: part.reshape(size, -1, part.shape[-1])[:, :steps].reshape(*given.shape[:-1], -1)
+            for name, part in parts.items()
+        }
+
+    def flat_action(self, parts: Mapping[str, Any], *, fill: float = np.nan) -> np.ndarray:
+        """Decoded parts as the dataset's action column; several columns are joined in the dataset's order.
+
+        What the model does not predict is `fill`: NaN unless told, as zero would be a command.
+        """
+        if missing := self._robot.action.keys() - parts.keys():
+            raise CotrainError(
+                f"flat_action: the part(s) {listing(sorted(missing))} are missing. Pass what `decode` gave."
+            )
+        used = {piece.column for pieces in self._robot.action.values() for piece in pieces}
+        leading = np.shape(next(iter(parts.values())))[:-1]
+        columns = {
+            name: np.full((*leading, width), float(fill))
+            for name, width in self._robot.column_widths.items()
+            if name in used
+        }
+        for name, pieces in self._robot.action.items():
+            values = np.split(as_numpy(parts[name], name), np.cumsum([piece.width for piece in pieces])[:-1], axis=-1)
+            for (column, start, stop), value in zip(pieces, values, strict=True):
+                columns[column][..., start:stop] = value
+        return np.concatenate(list(columns.values()), axis=-1)
+
+    def split_views(self, canvas: Any) -> dict[str, np.ndarray]:
+        """A generated canvas [..., H, W, 3] or [..., 3, H, W], of any size, as named views [..., h, w, 3]."""
+        array = as_numpy(canvas, "canvas")
+        if array.ndim < 3 or 3 not in (array.shape[-1], array.shape[-3]):
+            raise CotrainError(f"canvas: shape {list(array.shape)}. Pass pictures that end in [H, W, 3] or [3, H, W].")
+        return split_canvas(self._robot.embodiment, array if array.shape[-1] == 3 else np.moveaxis(array, -3, -1))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write processor.json and tokenizer.json."""
+        write_text(Path(folder) / FILE_NAME, self._collator.tokenizer.definition)
+        write_text(Path(folder) / PROCESSOR_FILE, self._saved.model_dump_json(indent=1))
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """From a folder that `save` or `cotrain export` wrote."""
+        path = Path(folder).expanduser().absolute() / PROCESSOR_FILE
+        try:
+            stored = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise CotrainError(
+                f"{path}: cannot be read ({error}). Name a folder that `Processor.save` wrote."
+            ) from None
+        return cls._restored(stored, load_tokenizer(path.parent), path)
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: str | os.PathLike[str] | Mapping[str, Any], dataset: int | str = 0) -> Self:
+        """From a Lightning checkpoint, as a file or already loaded. `dataset` is a place in the mixture, or a name."""
+        origin = "checkpoint" if isinstance(checkpoint, Mapping) else checkpoint
+        try:
+            loaded = (
+                checkpoint
+                if isinstance(checkpoint, Mapping)
+                else torch.load(checkpoint, "cpu", weights_only=True, mmap=True)
+            )
+        except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+            raise CotrainError(
+                f"{origin}: cannot be loaded with weights_only=True ({str(error)[:200]}). "
+                "Check the path; or load it yourself, and pass the dict."
+            ) from None
+        # Lightning files the state under the data module's class name, which a subclass changes.
+        state = next(
+            (item for item in (loaded, *loaded.values()) if isinstance(item, dict) and item.get("format") == STATE_KEY),
+            None,
+        )
+        if state is None:
+            raise CotrainError(f"{origin}: holds no CotrainDataModule state. Save it with weights_only=False.")
+        check_version(state, STATE_KEY, origin)
+        names = list(state["processors"])
+        name = names[dataset] if isinstance(dataset, int) and 0 <= dataset < len(names) else dataset
+        if name not in names:
+            raise CotrainError(f"{origin}: has no dataset {dataset!r}. Choose by place or name from: {listing(names)}.")
+        return cls._restored(state["processors"][name], Tokenizer(unpack_text(state["tokenizer"]), origin), origin)
+
+    @classmethod
+    def _restored(cls, stored: Any, tokenizer: Tokenizer, origin: object) -> Self:
+        check_version(stored, "cotrain.processor", origin)
+        saved = SavedProcessor.parse(stored, origin)
+        try:
+            return cls(saved, tokenizer)
+        except CotrainError as error:
+            raise CotrainError(f"{origin}: {error}") from None
+
+    def _block_states(self, observation: Mapping[str, Any] | None, size: int, blocks: int) -> dict[str, np.ndarray]:
+        """Parts [size * blocks, width]: the latest states. NaN where not given, so that any use of them shows."""
+        given = {} if observation is None else read_state(flattened(observation), self._robot)
+        states = {}
+        for name, spec in self._codec.chain.spaces[0].state.items():
+            part = given.get(name, np.empty((size, 0, spec.width)))
+            if part.ndim < 3:
+                part = part.reshape(1, -1, spec.width) if size == 1 else part.reshape(-1, 1, spec.width)
+            if len(part) not in (1, size):
+                raise CotrainError(
+                    f"The prediction is a batch of {size}, but the state of {len(part)}. Pass the same samples."
+                )
+            latest = part[:, -blocks:] if part.shape[1] >= blocks else np.nan
+            states[name] = np.broadcast_to(latest, (size, blocks, spec.width)).reshape(-1, spec.width)
+        return states

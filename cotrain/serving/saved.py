@@ -1,0 +1,91 @@
+"""The stored form of a processor: plain JSON, with a version."""
+
+import base64
+import os
+import zlib
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from cotrain.errors import CotrainError
+from cotrain.recipe.mixture import SampleFormat
+from cotrain.recipe.robot import Robot
+from cotrain.recipe.section import Section
+from cotrain.steps.normalizer import Statistics
+from cotrain.steps.space import ByPart
+
+PROCESSOR_FILE = "processor.json"
+STATE_KEY = "cotrain.data_module"
+
+Numbers = list[float] | list[list[float]]
+
+
+class StoredStatistics(Section):
+    """By part, then by statistic."""
+
+    state: dict[str, dict[str, Numbers]]
+    action: dict[str, dict[str, Numbers]]
+
+    @classmethod
+    def of(cls, statistics: Statistics) -> Self:
+        state, action = (
+            {name: {key: values.tolist() for key, values in part.items()} for name, part in parts.items()}
+            for parts in (statistics.state, statistics.action)
+        )
+        return cls(state=state, action=action)
+
+    def arrays(self) -> Statistics:
+        try:
+            state, action = (
+                {
+                    name: {key: np.array(values, np.float64) for key, values in part.items()}
+                    for name, part in parts.items()
+                }
+                for parts in (self.state, self.action)
+            )
+        except ValueError:
+            raise CotrainError("the rows of a statistic differ in length. Compute it with `cotrain stats`.") from None
+        return ByPart(state, action)
+
+
+class SavedProcessor(Section):
+    format: Literal["cotrain.processor"] = "cotrain.processor"
+    version: Literal[1] = 1
+    robot: Robot
+    sample_format: SampleFormat
+    statistics: StoredStatistics
+    view_count: int
+    """The width of `view_mask`: the most views in the mixture."""
+
+
+def check_version(stored: Any, kind: str, origin: object) -> None:
+    """Before anything else is read, so that a newer file gets this message and not a list of unknown keys."""
+    if not isinstance(stored, dict) or stored.get("format") != kind:
+        raise CotrainError(f"{origin}: not in the format {kind!r}. Check that it is the right file.")
+    if stored.get("version") != 1:
+        raise CotrainError(
+            f"{origin}: has version {stored.get('version')!r}, and this cotrain reads 1. Upgrade cotrain."
+        )
+
+
+@lru_cache(maxsize=1)
+def pack_text(text: str) -> str:
+    """For a tokenizer inside a checkpoint: UMT5's 17 MB become 6."""
+    return base64.b64encode(zlib.compress(text.encode())).decode()
+
+
+def unpack_text(packed: str) -> str:
+    return zlib.decompress(base64.b64decode(packed)).decode()
+
+
+def write_text(path: Path, text: str) -> None:
+    """All or nothing, so that a kill leaves the old file whole."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        raise CotrainError(f"{path}: cannot be written ({error.strerror}). Choose another place.") from None
