@@ -4,16 +4,13 @@
 compiler vectorises it, and a row stays in the processor's cache from the first stage to the last.
 """
 
-from collections.abc import Callable
-from typing import Any
-
-import numba
 import numpy as np
 from numpy import float32 as f32
 from numpy import int32 as i32
 from numpy import uint64 as u64
 
 from cotrain.clip import YUV_BITS
+from cotrain.compiling import compiled
 from cotrain.video.look import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, SATURATION
 
 # Resizing along a row needs scattered loads, which do not vectorise. So R, G and B share one 64-bit word, and one
@@ -27,12 +24,7 @@ _ZERO, _WHITE = f32(0), f32(255)
 _ROUNDING_SLACK = f32(1e-3)  # levels are truncated; 99.99999 must still give 100
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    options = {"nogil": True, "fastmath": True, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # no writable folder for compiled code: compile in each process
-        return numba.njit(**options)(function)
+_compiled = compiled(fastmath=True)
 
 
 @_compiled

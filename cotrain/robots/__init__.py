@@ -1,0 +1,1 @@
+"""Match an embodiment recipe to what a dataset holds, or infer one from it."""

@@ -1,0 +1,124 @@
+"""Which rows a window covers, and where in a dataset windows may start."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from cotrain.datasets.index import EpisodeIndex
+from cotrain.recipe.mixture import Window
+
+
+@dataclass(frozen=True)
+class WindowShape:
+    """A window, in the rows of one dataset."""
+
+    window: Window
+    offsets: np.ndarray  # int64 [A + 1]: each step's row, counted from the start
+
+    @classmethod
+    def of(cls, window: Window, rows_per_step: float = 1.0) -> Self:
+        """At another rate than the dataset's, each step takes the nearest row, so pictures and numbers still agree."""
+        return cls(window, np.floor(np.arange(window.steps + 1) * rows_per_step + 0.5).astype(np.int64))
+
+    @property
+    def last_block(self) -> int:
+        return int(self.offsets[-1 - self.window.block_steps])
+
+    @property
+    def frame_period(self) -> int:
+        """Windows whose starts differ by a multiple of this show the same frames where they overlap."""
+        gaps = np.diff(self.offsets[:: self.window.frame_stride])
+        return max(1, int(gaps[0])) if (gaps == gaps[0]).all() else 1
+
+    def rows(self, start: int, span_stop: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """int64 and bool [A + 1]: each step's row, repeating the last real one, and whether it is real.
+
+        A window whose blocks all start inside its instruction's span may finish after it. Any other stops with it.
+        """
+        stop = length if start + self.last_block < span_stop else span_stop
+        rows = start + self.offsets
+        return np.minimum(rows, stop - 1), rows < stop
+
+
+@dataclass(frozen=True)
+class Starts:
+    """The valid starts of some of a dataset's episodes, as S spans that each have at least one."""
+
+    shape: WindowShape
+    episodes: np.ndarray  # int64 [S]: places in the index
+    firsts: np.ndarray  # int64 [S]: the first start
+    ends: np.ndarray  # int64 [S]: one past the last start
+    step_totals: np.ndarray  # int64 [S]: the running total of the spans' steps
+    barred: Mapping[int, np.ndarray]
+    count: int  # of valid starts
+    short_spans: int  # too short for a whole window: padded, or dropped
+
+    @classmethod
+    def of(cls, index: EpisodeIndex, chosen: np.ndarray, shape: WindowShape) -> Self:
+        """`chosen` is bool [E]."""
+        keep = chosen[index.span_episodes]
+        episodes, firsts, stops = index.span_episodes[keep], index.span_starts[keep], index.span_stops[keep]
+        ends = np.minimum(stops - shape.last_block, index.lengths[episodes] - shape.offsets[-1])
+        short = ends <= firsts
+        ends = np.where(short, firsts + (shape.window.short != "drop"), ends)
+        steps, counts = stops - firsts, ends - firsts
+        for episode, rows in index.barred_starts.items():
+            spans = slice(*np.searchsorted(episodes, [episode, episode + 1]))
+            before = np.searchsorted(rows, firsts[spans])
+            steps[spans] -= np.searchsorted(rows, stops[spans]) - before
+            counts[spans] -= np.searchsorted(rows, ends[spans]) - before
+        usable = counts > 0
+        totals = np.cumsum(steps[usable])
+        return cls(
+            shape,
+            episodes[usable],
+            firsts[usable],
+            ends[usable],
+            totals,
+            index.barred_starts,
+            int(counts.sum()),
+            int(short.sum()),
+        )
+
+    @property
+    def steps(self) -> int:
+        return int(self.step_totals[-1]) if self.count else 0
+
+    def draw(self, rng: np.random.Generator, windows: int, tile_steps: int) -> tuple[int, np.ndarray]:
+        """An episode, and int64 [windows] starts in it that lie close enough to share their decoding.
+
+        A span is drawn by its steps and one of its starts uniformly. The windows come from that start's group: the
+        same tile and the same phase of the frame stride. A group is thus drawn by its size, so that each window on
+        its own is uniform over the span.
+        """
+        span = int(np.searchsorted(self.step_totals, rng.integers(self.steps), side="right"))
+        starts = self._valid(span)
+        drawn = int(rng.integers(len(starts)))
+        tiles = -(-len(starts) // tile_steps)
+        tile = drawn * tiles // len(starts)
+        group = starts[-(-tile * len(starts) // tiles) : -(-(tile + 1) * len(starts) // tiles)]
+        group = group[(group - starts[drawn]) % self.shape.frame_period == 0]
+        return int(self.episodes[span]), np.resize(rng.permutation(group), windows)
+
+    def evenly(self, most: int) -> list[tuple[int, int]]:
+        """(episode, start) of windows that do not overlap within a span, thinned evenly to `most`."""
+        stride = max(1, int(self.shape.offsets[-1]))
+        valid = self.ends - self.firsts
+        for span in np.flatnonzero(np.isin(self.episodes, list(self.barred))).tolist():
+            valid[span] = len(self._valid(span))
+        counts = -(-valid // stride)
+        totals, total = np.cumsum(counts), int(counts.sum())
+        picks = (np.arange(min(most, total)) * 2 + 1) * total // (2 * min(most, total) or 1)
+        spans = np.searchsorted(totals, picks, side="right")
+        within = picks - (totals - counts)[spans]
+        return [
+            (int(self.episodes[span]), int(self._valid(span)[nth * stride]))
+            for span, nth in zip(spans, within, strict=True)
+        ]
+
+    def _valid(self, span: int) -> np.ndarray:
+        starts = np.arange(self.firsts[span], self.ends[span])
+        barred = self.barred.get(int(self.episodes[span]))
+        return starts if barred is None else starts[~np.isin(starts, barred)]
