@@ -38,6 +38,11 @@ class Chain:
             motion = step.forward(motion, space)
         return motion
 
+    def trial_values(self) -> list[np.ndarray]:
+        """What the steps make of fixed made-up values, to float32: a fingerprint of their code."""
+        motion = self.forward(_made_up(self.spaces[0], state_seed=1))
+        return [part.astype(np.float32) for kind in KINDS for part in motion[kind].values()]
+
     def states(self, state: Parts, blocks: int) -> list[Parts]:
         """The state as it enters each step, and as it leaves the last."""
         motion = Motion(
@@ -64,14 +69,18 @@ def _specs(parts: tuple[Part, ...]) -> dict[str, PartSpec]:
     }
 
 
+def _made_up(space: Space, state_seed: int) -> Motion:
+    """Two blocks of three steps."""
+    states, actions = np.random.default_rng(state_seed), np.random.default_rng(0)
+    return Motion(
+        {name: states.random(size=(2, part.width)) for name, part in space.state.items()},
+        {name: actions.random(size=(2, 3, part.width)) for name, part in space.action.items()},
+    )
+
+
 def _tried(step: Step, before: Space, after: Space) -> Space:
     """Run the step on made-up values: its shapes must be as declared, and what follows the state is relative."""
-    rng = np.random.default_rng(0)
-    action = {name: rng.random((2, 3, part.width)) for name, part in before.action.items()}
-    one, other = (
-        step.forward(Motion({name: rng.random((2, part.width)) for name, part in before.state.items()}, action), before)
-        for _ in range(2)
-    )
+    one, other = (step.forward(_made_up(before, state_seed), before) for state_seed in (1, 2))
     for kind, leading in zip(KINDS, [(2,), (2, 3)], strict=True):
         shapes = {name: values.shape for name, values in one[kind].items()}
         declared = {name: (*leading, part.width) for name, part in after[kind].items()}

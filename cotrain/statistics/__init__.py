@@ -1,0 +1,1 @@
+"""Statistics of what the normaliser sees, from the tables alone."""

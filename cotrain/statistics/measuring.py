@@ -1,0 +1,167 @@
+"""Run tables through an embodiment's steps, and summarise what reaches the normaliser."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cotrain.cache import Arrays, cached, digest, from_array, to_array
+from cotrain.datasets.protocol import Columns, Reader
+from cotrain.errors import CotrainError, DataFault, StorageFault, listing
+from cotrain.progress import tracked
+from cotrain.recipe import mixture
+from cotrain.recipe.robot import Robot, gather
+from cotrain.statistics.summary import Chunks, Summary, summarize
+from cotrain.steps.chain import Chain
+from cotrain.steps.normalizer import Statistics
+from cotrain.steps.space import ByPart, Kind, Motion, Space
+
+_BLOCKS_AT_ONCE = 256  # few enough to stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Tables:
+    """One dataset's part in a set of statistics."""
+
+    name: str
+    reader: Reader
+    robot: Robot
+    chain: Chain
+    episodes: np.ndarray  # int64: places in the index
+    block_offsets: np.ndarray  # int64 [H]: the rows of a block's steps
+
+
+def measure(group: Sequence[Tables], settings: mixture.Statistics) -> tuple[Statistics, list[str]]:
+    """Statistics pooled over datasets with one output space, and notes on what was left out of them."""
+    key = digest(settings.per_horizon, settings.memory_mb, *(part for tables in group for part in _identity(tables)))
+    arrays = cached("statistics", key, lambda: _compute(group, settings))
+    summaries: dict[str, Summary] = {}
+    for name, values in arrays.items():
+        stream, _, statistic = name.partition(".")
+        summaries.setdefault(stream, {})[statistic] = values
+    notes = from_array(arrays["left_out"])["notes"]
+    return _by_part(summaries, group, len(group[0].block_offsets) if settings.per_horizon else None), notes
+
+
+def blocks_of(robot: Robot, columns: Columns, anchors: np.ndarray, offsets: np.ndarray) -> Motion:
+    """The blocks that start at these rows."""
+    state = {name: part[anchors] for name, part in gather(robot.state, columns).items()}
+    return Motion(
+        state, {name: part[anchors[:, None] + offsets] for name, part in gather(robot.action, columns).items()}
+    )
+
+
+def finite_rows(robot: Robot, columns: Columns, length: int) -> np.ndarray:
+    """bool [length]: whether every number that the robot uses is finite."""
+    parts = [*gather(robot.state, columns).values(), *gather(robot.action, columns).values()]
+    return np.logical_and.reduce([np.ones(length, bool), *(np.isfinite(part).all(axis=1) for part in parts)])
+
+
+def whole_blocks(finite: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """int64: every row at which a block starts that has only finite rows and ends inside the episode."""
+    anchors = np.arange(len(finite) - offsets[-1])
+    return anchors if finite.all() else anchors[finite[anchors[:, None] + offsets].all(axis=1)]
+
+
+def _identity(tables: Tables) -> list[object]:
+    robot = tables.robot
+    steps = [(type(step).__module__, type(step).__qualname__, step.model_dump_json()) for step in tables.chain.steps]
+    # A step's code is part of the key by way of what it does, so that editing a step of one's own is noticed.
+    return [
+        tables.reader.index.files_digest,
+        tables.episodes,
+        tables.block_offsets,
+        robot.state,
+        robot.action,
+        steps,
+        repr(tables.chain.spaces),
+        *tables.chain.trial_values(),
+    ]
+
+
+def _compute(group: Sequence[Tables], settings: mixture.Statistics) -> Arrays:
+    left_out: dict[str, dict[str, set[int]]] = {}
+
+    def read() -> Chunks:
+        for tables in group:
+            yield from _chunks(tables, settings.per_horizon, left_out.setdefault(tables.name, {}))
+
+    summaries = summarize(read, settings.memory_mb * 2**20)
+    notes = [
+        f"{name}: {what} of episode(s) {listing(sorted(episodes), 8)} are left out of the statistics."
+        for name, causes in left_out.items()
+        for what, episodes in causes.items()
+    ]
+    arrays = {f"{stream}.{key}": values for stream, summary in summaries.items() for key, values in summary.items()}
+    return arrays | {"left_out": to_array({"notes": notes})}
+
+
+def _chunks(tables: Tables, per_horizon: bool, left_out: dict[str, set[int]]) -> Iterator[tuple[str, np.ndarray]]:
+    robot, chain, index = tables.robot, tables.chain, tables.reader.index
+    relative = _relative(chain.output)
+    episodes = tables.reader.whole_episodes(tables.episodes, list(robot.column_widths))
+    for episode, columns in tracked(episodes, f"Statistics of {tables.name}", len(tables.episodes)):
+        if isinstance(columns, StorageFault):  # not a property of the data, so not to be cached
+            raise columns
+        if isinstance(columns, DataFault):
+            left_out.setdefault("The unreadable tables", set()).add(int(index.ids[episode]))
+            continue
+        finite = finite_rows(robot, columns, int(index.lengths[episode]))
+        streams = _streams(tables, columns, finite, relative, per_horizon)
+        for name, rows in streams:
+            if not (finite.all() and np.isfinite(rows).all()):
+                left_out.setdefault("The rows with NaN or infinity", set()).add(int(index.ids[episode]))
+                rows = rows[np.isfinite(rows).all(axis=1)]
+            yield name, rows
+
+
+def _streams(tables: Tables, columns: Columns, finite: np.ndarray, relative: np.ndarray, per_horizon: bool) -> Chunks:
+    """State and action row by row; then what depends on the block's state, over every whole block."""
+    robot, chain, space = tables.robot, tables.chain, tables.chain.output
+    rows = chain.forward(blocks_of(robot, columns, np.flatnonzero(finite), np.zeros(1, np.int64)))
+    if space.state:
+        yield "state", space.join("state", rows.state)
+    if not relative.all():
+        yield "action", space.join("action", rows.action)[:, 0, ~relative]
+    anchors = whole_blocks(finite, tables.block_offsets) if relative.any() else np.empty(0, np.int64)
+    for start in range(0, len(anchors), _BLOCKS_AT_ONCE):
+        some = anchors[start : start + _BLOCKS_AT_ONCE]
+        near = {name: values[some[0] : some[-1] + tables.block_offsets[-1] + 1] for name, values in columns.items()}
+        values = space.join(
+            "action", chain.forward(blocks_of(robot, near, some - some[0], tables.block_offsets)).action
+        )
+        values = values if relative.all() else values.compress(relative, axis=-1)
+        yield "relative", values.reshape(len(some), -1) if per_horizon else values.reshape(-1, values.shape[-1])
+
+
+def _relative(space: Space) -> np.ndarray:
+    return np.array([dimension.relative for dimension in space.dimensions("action")], bool)
+
+
+def _by_part(summaries: dict[str, Summary], group: Sequence[Tables], horizon: int | None) -> Statistics:
+    space = group[0].chain.output
+    relative = _relative(space)
+    needed = {"state": bool(space.state), "action": not relative.all(), "relative": relative.any()}
+    if missing := [stream for stream, is_needed in needed.items() if is_needed and stream not in summaries]:
+        cause = (
+            "no episode holds one whole block of finite rows"
+            if missing == ["relative"]
+            else "no row is readable and finite"
+        )
+        raise CotrainError(
+            f"{listing(tables.name for tables in group)}: there are no statistics, as {cause}. "
+            "Run `cotrain check`; lower window.block_steps; or pin them with `statistics.file`."
+        )
+    parts: dict[Kind, dict[str, Summary]] = {kind: {name: {} for name in space[kind]} for kind in ("state", "action")}
+    for key, values in summaries.get("state", {}).items():
+        for name, part in space.split("state", values).items():
+            parts["state"][name][key] = part
+    for key in summaries.get("action") or summaries.get("relative", {}):
+        values = np.empty((horizon or 1, len(relative)))
+        for stream, chosen in (("action", ~relative), ("relative", relative)):
+            if chosen.any():
+                values[:, chosen] = summaries[stream][key].reshape(-1, chosen.sum())
+        for name, part in space.split("action", values).items():
+            by_step = horizon and any(dimension.relative for dimension in space.action[name].dimensions)
+            parts["action"][name][key] = part if by_step else part[0]
+    return ByPart(parts["state"], parts["action"])
