@@ -1,0 +1,118 @@
+"""Which folders and episodes a recipe's entries name."""
+
+import glob
+import json
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cotrain.errors import CotrainError, listing
+from cotrain.recipe.mixture import DatasetEntry, Episodes, Mixture
+from cotrain.recipe.section import Section
+from cotrain.recipe.yaml_files import read_yaml
+from cotrain.sampling.golden import golden_fraction
+
+
+@dataclass(frozen=True)
+class Member:
+    """One dataset of the mixture."""
+
+    name: str
+    path: str
+    entry: DatasetEntry
+    group: int  # the entry's place in the recipe; a glob gives several members one group
+
+
+class EpisodeFile(Section):
+    """What `cotrain check --bad-episodes` writes. A file may also be a bare list."""
+
+    version: int = 1
+    datasets: dict[str, Episodes]
+
+
+def members_of(recipe: Mixture) -> list[Member]:
+    found = [(group, entry, path) for group, entry in enumerate(recipe.datasets) for path in _paths(entry.path)]
+    seen: Counter[str] = Counter()
+    members = []
+    for group, entry, path in found:
+        own = Path(os.path.normpath(path)).name
+        name = own if entry.name is None else entry.name if path == entry.path else f"{entry.name}-{own}"
+        name = name.replace("/", "-")
+        while seen[name]:
+            seen[name] += 1
+            name = f"{name}-{seen[name]}"
+        seen[name] += 1
+        members.append(Member(name, path, entry, group))
+    return members
+
+
+def _paths(pattern: str) -> list[str]:
+    if "://" in pattern or os.path.lexists(pattern) or not glob.has_magic(pattern):
+        return [pattern]
+    # The folder of the recipe may itself hold brackets, so what exists is taken literally.
+    literal = next(parent for parent in Path(pattern).parents if os.path.lexists(parent))
+    matches = sorted(str(path) for path in literal.glob(str(Path(pattern).relative_to(literal))) if path.is_dir())
+    matches = [path for path in matches if not Path(path).name.startswith(".")]
+    if "**" in pattern:
+        matches = [path for path in matches if (Path(path) / "meta").is_dir()]
+    if not matches:
+        raise CotrainError(f"{pattern}: matches no folder. Mend the pattern.")
+    return matches
+
+
+def chosen_episodes(member: Member, ids: np.ndarray) -> np.ndarray:
+    """bool, like `ids`."""
+    entry = member.entry
+    wanted = np.ones(len(ids), bool) if entry.episodes is None else _named(member, "episodes", ids, must_exist=True)
+    return wanted & ~_named(member, "exclude_episodes", ids, must_exist=False)
+
+
+def held_out_episodes(member: Member, fraction: float, ids: np.ndarray) -> np.ndarray:
+    """bool, like `ids`. By fraction it depends on an episode's number alone, so adding episodes moves none."""
+    if member.entry.validation_episodes is not None:
+        return _named(member, "validation_episodes", ids, must_exist=True)
+    return golden_fraction(ids + 1) < fraction
+
+
+def episode_file_text(by_dataset: dict[str, list[int]]) -> str:
+    lines = [f"  {json.dumps(name, ensure_ascii=False)}: {episodes}" for name, episodes in by_dataset.items()]
+    return "\n".join(
+        [
+            "# For a dataset's `exclude_episodes` in a recipe.",
+            "version: 1",
+            "datasets:" + " {}" * (not lines),
+            *lines,
+            "",
+        ]
+    )
+
+
+def _named(member: Member, key: str, ids: np.ndarray, *, must_exist: bool) -> np.ndarray:
+    given = getattr(member.entry, key)
+    items = _read_episode_file(Path(given), member) if isinstance(given, str) else given
+    numbers = np.array([item for item in items if isinstance(item, int)], np.int64)
+    if must_exist and len(absent := np.setdiff1d(numbers, ids)):
+        raise CotrainError(
+            f"{member.path}: `{key}` names {listing(absent, 8)}, which are not among its episodes in use "
+            f"({listing(ids, 8)}). Mend the list."
+        )
+    named = np.isin(ids, numbers)
+    for start, stop in (map(int, item.split(":")) for item in items if isinstance(item, str)):
+        named |= (ids >= start) & (ids < stop)
+    return named
+
+
+def _read_episode_file(path: Path, member: Member) -> Episodes:
+    content = read_yaml(path)
+    stored = EpisodeFile.parse(content if isinstance(content, dict) else {"datasets": {member.name: content}}, path)
+    if stored.version != 1:
+        raise CotrainError(f"{path}: has version {stored.version}, and this cotrain reads 1. Upgrade cotrain.")
+    for name in (member.name, Path(member.path).name):
+        if name in stored.datasets:
+            return stored.datasets[name]
+    raise CotrainError(
+        f"{path}: has no list for {member.name!r}, only for {listing(stored.datasets)}. Add `{member.name}: []`."
+    )
