@@ -37,8 +37,8 @@ def read_observations(given: dict[str, Any], robot: Robot, frames_per_block: int
     clips = [None if array is None else _with_axes(array, 5, batched) for array in pictures]
     size, frames = _with_axes(first, 5, batched).shape[:2]
     if any(clip is not None and clip.shape[:2] != (size, frames) for clip in clips):
-        shapes = listing(list(array.shape) for array in pictures if array is not None)
-        raise CotrainError(f"The cameras have the shapes {shapes}. Pass the same samples and frames from each.")
+        given_shapes = listing(list(array.shape) for array in pictures if array is not None)
+        raise CotrainError(f"The cameras have the shapes {given_shapes}. Pass the same samples and frames from each.")
     state = {name: _with_axes(part, 3, batched) for name, part in state.items()}
     shapes = {part.shape[:2] for part in state.values()}
     # Several states for one clip are its blocks. If the frames do not bear that out, the batch sizes disagree.
@@ -59,7 +59,7 @@ def read_observations(given: dict[str, Any], robot: Robot, frames_per_block: int
 
 def read_state(given: dict[str, Any], robot: Robot) -> dict[str, np.ndarray]:
     """Parts [..., width], from the dataset's own columns or from `state.PART` keys."""
-    state = {}
+    state: dict[str, np.ndarray] = {}
     for name, pieces in robot.state.items():
         columns = {piece.column: robot.column_widths[piece.column] for piece in pieces}
         if all(column in given for column in columns):
@@ -89,7 +89,8 @@ def _vectors(value: Any, key: str, width: int) -> np.ndarray:
 def _pictures(given: dict[str, Any], robot: Robot) -> list[np.ndarray | None]:
     pictures: list[np.ndarray | None] = []
     for view, camera in zip(robot.embodiment.listed_views, robot.cameras, strict=True):
-        key = next((key for key in (camera, f"video.{view.name}") if camera and given.get(key) is not None), None)
+        keys = (camera, f"video.{view.name}") if camera else ()
+        key = next((key for key in keys if given.get(key) is not None), None)
         if key is None and not view.optional:
             raise CotrainError(f"The observation has no {camera!r}; it has: {listing(given)}. Add that camera.")
         pictures.append(as_pictures(given[key], key, (3, 4, 5)) if key else None)

@@ -30,15 +30,16 @@ class Tokenizer:
         self._backend.no_padding()
         self._backend.no_truncation()
         self._backend.encode_special_tokens = True
-        ids = [self._backend.token_to_id(token) for token in ("<pad>", "</s>", "<unk>")]
-        if None in ids:
+        found = {self._backend.token_to_id(token): token for token in ("<pad>", "</s>", "<unk>")}
+        required = {number: token for number, token in found.items() if number is not None}
+        if len(required) < 3:
             raise CotrainError(
                 f"{origin}: lacks <pad>, </s> or <unk>. Use a T5-style tokenizer, such as google/umt5-xxl."
             )
-        self._pad, self._end, self._unknown = ids
+        self._pad, self._end, self._unknown = required
         added = self._backend.get_added_tokens_decoder()
         self._controls = {number: token.content for number, token in added.items() if token.special}
-        self._controls |= dict(zip(ids, ("<pad>", "</s>", "<unk>"), strict=True))
+        self._controls |= required
         self._fitted = lru_cache(maxsize=4096)(self._fit)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ def flattened(given: object, prefix: str = "") -> dict[str, Any]:
     """Nested keys joined by dots. Lists stay values."""
     if not isinstance(given, Mapping):
         raise CotrainError(f"Expected a dict of arrays by name, not {type(given).__name__}.")
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in given.items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat

@@ -44,7 +44,7 @@ class LeRobotDataset:
 
     def reader(self, *, cameras: Sequence[str], columns: Sequence[str], texts: Sequence[str]) -> LeRobotReader:
         folder, catalogue = self._folder, self._catalogue
-        episodes = np.arange(len(catalogue.ids))
+        episodes = range(len(catalogue.ids))
         videos = (
             catalogue.file_name(i, camera) for camera in cameras if camera not in self._in_tables for i in episodes
         )

@@ -1,0 +1,1 @@
+"""The demo: small rendered datasets, mixed and trained on."""

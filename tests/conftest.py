@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from cotrain.demo.tokenizer import build_tokenizer
+from cotrain.recipe.loading import builtin_embodiments, load_embodiment, load_mixture
+from cotrain.text.prompts import NEGATIVE_PROMPT
+from tests.painted import SMALL
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    """Keep the suite, and the processes it starts, out of the user's own cache."""
+    os.environ["COTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "reference").is_dir():
+        pytest.skip("needs the reference material in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    """The folder of a small real tokenizer."""
+    prompts = [load_embodiment(name).prompt or "" for name in builtin_embodiments()]
+    return str(build_tokenizer(tmp_path_factory.mktemp("tokenizer"), [*prompts, NEGATIVE_PROMPT]))
+
+
+@pytest.fixture
+def small_recipe(tokenizer):
+    """Makes the keys of a small recipe from dataset entries or folders. A section overrides only the keys it names."""
+
+    def make(*datasets, **overrides):
+        recipe = load_mixture({**SMALL, "datasets": list(datasets), "tokenizer": tokenizer}, overrides)
+        return recipe.model_dump(mode="json", exclude_unset=True)
+
+    return make
+
+
+@pytest.fixture
+def small_data(small_recipe):
+    """Makes a data module from the same arguments, and sets it up."""
+    from cotrain import CotrainDataModule
+
+    def make(*datasets, **overrides):
+        data = CotrainDataModule(small_recipe(*datasets, **overrides))
+        data.setup("fit")
+        return data
+
+    return make
