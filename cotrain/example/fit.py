@@ -1,0 +1,59 @@
+"""Train the example model on a mixture, with logging, checkpoints and exact resume."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import CSVLogger
+
+from cotrain import CotrainDataModule, MixtureMonitor, StepCheckpoint
+from cotrain.example.model import Batch, WorldActionModel
+
+_FIXED_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Outcome:
+    steps: int
+    metrics: dict[str, float]  # the monitor's last
+    fixed_samples: Batch
+    loss_before: float  # on the fixed samples
+    loss_after: float
+    checkpoint: Path
+
+
+def fit(
+    data: CotrainDataModule, *, steps: int, folder: Path, devices: int = 1, resume: Path | None = None
+) -> Outcome | None:
+    """None on every rank but the first."""
+    torch.manual_seed(data.recipe.seed)
+    model = WorldActionModel(data.recipe.max_state_dim, data.recipe.max_action_dim)
+    fixed = data.sample_at(range(_FIXED_SAMPLES))
+    loss_before = _loss(model, fixed)
+
+    monitor = MixtureMonitor()
+    trainer = Trainer(
+        max_steps=steps,
+        devices=devices,
+        logger=CSVLogger(folder, name="logs"),
+        callbacks=[
+            monitor,
+            StepCheckpoint(folder, every_n_train_steps=50, save_last=True, save_top_k=0, enable_version_counter=False),
+        ],
+        log_every_n_steps=10,
+        gradient_clip_val=1.0,
+        enable_progress_bar=sys.stdout.isatty(),
+        enable_model_summary=False,
+    )
+    trainer.fit(model, datamodule=data, ckpt_path=resume)
+    trainer.save_checkpoint(checkpoint := folder / "last.ckpt")
+    if not trainer.is_global_zero:
+        return None
+    return Outcome(trainer.global_step, monitor.latest, fixed, loss_before, _loss(model.cpu(), fixed), checkpoint)
+
+
+@torch.no_grad()
+def _loss(model: WorldActionModel, batch: Batch) -> float:
+    return float(sum(model.losses(batch)))
