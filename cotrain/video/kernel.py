@@ -24,7 +24,8 @@ _ZERO, _WHITE = f32(0), f32(255)
 _ROUNDING_SLACK = f32(1e-3)  # levels are truncated; 99.99999 must still give 100
 
 
-_compiled = compiled(fastmath=True)
+# The row functions allocate nothing, so they can do without reference counts, which would cost a fifth of the time.
+_compiled = compiled(fastmath=True, _nrt=False)
 
 
 @_compiled
@@ -50,15 +51,21 @@ def _pack_rgb_row(rgb: np.ndarray, packed: np.ndarray) -> None:
 
 
 @_compiled
-def _spread_chroma(u: np.ndarray, v: np.ndarray, yuv: np.ndarray, shifts: np.ndarray) -> None:
-    """Fill shifts [3, W] with what chroma adds to each channel. Two rows of luma share it."""
+def _twice(value: int) -> i32:
+    """Two int16 of this value in one word, as a store to every other place would not vectorise."""
+    return i32((value & 0xFFFF) | (value << 16))
+
+
+@_compiled
+def _spread_chroma(u: np.ndarray, v: np.ndarray, yuv: np.ndarray, pairs: np.ndarray) -> None:
+    """Fill pairs [3, W / 2] with what chroma adds to each channel. Two rows and two columns of luma share it."""
     v_red, u_green, v_green, u_blue = yuv[2], yuv[3], yuv[4], yuv[5]
-    red, green, blue = shifts[0], shifts[1], shifts[2]
+    red, green, blue = pairs[0], pairs[1], pairs[2]
     for x in range(len(u)):
-        cb, cr = i32(u[x] - 128), i32(v[x] - 128)
-        red[2 * x] = red[2 * x + 1] = i32(cr * v_red) >> YUV_BITS
-        green[2 * x] = green[2 * x + 1] = (i32(cb * u_green) >> YUV_BITS) + (i32(cr * v_green) >> YUV_BITS)
-        blue[2 * x] = blue[2 * x + 1] = i32(cb * u_blue) >> YUV_BITS
+        cb, cr = i32(u[x]) - 128, i32(v[x]) - 128
+        red[x] = _twice(i32(cr * v_red) >> YUV_BITS)
+        green[x] = _twice((i32(cb * u_green) >> YUV_BITS) + (i32(cr * v_green) >> YUV_BITS))
+        blue[x] = _twice(i32(cb * u_blue) >> YUV_BITS)
 
 
 @_compiled
@@ -182,7 +189,7 @@ def _write_row(row: np.ndarray, repeat: int, levels: np.ndarray, out: np.ndarray
             out[6 * x + 2] = out[6 * x + 5] = blue[x]
 
 
-@_compiled
+@compiled(fastmath=True)
 def paint(
     pixels: np.ndarray,  # uint8 [stored, bytes], as in Clip
     order: np.ndarray,  # int64 [T]
@@ -205,7 +212,8 @@ def paint(
     out_width = len(first_column)
     area, half = height * width, width // 2
     packed = np.zeros(width + len(column_weights), np.uint64)
-    shifts = np.empty((3, width), np.int32)
+    pairs = np.empty((3, half), np.int32)
+    shifts = pairs.view(np.int16)
     sums = np.empty(out_width, np.uint64)
     ring = np.zeros((taps, 3 * out_width), np.float32)  # the latest source rows, resized in width
     picture = np.empty((out_height, 3 * out_width), np.float32)  # each row holds its red, then green, then blue
@@ -235,7 +243,7 @@ def paint(
                         chroma_row = source_row // 2
                         u = area + chroma_row * half
                         v = u + area // 4
-                        _spread_chroma(frame[u : u + half], frame[v : v + half], yuv, shifts)
+                        _spread_chroma(frame[u : u + half], frame[v : v + half], yuv, pairs)
                     _pack_yuv_row(frame[source_row * width : (source_row + 1) * width], shifts, yuv, packed)
                 _resize_row(packed, first_column, column_weights, sums)
                 _unpack_row(sums, ring[source_row % taps])
