@@ -20,6 +20,7 @@ from cotrain.errors import CotrainError, DataFault
 _LUMA_WEIGHTS = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593), 10: (0.2627, 0.0593)}
 _BT601 = (0.299, 0.114)
 _FULL_RANGE = 2
+_IDR_SLICE = 5
 
 Packets = list[tuple[int, av.Packet]]  # presentation time and packet, in decoding order
 
@@ -75,7 +76,7 @@ def _read_packets(path: Path, stream: VideoStream, timeline: Timeline, wanted: l
         tick, packet = head
         if timeline.listed is None and ((tick - timeline.first) % timeline.step or packet.is_discard):
             raise _UnevenFrames
-        if packet.is_corrupt or (packet.dts or tick) > wanted[-1] + second:
+        if packet.is_corrupt or (packet.dts is not None and packet.dts > wanted[-1] + second):
             break
         found.append(head)
         missing.discard(tick)
@@ -106,13 +107,30 @@ def _decode(stream: VideoStream, found: Packets, wanted: set[int]) -> Iterator[a
     decoder = stream.codec_context
     # An H.264 frame that nothing refers to can be passed over. Other codecs make no such promise.
     may_skip = decoder.name == "h264" and decoder.has_b_frames
-    for run in _runs(found, wanted):
+    runs = _runs(found, wanted)
+    if decoder.name == "h264" and not all(_is_idr(run[0][1], decoder.extradata) for run in runs):
+        # An open group names frames from before its keyframe, which is no damage. Damaged frames are still flagged.
+        decoder.options = decoder.options | {"err_detect": "crccheck"}
+    for run in runs:
         for tick, packet in run:
             if may_skip:
                 decoder.skip_frame = "DEFAULT" if tick in wanted else "NONREF"
             yield from decoder.decode(packet)
         yield from decoder.decode(None)
         decoder.flush_buffers()
+
+
+def _is_idr(keyframe: av.Packet, header: bytes | None) -> bool:
+    """Whether an H.264 keyframe cuts every tie to the frames before it."""
+    content = bytes(keyframe)
+    if not header or len(header) < 5 or header[0] != 1:  # units follow start codes, not their lengths
+        return any(unit and unit[0] & 0x1F == _IDR_SLICE for unit in content.split(b"\0\0\1")[1:])
+    prefix, place = (header[4] & 3) + 1, 0
+    while place + prefix < len(content):
+        if content[place + prefix] & 0x1F == _IDR_SLICE:
+            return True
+        place += prefix + int.from_bytes(content[place : place + prefix])
+    return False
 
 
 def _store(path: Path, decoded: Iterator[av.VideoFrame], wanted: list[int]) -> Clip:
