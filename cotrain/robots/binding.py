@@ -51,10 +51,15 @@ def bind(embodiment: Embodiment, schema: Schema, steps_per_second: float) -> tup
         for kind in KINDS
     }
     used = {piece.column for parts in pieces.values() for found in parts.values() for piece in found}
+    if not (instructions := _instructions(embodiment.instructions, schema)):
+        notes.append(
+            "No instructions were found, so every sample has the default one. "
+            f"Sources that `instructions` can name: {listing(schema.texts)}."
+        )
     robot = Robot(
         embodiment=embodiment.with_changes(prompt=template_of(embodiment, absent), **described),
         cameras=cameras,
-        instructions=_instructions(embodiment.instructions, schema),
+        instructions=instructions,
         state=pieces["state"],
         action=pieces["action"],
         column_widths={name: column.width for name, column in schema.columns.items() if name in used},
@@ -95,9 +100,10 @@ def holds_changes(name: str, pieces: tuple[Piece, ...], schema: Schema) -> bool:
 def _camera(view: View, schema: Schema) -> str | None:
     names = (view.name, *view.aliases)
     for name in names:
-        keys = [key for key in schema.cameras.values() if key == name or key.endswith((f".{name}", f"/{name}"))]
-        if name in schema.cameras or name in keys or len(keys) == 1:
-            return schema.cameras.get(name, name if name in keys else keys[0])
+        if name in schema.cameras or name in schema.cameras.values():
+            return schema.cameras.get(name, name)
+        if len(keys := [key for key in schema.cameras.values() if key.endswith((f".{name}", f"/{name}"))]) == 1:
+            return keys[0]
     if view.optional:
         return None
     causes = [f"{key}: {why}" for key, why in schema.unusable_cameras.items() if key.endswith(names)]
