@@ -79,8 +79,9 @@ def load_mixture(source: MixtureLike | None, overrides: Mapping[str, Any] | None
     try:
         if not isinstance(keys, dict):
             raise CotrainError("expected a file, a dataset folder or a mapping of recipe keys.")
-        keys = _anchored(keys, base)
         changes = plain(overrides or {})
+        # What is replaced outright may name files and variables that exist only on another machine.
+        keys = _anchored({key: value for key, value in keys.items() if isinstance(changes.get(key, {}), dict)}, base)
         for one, other in (("batch_size", "global_batch_size"), ("global_batch_size", "batch_size")):
             if changes.get(one) is not None:
                 keys.pop(other, None)

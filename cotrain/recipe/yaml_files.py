@@ -1,5 +1,6 @@
 """Read YAML safely, within the limits on size, nesting and alias expansion."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,22 @@ import yaml
 from cotrain import limits
 from cotrain.errors import CotrainError
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PLAIN_SCALARS = {
+    "int": r"[-+]?(0|[1-9][0-9]*)$",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF|nan|NaN|NAN))$",
+    "timestamp": r"(?!)",
+}
+
+
+class _Loader(_SafeLoader):
+    """YAML 1.1 reads 10:20 as 620, 017 as 15 and 2024_01_31 as a number. They stay text, for the models to read."""
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, re.compile(_PLAIN_SCALARS.get(tag.rpartition(":")[2], pattern))) for tag, pattern in resolvers]
+    for first, resolvers in _SafeLoader.yaml_implicit_resolvers.items()
+}
 
 
 def read_yaml(path: Path) -> Any:
@@ -28,9 +44,9 @@ def read_yaml(path: Path) -> Any:
 def parse_yaml(content: bytes | str, origin: object) -> Any:
     try:
         _check_size(content, origin)
-        _check_keys(yaml.compose(content, _LOADER), origin)
-        return yaml.load(content, _LOADER)
-    except (yaml.YAMLError, ValueError) as error:
+        _check_keys(yaml.compose(content, _Loader), origin)
+        return yaml.load(content, _Loader)
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # the rest from a tag that does not fit
         cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
         raise CotrainError(f"{origin}: not valid YAML: {cause}. Save it as UTF-8, indented with spaces.") from None
 
@@ -40,7 +56,7 @@ def _check_size(content: bytes | str, origin: object) -> None:
     anchored: dict[str | None, int] = {}
     unclosed: list[tuple[str | None, int]] = []
     values = 0
-    for event in yaml.parse(content, _LOADER):
+    for event in yaml.parse(content, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((event.anchor, values))
             anchored[event.anchor] = limits.RECIPE_VALUES  # an alias inside its own anchor never ends
