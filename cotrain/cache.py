@@ -2,10 +2,10 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import logging
 import os
-import zipfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 
-_FORMAT = 1  # raise this when a cached result would come out differently
+_FORMAT = 2  # raise this when a cached result would come out differently
+_CHECKSUM_BYTES = 16
 
 
 def cache_folder() -> Path:
@@ -54,23 +55,25 @@ def cached(kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:
 
 def _read(path: Path) -> Arrays | None:
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile("wrong checksum")
-        with np.load(path, allow_pickle=False) as stored:
+        content = path.read_bytes()
+        if _checksum(memoryview(content)[:-_CHECKSUM_BYTES]) != content[-_CHECKSUM_BYTES:]:
+            raise ValueError("wrong checksum")
+        with np.load(io.BytesIO(content), allow_pickle=False) as stored:
             return dict(stored)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return None
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError) as error:
         log.warning("%s is damaged (%s); computing it again.", path, error)
         return None
 
 
 def _write(path: Path, arrays: Arrays) -> None:
     partial = path.with_suffix(".partial")  # one name will do under the lock, and a killed writer's file gets reused
+    np.savez(archive := io.BytesIO(), **arrays)  # type: ignore[arg-type]
     try:
         with partial.open("wb") as file:
-            np.savez(file, **arrays)  # type: ignore[arg-type]
+            file.write(archive.getbuffer())
+            file.write(_checksum(archive.getbuffer()))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -78,6 +81,11 @@ def _write(path: Path, arrays: Arrays) -> None:
         _warn_unwritable(str(cache_folder()), error.strerror or str(error))
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _checksum(content: memoryview) -> bytes:
+    """Of the whole archive, as its own checksums leave out its list of arrays."""
+    return hashlib.blake2b(content, digest_size=_CHECKSUM_BYTES).digest()
 
 
 @cache
