@@ -9,7 +9,7 @@ RECIPE_VALUES = 1_000_000  # with YAML aliases expanded
 JSON_BYTES = 64 * MIB  # a whole .json file, or one line of a .jsonl file
 LISTING_BYTES = 4096 * MIB  # a whole .jsonl file, or a metadata table
 PATH_CHARACTERS = 4096
-EPISODE_ROWS = 100_000_000
+EPISODE_ROWS = 100_000_000  # also of a table that episodes share
 COLUMN_WIDTH = 1_000_000
 
 FRAME_PIXELS = 8192 * 8192

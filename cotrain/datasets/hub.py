@@ -99,7 +99,8 @@ def _snapshot(repository: str, revision: str | None) -> Path:
 
 
 def _unreachable(repository: str, what: str, error: Exception) -> CotrainError:
+    cause = " ".join(str(error).split())[:300]
     return CotrainError(
-        f"hf://{repository}: {what} is not in the cache and cannot be downloaded ({' '.join(str(error).split())[:300]}). "
+        f"hf://{repository}: {what} is not in the cache and cannot be downloaded ({cause}). "
         "Check the name, the connection and HF_HUB_OFFLINE; for a private or gated dataset, set HF_TOKEN."
     )

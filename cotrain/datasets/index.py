@@ -76,6 +76,9 @@ def index_arrays(ids: np.ndarray, scanned: Iterable[tuple[int, ScannedEpisode]])
             faults[episode] = found.fault
         for start, texts in (found.spans or [(0, ())]) if found.length else []:
             spans += (episode, start, distinct.setdefault(json.dumps(texts).encode(), len(distinct)))
+    # An unreadable table has only its declared length, and a wild one would draw every sample and exhaust memory.
+    unread = np.isin(np.arange(len(ids)), list(faults))
+    lengths[unread] = np.minimum(lengths[unread], 10 * lengths[~unread].max(initial=1))
     table = np.array(spans, np.int64).reshape(-1, 3)
     episodes, starts, text_numbers = table[np.argsort(table[:, 0], kind="stable")].T.copy()
     return {

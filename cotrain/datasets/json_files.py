@@ -1,5 +1,6 @@
 """Read a dataset's .json and .jsonl files, however an editor saved them."""
 
+import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,10 +25,15 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each line's number and object."""
     check_size(path, limits.LISTING_BYTES)
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(limits.JSON_BYTES), ""), start=1):
-                if not line.isspace():
-                    yield number, _parsed(line, path, number)
+        with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as file:
+            for number, line in enumerate(iter(lambda: file.readline(limits.JSON_BYTES + 1), ""), start=1):
+                if len(line) > limits.JSON_BYTES:
+                    raise CotrainError(
+                        f"{path}, line {number}: longer than the limit of {limits.JSON_BYTES >> 20} MiB. "
+                        "Write one record a line."
+                    )
+                if record := line.removeprefix("\ufeff").strip():  # files that were joined have a mark in the middle
+                    yield number, _parsed(record, path, number)
     except OSError as error:
         raise _unreadable(path, error) from None
     except UnicodeDecodeError as error:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cotrain import limits
 from cotrain.datasets.files import RESTORE, read_file
 from cotrain.errors import DataFault
 
@@ -29,6 +30,8 @@ def read_columns(path: Path, wanted: Callable[[str], bool]) -> pa.Table:
     """All rows of the columns that `wanted` accepts."""
 
     def read(file: pq.ParquetFile) -> pa.Table:
+        if file.metadata.num_rows > limits.EPISODE_ROWS:
+            raise DataFault(f"{path}: its rows are past the limit of {limits.EPISODE_ROWS:,} for a table. Split it.")
         table = file.read([name for name in file.schema_arrow.names if wanted(name)], use_threads=False)
         table.validate(full=True)
         if table.num_rows != file.metadata.num_rows or len(set(table.column_names)) < table.num_columns:

@@ -41,7 +41,8 @@ def with_video(path: Path, use: Callable[[VideoStream], Result]) -> Result:
 def check_frame_size(place: object, height: int, width: int) -> None:
     if height * width > limits.FRAME_PIXELS:
         raise DataFault(
-            f"{place}: frames of {height}×{width} are past the limit of {limits.FRAME_PIXELS:,} pixels. Scale them down."
+            f"{place}: frames of {height}×{width} are past the limit of {limits.FRAME_PIXELS:,} pixels. "
+            "Scale them down."
         )
 
 
@@ -65,7 +66,7 @@ def seek(stream: VideoStream, tick: int) -> None:
 
 
 def timeline_of(path: Path, stream: VideoStream, *, trust_header: bool = True) -> Timeline:
-    """From the header where that shows evenly spaced frames, which spares reading a long file; else from every packet."""
+    """From the header if that shows evenly spaced frames, which spares reading a long file; else from each packet."""
     status = path.stat()
     version = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     if trust_header and (even := _even_timeline(stream)):

@@ -33,6 +33,7 @@ class Catalogue:
     chunk_size: int
     tables: PathTemplate
     videos: PathTemplate | None
+    listings: tuple[str, ...]  # the tables that list the episodes; none where a .jsonl file does
 
     def only(self, keep: np.ndarray) -> Self:
         """The episodes where the mask is true."""
@@ -108,7 +109,12 @@ def read_catalogue(folder: Folder, info: Info) -> Catalogue:
         rows[members] -= rows[members].min()
     if listings and None not in files and not tables.per_episode:
         raise CotrainError(f"{folder.root / listings[0]}: lacks data/chunk_index or data/file_index. Restore the file.")
-    return Catalogue(ids, lengths, rows, files, times, info.chunks_size, tables, videos)
+    own_files = np.stack([ids // info.chunks_size, ids], axis=1)
+    tables.check_tells_apart(files.get(None, own_files))
+    for camera in cameras:
+        if videos and info.features[camera].dtype == "video" and (camera in files or not files):
+            videos.check_tells_apart(files.get(camera, own_files))
+    return Catalogue(ids, lengths, rows, files, times, info.chunks_size, tables, videos, tuple(listings))
 
 
 def _read_episode_lines(folder: Folder) -> dict[str, np.ndarray]:

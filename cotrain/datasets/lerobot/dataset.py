@@ -53,7 +53,7 @@ class LeRobotDataset:
         widths = {name: self.schema.columns[name].width for name in columns}
         files = digest(
             self.location,
-            _files_digest(folder.root, chain(self._table_names(), TEXT_FILES)),
+            _files_digest(folder.root, chain(self._table_names(), TEXT_FILES, catalogue.listings)),
             catalogue.ids,
             catalogue.declared_lengths,
             catalogue.declared_rows,
@@ -85,7 +85,7 @@ class LeRobotDataset:
     def _scan(self, widths: Mapping[str, int], texts: Sequence[str]) -> Arrays:
         folder, catalogue = self._folder, self._catalogue
         sources = [
-            TextSource.open(folder, name, is_index=name in self.schema.columns, prefer_parquet=self._info.shares_files)
+            TextSource.open(folder, name, is_index=name in self.schema.columns, listings=catalogue.listings)
             for name in texts
         ]
         tables = read_ahead(
@@ -107,7 +107,7 @@ class LeRobotDataset:
             episode = int(np.searchsorted(ids, number))
             if steps and episode < len(ids) and ids[episode] == number:
                 rows = [whole_number({"step_indices": step}, "step_indices", path, line) for step in steps]
-                barred[episode] = np.unique(rows)
+                barred[episode] = np.unique([*barred.get(episode, ()), *rows])
         return barred
 
     def _describe(self, index: EpisodeIndex) -> list[str]:

@@ -1,8 +1,9 @@
 """Learn what a dataset really holds by looking at a few of its episodes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,15 +13,28 @@ from cotrain import limits
 from cotrain.datasets.files import LfsPointer
 from cotrain.datasets.lerobot.catalogue import Catalogue
 from cotrain.datasets.lerobot.metadata import INFO, Feature, Info, Modality, ModalityPart
-from cotrain.datasets.lerobot.texts import EPISODE_SOURCES, PERSISTENT_COLUMN, SUBTASK_COLUMN
+from cotrain.datasets.lerobot.texts import (
+    EPISODE_SOURCES,
+    EPISODE_TASKS,
+    PERSISTENT_COLUMN,
+    SUBTASK_COLUMN,
+    lists_tasks,
+)
 from cotrain.datasets.protocol import NamedPart, NumericColumn, Schema
 from cotrain.datasets.storage import Folder
-from cotrain.datasets.tables import is_numeric, is_text, numbers_of, row_batches, with_table
-from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.datasets.tables import column_of, is_numeric, is_text, numbers_of, row_batches, with_table
+from cotrain.errors import CotrainError, DataFault, StorageFault, listing
 from cotrain.recipe.robot import Piece
 
 _PROBES = 16
+_VOTES = 3
+_DEPTH_KEY = re.compile(r"depth(?!.*(rgb|colou?r))", re.IGNORECASE)  # a depth camera's colour stream is a colour camera
 _INDEX_COLUMN = re.compile(rf"task_index|{SUBTASK_COLUMN}|annotation\..*")
+
+
+class _Column(NamedTuple):
+    kind: pa.DataType
+    width: int | None  # None unless it is numeric
 
 
 def spread(count: int) -> list[int]:
@@ -30,11 +44,13 @@ def spread(count: int) -> list[int]:
 
 def probe(folder: Folder, info: Info, modality: Modality, catalogue: Catalogue) -> tuple[Schema, frozenset[str]]:
     """The schema, and the cameras whose pictures are in the tables."""
-    types, widths = _probe_tables(folder, catalogue)
     features = info.features
+    found = _probe_tables(folder, catalogue, features)
+    types = {name: column.kind for name, column in found.items()}
     columns = {
         name: NumericColumn(width, features.get(name, Feature()).dimension_names(width))
-        for name, width in widths.items()
+        for name, (_, width) in found.items()
+        if width and width <= limits.COLUMN_WIDTH
     }
     in_tables = frozenset(
         key
@@ -50,46 +66,60 @@ def probe(folder: Folder, info: Info, modality: Modality, catalogue: Catalogue) 
         unusable_cameras=unusable,
         state_parts=_parts(modality.state, "observation.state"),
         action_parts=_parts(modality.action, "action"),
-        texts=_texts(folder, modality, {name: kind for name, kind in types.items() if name not in in_tables}),
+        texts=_texts(
+            folder, modality, catalogue, {name: kind for name, kind in types.items() if name not in in_tables}
+        ),
     )
     return schema, in_tables
 
 
-def _probe_tables(folder: Folder, catalogue: Catalogue) -> tuple[dict[str, pa.DataType], dict[str, int]]:
+def _probe_tables(folder: Folder, catalogue: Catalogue, declared: Container[str]) -> dict[str, _Column]:
+    """What most of a few tables agree on, so that an odd one is a fault of its own and not of all the others."""
     faults = []
+    tables: list[dict[str, _Column]] = []
     for name in dict.fromkeys(catalogue.file_name(episode) for episode in spread(len(catalogue.ids))):
         try:
-            return _probe_table(folder.path(name))
-        except LfsPointer:
+            tables.append(_probe_table(folder.path(name)))
+        except (LfsPointer, StorageFault):
             raise
         except DataFault as fault:
             faults.append(fault)
-    raise CotrainError(
-        f"{folder.location}: none of the {len(faults)} table(s) tried can be read. The first: {faults[0]} "
-        f"If the files are elsewhere, mend `data_path` in {INFO}."
-    )
+        if len(tables) == _VOTES or (len(tables) == 2 and tables[0] == tables[1]):
+            break
+    if not tables:
+        raise CotrainError(
+            f"{folder.location}: none of the {len(faults)} table(s) tried can be read. The first: {faults[0]} "
+            f"If the files are elsewhere, mend `data_path` in {INFO}."
+        )
+    columns = {}
+    for name in dict.fromkeys(name for table in sorted(tables, key=len, reverse=True) for name in table):
+        votes = [table[name] for table in tables if name in table]
+        if 2 * len(votes) + (name in declared) > len(tables):
+            widths = [vote.width for vote in votes]
+            columns[name] = max(votes, key=lambda vote: (widths.count(vote.width), vote.width is not None))
+    return columns
 
 
-def _probe_table(path: Path) -> tuple[dict[str, pa.DataType], dict[str, int]]:
-    """Every column's type, and the widths of the numeric ones."""
-
-    def read(file: pq.ParquetFile) -> tuple[dict[str, pa.DataType], pa.RecordBatch | None]:
+def _probe_table(path: Path) -> dict[str, _Column]:
+    def read(file: pq.ParquetFile) -> dict[str, _Column]:
         types = {field.name: field.type for field in file.schema_arrow}
-        numeric = [name for name, kind in types.items() if is_numeric(kind)]
         if len(types) < len(file.schema_arrow):
             raise DataFault(f"{path}: two columns have one name. Restore the file.")
-        return types, next(row_batches(file, numeric, 0, 16, 16), None)
+        if not file.metadata.num_rows:
+            raise DataFault(f"{path}: has no rows.")
+        return {
+            name: _Column(kind, _width(file, name, path) if is_numeric(kind) else None) for name, kind in types.items()
+        }
 
-    types, head = with_table(path, read)
-    if head is None:
-        raise DataFault(f"{path}: has no rows.")
-    widths = {}
-    for name in filter(lambda name: is_numeric(types.get(name, pa.null())), head.column_names):
-        filled = np.flatnonzero(head[name].is_valid().to_numpy(zero_copy_only=False))
-        width = numbers_of(head.slice(int(filled[0]), 1), name, path).shape[1] if len(filled) else 1
-        if 0 < width <= limits.COLUMN_WIDTH:
-            widths[name] = width
-    return types, widths
+    return with_table(path, read)
+
+
+def _width(file: pq.ParquetFile, name: str, path: Path) -> int:
+    """Of the first row that is not null."""
+    for batch in row_batches(file, [name], 0, file.metadata.num_rows, 16):
+        if len(filled := np.flatnonzero(column_of(batch, name, path).is_valid().to_numpy(zero_copy_only=False))):
+            return int(numbers_of(batch.slice(int(filled[0]), 1), name, path).shape[1])
+    return 1
 
 
 def _holds_pictures(kind: pa.DataType, feature: Feature) -> bool:
@@ -105,7 +135,7 @@ def _cameras(
     unusable = {}
     for key in declared:
         feature = info.features[key]
-        if feature.is_depth or ("depth" in key.lower()) or (feature.has_one_channel and feature.dtype == "image"):
+        if feature.is_depth or _DEPTH_KEY.search(key) or (feature.has_one_channel and feature.dtype == "image"):
             unusable[key] = "a depth map, not a colour camera"
         elif key not in in_tables and not catalogue.has_videos(key):
             unusable[key] = "neither a column of pictures nor a video file is listed for it"
@@ -138,7 +168,9 @@ def _parts(entries: Mapping[str, ModalityPart], default_column: str) -> dict[str
     }
 
 
-def _texts(folder: Folder, modality: Modality, types: Mapping[str, pa.DataType]) -> dict[str, str]:
+def _texts(
+    folder: Folder, modality: Modality, catalogue: Catalogue, types: Mapping[str, pa.DataType]
+) -> dict[str, str]:
     texts = {}
     for name, entry in modality.annotation.items():
         if (column := entry.original_key or f"annotation.{name}") in types:
@@ -146,4 +178,6 @@ def _texts(folder: Folder, modality: Modality, types: Mapping[str, pa.DataType])
     for column, kind in types.items():
         if is_text(kind) or (is_numeric(kind) and _INDEX_COLUMN.fullmatch(column)) or column == PERSISTENT_COLUMN:
             texts.setdefault(column.removeprefix("annotation."), column)
+    if lists_tasks(folder, catalogue.listings):
+        texts[EPISODE_TASKS] = EPISODE_TASKS
     return texts | {name: name for name, (file, _) in EPISODE_SOURCES.items() if folder.has(file)}

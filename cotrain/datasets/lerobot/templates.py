@@ -5,6 +5,8 @@ import string
 from dataclasses import dataclass
 from typing import NoReturn, Self
 
+import numpy as np
+
 from cotrain import limits
 from cotrain.datasets.storage import stays_inside
 from cotrain.errors import CotrainError
@@ -17,13 +19,16 @@ _MEANINGS = {"chunk": "chunk", "episode": "^ep|traj", "file": "file", "camera": 
 class PathTemplate:
     text: str  # with the fields renamed to their meanings
     per_episode: bool
+    per_file: bool
+    origin: str  # where it is written, and how
 
     @classmethod
     def parse(cls, template: str, origin: str, cameras: list[str]) -> Self:
         """`cameras` are the keys that will be put into it; none for the tables' template."""
+        quoted = f"{origin} {template[:200]!r}"
 
         def refuse(cause: str) -> NoReturn:
-            raise CotrainError(f"{origin} {template[:200]!r} {cause}. Mend the template.")
+            raise CotrainError(f"{quoted} {cause}. Mend the template.")
 
         try:
             pieces = list(string.Formatter().parse(template))
@@ -42,12 +47,25 @@ class PathTemplate:
             meanings.add(meaning)
         if len(cameras) > 1 and "camera" not in meanings:
             refuse("has no {video_key}, so every camera would show the same video")
-        parsed = cls(text.removeprefix("./"), "episode" in meanings)
+        parsed = cls(text.removeprefix("./"), "episode" in meanings, "file" in meanings, quoted)
         for camera in cameras or [""]:
             example = parsed.name(episode=0, chunk=0, file=0, camera=camera)
-            if len(example) > limits.PATH_CHARACTERS or not stays_inside(example):
+            if len(example) > limits.PATH_CHARACTERS:
+                refuse(f"gives a path past the limit of {limits.PATH_CHARACTERS} characters")
+            if not stays_inside(example):
                 refuse(f"gives {example[:200]!r}, which is not a path inside the dataset's folder")
         return parsed
+
+    def check_tells_apart(self, places: np.ndarray) -> None:
+        """`places` is int64 [N, 2], chunks and files. Two of them under one name would show the wrong episode."""
+        if self.per_episode or self.per_file:
+            return
+        distinct = np.unique(places[(places >= 0).all(axis=1)], axis=0).tolist()
+        if len({self.name(episode=0, chunk=chunk, file=file) for chunk, file in distinct}) < len(distinct):
+            raise CotrainError(
+                f"{self.origin} has no episode_index or file_index, so it names one file where there must be "
+                "several. Mend the template."
+            )
 
     def name(self, *, episode: int, chunk: int, file: int, camera: str = "") -> str:
         return self.text.format(episode=episode, chunk=chunk, file=file, camera=camera)

@@ -13,15 +13,16 @@ from cotrain import limits
 from cotrain.datasets.index import Texts
 from cotrain.datasets.json_files import check_size, read_json_lines, whole_number
 from cotrain.datasets.storage import Folder
-from cotrain.datasets.tables import column_of, is_numeric, is_text, numbers_of, read_columns
+from cotrain.datasets.tables import column_of, is_numeric, is_text, numbers_of, read_columns, with_table
 from cotrain.errors import CotrainError, DataFault
 
 SUBTASK_COLUMN = "subtask_index"
 PERSISTENT_COLUMN = "language_persistent"
 # Sources that give one text for a whole episode: the file, and the field of its lines.
 _DETAILS = "meta/episodes_detail_global_instruction.jsonl"
+EPISODE_TASKS = "episode_tasks"
 EPISODE_SOURCES = {
-    "episode_tasks": ("meta/episodes.jsonl", "tasks"),
+    EPISODE_TASKS: ("meta/episodes.jsonl", "tasks"),
     "detailed_global_instruction_medium": (_DETAILS, "detailed_global_instruction_medium"),
     "detailed_global_instruction_concise": (_DETAILS, "detailed_global_instruction_concise"),
 }
@@ -40,11 +41,14 @@ class TextSource:
     by_episode: Mapping[int, str | None] | None = None
 
     @classmethod
-    def open(cls, folder: Folder, name: str, *, is_index: bool, prefer_parquet: bool) -> Self:
+    def open(cls, folder: Folder, name: str, *, is_index: bool, listings: Sequence[str]) -> Self:
+        """`listings` are the tables that list the episodes, in a dataset whose metadata is in parquet."""
+        if name == EPISODE_TASKS and lists_tasks(folder, listings):
+            return cls(name, by_episode=_read_listed_tasks(folder, listings))
         if name in EPISODE_SOURCES:
             return cls(name, by_episode=_read_episode_texts(folder, *EPISODE_SOURCES[name]))
         kind = "subtask" if name == SUBTASK_COLUMN else "task"
-        return cls(name, by_index=_read_tasks(folder, kind, prefer_parquet) if is_index else None)
+        return cls(name, by_index=_read_tasks(folder, kind, prefer_parquet=bool(listings)) if is_index else None)
 
     def rows(self, table: pa.Table, episode_id: int, path: Path) -> np.ndarray:
         """object [rows]: each row's text, or None."""
@@ -89,6 +93,19 @@ def _active_subtasks(entries: Any, timestamps: np.ndarray) -> np.ndarray:
     for entry in sorted(subtasks, key=lambda entry: entry.get("timestamp") or 0):
         texts[timestamps >= (entry.get("timestamp") or 0) - 1e-4] = _first_text(entry.get("content"))
     return texts
+
+
+def lists_tasks(folder: Folder, listings: Sequence[str]) -> bool:
+    return bool(listings) and with_table(folder.path(listings[0]), lambda file: "tasks" in file.schema_arrow.names)
+
+
+def _read_listed_tasks(folder: Folder, listings: Sequence[str]) -> dict[int, str | None]:
+    tasks: dict[int, str | None] = {}
+    for path in map(folder.path, listings):
+        table = read_columns(path, {"episode_index", "tasks"}.__contains__)
+        numbers = numbers_of(table, "episode_index", path, 1)[:, 0].astype(np.int64).tolist()
+        tasks.update(zip(numbers, map(_first_text, column_of(table, "tasks", path).to_pylist()), strict=True))
+    return tasks
 
 
 def _read_episode_texts(folder: Folder, name: str, field: str) -> dict[int, str | None]:
