@@ -43,13 +43,15 @@ class Brackets:
         totals = self._bins.cumsum(axis=2)
         holding = np.minimum((totals <= ranks[..., None]).sum(axis=2, keepdims=True), _BINS - 1)
         low, high = (np.take_along_axis(ends, holding, axis=2)[..., 0] for ends in (self._smallest, self._largest))
+        # A target that the sample put wrongly lies between its bracket and the column's minimum or maximum.
         under, over = ranks < 0, ranks >= totals[..., -1]
+        minimum, maximum = self._moments[:, 2:3], self._moments[:, 3:4]
         self._low, self._high = (
-            np.select([under, over], [self._moments[:, 2:3], self._high], low),
-            np.select([under, over], [self._low, self._moments[:, 3:4]], high),
+            np.select([under, over], [minimum, self._high], low),
+            np.select([under, over], [self._low, maximum], high),
         )
-        lowest, highest = self._interpolated(self._high)[:, :1], self._interpolated(self._low)[:, -1:]
-        if (self._high - self._low <= TOLERANCE * np.maximum(highest - lowest, 0)).all():
+        least_range = self._interpolated(self._low)[:, -1:] - self._interpolated(self._high)[:, :1]
+        if (self._high - self._low <= TOLERANCE * np.maximum(least_range, 0)).all():
             return True
         self._reset()
         return False
@@ -88,6 +90,15 @@ def _add_moments(columns: np.ndarray, centre: np.ndarray, moments: np.ndarray) -
 
 
 @compiled(fastmath=False)
+def _bin_of(value: float, low: float, high: float) -> int:
+    """The two ends of a bracket never share a bin, so that every pass narrows it."""
+    half_width = high / 2 - low / 2  # the whole width could overflow
+    if half_width == 0:
+        return 1 if value > low else 0
+    return min(int((value / 2 - low / 2) / half_width * _BINS), _BINS - 1)
+
+
+@compiled(fastmath=False)
 def _add_counts(
     columns: np.ndarray,
     lows: np.ndarray,
@@ -108,11 +119,10 @@ def _add_counts(
                     under += block[at] < low
                     not_over += block[at] <= high
                 below[column, target] += under
-                for at in range(len(block) if not_over > under else 0):
-                    if low <= (value := block[at]) <= high:
-                        share = (
-                            (value / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else float(value > low)
-                        )
-                        place = (column, target, min(int(share * _BINS), _BINS - 1))
+                if not_over == under:
+                    continue
+                for value in block:
+                    if low <= value <= high:
+                        place = (column, target, _bin_of(value, low, high))
                         bins[place] += 1
                         smallest[place], largest[place] = min(smallest[place], value), max(largest[place], value)

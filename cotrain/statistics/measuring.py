@@ -107,8 +107,7 @@ def _chunks(tables: Tables, per_horizon: bool, left_out: dict[str, set[int]]) ->
             left_out.setdefault("The unreadable tables", set()).add(int(index.ids[episode]))
             continue
         finite = finite_rows(robot, columns, int(index.lengths[episode]))
-        streams = _streams(tables, columns, finite, relative, per_horizon)
-        for name, rows in streams:
+        for name, rows in _streams(tables, columns, finite, relative, per_horizon):
             if not (finite.all() and np.isfinite(rows).all()):
                 left_out.setdefault("The rows with NaN or infinity", set()).add(int(index.ids[episode]))
                 rows = rows[np.isfinite(rows).all(axis=1)]
@@ -127,9 +126,8 @@ def _streams(tables: Tables, columns: Columns, finite: np.ndarray, relative: np.
     for start in range(0, len(anchors), _BLOCKS_AT_ONCE):
         some = anchors[start : start + _BLOCKS_AT_ONCE]
         near = {name: values[some[0] : some[-1] + tables.block_offsets[-1] + 1] for name, values in columns.items()}
-        values = space.join(
-            "action", chain.forward(blocks_of(robot, near, some - some[0], tables.block_offsets)).action
-        )
+        blocks = chain.forward(blocks_of(robot, near, some - some[0], tables.block_offsets))
+        values = space.join("action", blocks.action)
         values = values if relative.all() else values.compress(relative, axis=-1)
         yield "relative", values.reshape(len(some), -1) if per_horizon else values.reshape(-1, values.shape[-1])
 

@@ -50,23 +50,20 @@ def summarize(read: Callable[[], Chunks], memory_bytes: float) -> dict[str, Summ
     if len(summaries) < len(samples):
         from cotrain.statistics.brackets import Brackets  # compiled, which small datasets should not wait for
 
-        searches = {
-            name: Brackets(sample.columns(), QUANTILES) for name, sample in samples.items() if name not in summaries
-        }
+        searches = {name: Brackets(sample.columns(), QUANTILES) for name, sample in samples.items() if sample.rate < 1}
         samples.clear()
         while searches:
             for name, rows in read():
                 if name in searches and rows.size:
                     searches[name].count(rows)
-            summaries |= {name: search.summary() for name, search in searches.items() if search.narrow()}
-            searches = {name: search for name, search in searches.items() if name not in summaries}
+            for name in list(searches):
+                if searches[name].narrow():
+                    summaries[name] = searches.pop(name).summary()
     for summary in summaries.values():
         # The normaliser tests for constants by exact equality, which rounding in a sum would defeat.
         constant = summary["min"] == summary["max"]
-        summary["mean"], summary["std"] = (
-            np.where(constant, summary["min"], summary["mean"]),
-            summary["std"] * ~constant,
-        )
+        summary["mean"] = np.where(constant, summary["min"], summary["mean"])
+        summary["std"] = np.where(constant, 0, summary["std"])
     return summaries
 
 
