@@ -37,7 +37,8 @@ class _ArmLayout(TwoSidedStep):
                     self._check_restorable(name, width, space)
                 dimensions = (part.dimensions + (Dimension(real=False),) * width)[:width]
                 fitted[name] = replace(part, dimensions=dimensions)
-            result = result.with_only(kind, {**fitted, **space[kind], **fitted})
+            others = {name: part for name, part in space[kind].items() if name not in fitted}
+            result = result.with_only(kind, fitted | others)
         return result
 
     def forward(self, motion: Motion, space: Space) -> Motion:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cotrain.errors import CotrainError, listing
 from cotrain.recipe.embodiment import Normalization
-from cotrain.steps.space import KINDS, ByPart, Dimension, Kind, Space
+from cotrain.steps.space import KINDS, ByPart, Kind, Space
 
 PartStatistics = Mapping[str, np.ndarray]  # by name, such as q01: float64 [width], or [H, width] for each step
 Statistics = ByPart[PartStatistics]
@@ -46,17 +46,17 @@ class Normalizer:
     @classmethod
     def bind(cls, kind: Kind, space: Space, modes: Normalization, statistics: Statistics, block_steps: int) -> Self:
         lines, chosen = [], dimension_modes(space, modes)[kind]
+        rows = (1, block_steps) if kind == "action" else (1,)
         for name, part in space[kind].items():
+            measured, place = statistics[kind].get(name, {}), f"{kind} part {name!r}"
             for index, (dimension, mode) in enumerate(zip(part.dimensions, chosen[name], strict=True)):
-                needed = _NEEDS.get(mode, ()) if dimension.real else ()
-                rows = (1, block_steps) if kind == "action" else (1,)
-                place = f"{kind} part {name!r}"
-                values = [
-                    _pinned(dimension, key)
-                    or _statistic(statistics[kind].get(name, {}), key, place, part.width, rows)[:, index]
-                    for key in needed
-                ]
-                lines.append(_line(mode, *map(np.atleast_1d, values)) if needed else _Line())
+                if mode not in _NEEDS or not dimension.real:
+                    lines.append(_Line())
+                elif dimension.bounds:
+                    lines.append(_line(mode, *(_from_bounds(dimension.bounds, key) for key in _NEEDS[mode])))
+                else:
+                    needed = (_statistic(measured, key, place, part.width, rows) for key in _NEEDS[mode])
+                    lines.append(_line(mode, *(values[:, index] for values in needed)))
         flat_modes = np.array([mode for name in space[kind] for mode in chosen[name]])
         real = np.array([dimension.real for dimension in space.dimensions(kind)])
         fields = (
@@ -111,12 +111,11 @@ def needs_statistics(space: Space, modes: Normalization) -> bool:
     return any(mode in _NEEDS for kind in KINDS for each in chosen[kind].values() for mode in each)
 
 
-def _pinned(dimension: Dimension, key: str) -> list[float]:
-    """The statistic that follows from the dimension's bounds, if it has any."""
-    if dimension.bounds is None:
-        return []
-    low, high = dimension.bounds
-    return [{"min": low, "q01": low, "max": high, "q99": high, "mean": (low + high) / 2, "std": (high - low) / 2}[key]]
+def _from_bounds(bounds: tuple[float, float], key: str) -> np.ndarray:
+    """The statistic of values that lie at both bounds equally often."""
+    low, high = bounds
+    statistics = {"min": low, "q01": low, "max": high, "q99": high, "mean": (low + high) / 2, "std": (high - low) / 2}
+    return np.array([statistics[key]])
 
 
 def _statistic(statistics: PartStatistics, key: str, place: str, width: int, rows: tuple[int, ...]) -> np.ndarray:
@@ -125,8 +124,9 @@ def _statistic(statistics: PartStatistics, key: str, place: str, width: int, row
     values = np.atleast_2d(statistics[key])
     if values.shape not in [(count, width) for count in rows] or not np.isfinite(values).all():
         raise CotrainError(
-            f"the statistic {key} of the {place} has shape {list(np.shape(statistics[key]))} and must be {width} finite "
-            f"numbers{f', or {rows[-1]} rows of them' if len(rows) > 1 else ''}. Compute it with `cotrain stats`."
+            f"the statistic {key} of the {place} has shape {list(np.shape(statistics[key]))} and must be "
+            f"{width} finite numbers{f', or {rows[-1]} rows of them' if len(rows) > 1 else ''}. "
+            "Compute it with `cotrain stats`."
         )
     return values
 

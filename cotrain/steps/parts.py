@@ -1,28 +1,26 @@
 """Regrouping parts."""
 
 from collections.abc import Mapping
-from typing import Annotated
 
 import numpy as np
-from pydantic import Field
 
 from cotrain.errors import CotrainError
 from cotrain.steps.space import Item, Motion, Parts, PartSpec, Space
-from cotrain.steps.step import TwoSidedStep, register_step
+from cotrain.steps.step import PartNames, TwoSidedStep, register_step
 
 
 @register_step("compose")
 class Compose(TwoSidedStep):
-    """Concatenate parts into one, which takes the place of the first. Loses nothing."""
+    """Concatenate parts into one, which takes the place of the earliest. Loses nothing."""
 
-    parts: Annotated[tuple[str, ...], Field(min_length=1)]
+    parts: PartNames
     into: str
 
     def bind(self, space: Space) -> Space:
         for kind in self.kinds:
             members = [space.part(kind, name) for name in self.parts]
-            if len(set(self.parts)) < len(self.parts) or (self.into in space[kind] and self.into not in self.parts):
-                raise CotrainError(f"a part is listed twice, or {self.into!r} names another part. Use distinct names.")
+            if self.into in space[kind] and self.into not in self.parts:
+                raise CotrainError(f"`into` {self.into!r} names another part. Choose a new name.")
             dimensions = tuple(dimension for member in members for dimension in member.dimensions)
             whole = PartSpec(dimensions, absolute=all(member.absolute for member in members))
             space = space.with_only(kind, self._replaced(space[kind], whole))

@@ -1,21 +1,19 @@
 """Actions as changes from the state at the start of their block."""
 
-from typing import Annotated
-
 import numpy as np
 from pydantic import Field
 
 from cotrain.errors import CotrainError, listing
 from cotrain.steps.rotations import from_matrices, rotation_of, to_matrices
 from cotrain.steps.space import Motion, Parts, Space
-from cotrain.steps.step import Step, chosen_dimensions, register_step
+from cotrain.steps.step import PartNames, Step, chosen_dimensions, register_step
 
 
 @register_step("relative_action")
 class RelativeAction(Step):
     """Subtract the block's state; a rotation is composed with the state's inverse instead. Loses nothing."""
 
-    parts: Annotated[tuple[str, ...], Field(min_length=1)]
+    parts: PartNames
     dims: tuple[int, ...] | None = None
     """The dimensions to change in each part; by default all."""
     reference: dict[str, str] = Field(default_factory=dict)
@@ -38,7 +36,8 @@ class RelativeAction(Step):
             if not part.absolute or any(part.dimensions[dim].relative for dim in dims):
                 raise CotrainError(f"{name!r} already holds changes. Leave it out, or mark the part `absolute: true`.")
             if part.rotation or partner.rotation:
-                rotation_of(part, name), rotation_of(partner, self._partner(name))
+                rotation_of(part, name)
+                rotation_of(partner, self._partner(name))
                 if self.dims or self.reference_dims:
                     raise CotrainError(f"{name!r} is a rotation, which is relative as a whole. Remove `dims`.")
             elif len(dims) != len(partner_dims):
@@ -46,6 +45,11 @@ class RelativeAction(Step):
                     f"{len(dims)} dimension(s) of the action's {name!r} cannot pair with {len(partner_dims)} of the "
                     f"state's {self._partner(name)!r}. Choose them with `dims` and `reference_dims`."
                 )
+            elif any(
+                part.dimensions[dim].real and not partner.dimensions[partner_dim].real
+                for dim, partner_dim in zip(dims, partner_dims, strict=True)
+            ):
+                raise CotrainError(f"the action's {name!r} has a joint that the state lacks. Leave it out with `dims`.")
             space = space.with_parts("action", {name: part.with_dimensions(dims, relative=True, bounds=None)})
         return space
 

@@ -1,15 +1,13 @@
 """Rotations between representations, in PyTorch3D's conventions, as DreamZero's are."""
 
 import warnings
-from typing import Annotated
 
 import numpy as np
-from pydantic import Field
 
 from cotrain.errors import CotrainError
 from cotrain.recipe.embodiment import Rotation
 from cotrain.steps.space import Dimension, Motion, Parts, PartSpec, Space
-from cotrain.steps.step import TwoSidedStep, register_step
+from cotrain.steps.step import PartNames, TwoSidedStep, register_step
 
 _WIDTHS = {"quaternion": 4, "quaternion_xyzw": 4, "rotation_6d": 6, "matrix": 9}
 _EULER_AXES = str.maketrans("rpy", "XYZ")  # capitals are intrinsic: rpy is Rx Ry Rz
@@ -37,8 +35,10 @@ def to_matrices(values: np.ndarray, representation: str) -> np.ndarray:
         matrices[valid] = left @ right
     elif representation == "rotation_6d":
         first = _unit(flat[:, :3])
-        second = _unit(flat[:, 3:] - (first * flat[:, 3:]).sum(axis=1, keepdims=True) * first)
-        matrices[valid] = np.stack([first, second, np.cross(first, second)], axis=1)
+        third = np.cross(first, _unit(flat[:, 3:]))
+        third[np.linalg.norm(third, axis=1) < 1e-9] = np.nan  # parallel rows, of which rounding would make anything
+        third = _unit(third)
+        matrices[valid] = np.stack([first, np.cross(third, first), third], axis=1)  # as Gram-Schmidt gives
     elif representation == "axis_angle":
         matrices[valid] = Rotation.from_rotvec(flat).as_matrix()
     elif representation.startswith("quaternion"):
@@ -93,7 +93,7 @@ def rotation_of(part: PartSpec, name: str) -> str:
 class ConvertRotation(TwoSidedStep):
     """Respell rotations. Keeps the rotation; loses a quaternion's sign and length, and whole turns of an angle."""
 
-    parts: Annotated[tuple[str, ...], Field(min_length=1)]
+    parts: PartNames
     to: Rotation
 
     def bind(self, space: Space) -> Space:

@@ -1,15 +1,25 @@
 """The base classes of steps, and their registry."""
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from cotrain.errors import CotrainError, listing, nearest
 from cotrain.recipe.section import Section
 from cotrain.steps.space import KINDS, Kind, Motion, Parts, PartSpec, Space
+
+
+def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(names)) < len(names):
+        raise ValueError("a part is listed twice; name each once")
+    return names
+
+
+PartNames = Annotated[tuple[str, ...], Field(min_length=1), AfterValidator(_distinct)]
 
 
 class Step(Section):
@@ -53,7 +63,7 @@ def chosen_dimensions(dims: tuple[int, ...] | None, width: int, name: str) -> li
 class PartStep(TwoSidedStep):
     """A step that changes each number on its own. Implement `encode` and `decode`."""
 
-    parts: Annotated[tuple[str, ...], Field(min_length=1)]
+    parts: PartNames
     dims: tuple[int, ...] | None = None
     """The dimensions to change in each part; by default all."""
 
@@ -100,7 +110,9 @@ def register_step(name: str) -> Callable[[StepClass], StepClass]:
 
     def register(step: StepClass) -> StepClass:
         known = REGISTERED.get(name, step)
-        if known.__qualname__ != step.__qualname__:
+        # A class may register again, as when a notebook cell is rerun, but none may replace a built-in.
+        replaces_builtin = known.__module__.startswith("cotrain.") and known.__module__ != step.__module__
+        if replaces_builtin or known.__qualname__ != step.__qualname__:
             raise CotrainError(
                 f"The step {name!r} is already {known.__module__}.{known.__name__}. Choose another name."
             )
@@ -116,4 +128,9 @@ def make_step(name: str, settings: dict[str, Any]) -> Step:
             f"no such step; did you mean {nearest(name, REGISTERED)!r}? Registered: {listing(sorted(REGISTERED))}. "
             "For a step of your own, first import the module that registers it (`cotrain --import MODULE ...`)."
         )
-    return REGISTERED[name].parse(settings, "settings")
+    step = REGISTERED[name]
+    if inspect.isabstract(step):
+        raise CotrainError(
+            f"{step.__name__} lacks the method(s) {listing(sorted(step.__abstractmethods__))}. Add them."
+        )
+    return step.parse(settings, "settings")
