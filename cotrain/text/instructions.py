@@ -27,7 +27,7 @@ class Instruction:
 
     @classmethod
     def read(cls, text: str) -> Self:
-        rest = _MARKERS.sub("", text)
+        rest = _first_of_spelt_list(_MARKERS.sub("", text))  # a marker may stand before the list
         is_placeholder = " ".join(regex.findall(r"[^\p{P}\s|~^+=<>`$]+", rest.lower())) in _PLACEHOLDERS
         return cls(None if is_placeholder else rest, frozenset(marker.lower() for marker in _MARKERS.findall(text)))
 
@@ -63,9 +63,14 @@ def _as_text(value: object) -> str:
         value = value.decode(errors="replace")
     if not isinstance(value, str | None):
         raise CotrainError(f"An instruction must be text, not {repr(value)[:60]}. Look a task index up first.")
-    if value and (spelt := _SPELT_LIST.fullmatch(value.strip())):
-        try:
-            return str(ast.literal_eval(spelt[1]))
-        except (SyntaxError, ValueError):  # a backslash that starts no escape
-            return str(spelt[1][1:-1])
-    return value or ""
+    return _first_of_spelt_list(value or "")
+
+
+def _first_of_spelt_list(text: str) -> str:
+    """Any other text is left as it is."""
+    if not (spelt := _SPELT_LIST.fullmatch(text.strip())):
+        return text
+    try:
+        return str(ast.literal_eval(spelt[1]))
+    except (SyntaxError, ValueError):  # a backslash that starts no escape
+        return str(spelt[1][1:-1])

@@ -51,10 +51,10 @@ def template_of(embodiment: Embodiment, absent: Collection[str] = ()) -> str:
         f"the {place} view " + (f"shows the {_label(shown[slot])}" if slot in shown else "is a black screen")
         for slot, place in zip(slots, places, strict=True)
     ]
+    count, described = _COUNTS.get(len(slots), len(slots)), f"{', '.join(clauses[:-1])}, and {clauses[-1]}"
     return (
-        f"A multi-view video shows that a robot {{instruction}} The video is split into "
-        f"{_COUNTS.get(len(slots), len(slots))} views: T{', '.join(clauses[:-1])[1:]}, and {clauses[-1]}. "
-        "The robot {instruction}"
+        f"A multi-view video shows that a robot {{instruction}} The video is split into {count} views: "
+        f"{described[0].upper()}{described[1:]}. The robot {{instruction}}"
     )
 
 

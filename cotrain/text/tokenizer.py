@@ -25,21 +25,20 @@ class Tokenizer:
         self.definition = definition
         try:
             self._backend = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # noqa: BLE001 - the library raises nothing narrower
             raise CotrainError(f"{origin}: not a tokenizer's file ({error}). Download it again.") from None
         self._backend.no_padding()
         self._backend.no_truncation()
         self._backend.encode_special_tokens = True
-        found = {self._backend.token_to_id(token): token for token in ("<pad>", "</s>", "<unk>")}
-        required = {number: token for number, token in found.items() if number is not None}
-        if len(required) < 3:
+        pad, end, unknown = map(self._backend.token_to_id, ("<pad>", "</s>", "<unk>"))
+        if pad is None or end is None or unknown is None:
             raise CotrainError(
                 f"{origin}: lacks <pad>, </s> or <unk>. Use a T5-style tokenizer, such as google/umt5-xxl."
             )
-        self._pad, self._end, self._unknown = required
+        self._pad, self._end, self._unknown = pad, end, unknown
         added = self._backend.get_added_tokens_decoder()
         self._controls = {number: token.content for number, token in added.items() if token.special}
-        self._controls |= required
+        self._controls |= {pad: "<pad>", end: "</s>", unknown: "<unk>"}
         self._fitted = lru_cache(maxsize=4096)(self._fit)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,7 +103,8 @@ def load_tokenizer(source: TokenizerLike) -> Tokenizer:
     if not isinstance(source, str | os.PathLike):
         raise CotrainError(f"tokenizer: {source!r} is not a hub name, a folder or a fast tokenizer. Give one of those.")
     path = Path(source).expanduser()
-    if not os.path.exists(path) and not str(source).startswith((".", "/", "~")):  # noqa: PTH110
+    may_be_a_name = isinstance(source, str) and not source.startswith((".", "/", "~"))
+    if may_be_a_name and not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, this never raises
         path = _download(str(source))
     if (path / "spiece.model").is_file() and not (path / FILE_NAME).exists():
         return _converted(path)
@@ -132,7 +132,7 @@ def _download(name: str) -> Path:
         # A copy in the cache is used as it is: a run's ids should not change, nor a thousand ranks call the hub.
         cached = try_to_load_from_cache(name, FILE_NAME)
         return Path(cached if isinstance(cached, str) else hf_hub_download(name, FILE_NAME))
-    except Exception as error:  # the HTTP library, and so its errors, changes with huggingface_hub's version
+    except Exception as error:  # noqa: BLE001 - which errors depends on the hub client's HTTP library
         raise CotrainError(
             f"tokenizer {name!r}: not a folder, and its {FILE_NAME} cannot be had from the hub "
             f"({' '.join(str(error).split())[:160]}). Check the name and the connection, or name a folder that holds "

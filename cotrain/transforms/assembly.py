@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cotrain.clip import Clip
+from cotrain.errors import CotrainError
 from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.mixture import SampleFormat
 from cotrain.recipe.robot import stable_id
@@ -57,17 +58,17 @@ def assemble(
     markers = markers_of(embodiment, inputs.instruction)
     latent = latent_kind(markers)
     state, state_mask = inputs.state.padded("state", form.max_state_dim)
-    own_id = stable_id(embodiment.name) if embodiment.id is None else embodiment.id
     sample: Sample = {
         "state": np.zeros_like(state) if latent else state,
         "state_mask": state_mask,
-        "embodiment_id": np.array(
-            {"lapa": form.lapa_embodiment_id, "dream": form.dream_embodiment_id}.get(latent or "", own_id), np.int64
-        ),
+        "embodiment_id": np.array(_embodiment_id(embodiment, form, latent), np.int64),
         **{f"is_{kind}_instance": np.array(kind in markers) for kind in ("cotrain", "lapa", "dream")},
     }
     if inputs.action is not None:
         sample |= _action_keys(inputs, inputs.action, latent, "segmentation" in markers, form.max_action_dim)
+    for key in filter(sample.__contains__, ("state", "action")):
+        if not np.isfinite(sample[key]).all():
+            raise CotrainError(f"the {key} is not finite as float32. Check its units, and for an all-zero rotation.")
 
     use_default = form.always_use_default_instruction or text_draw < form.language_dropout_prob
     text = DEFAULT_INSTRUCTION if use_default else inputs.instruction.text or DEFAULT_INSTRUCTION
@@ -80,6 +81,12 @@ def assemble(
     paint_canvas(embodiment, clips, look if form.video.augment else Look(), form.video.crop, canvas)
     view_mask = [index < len(clips) and clips[index] is not None for index in range(max(view_count, len(views)))]
     return sample | {"images": canvas, "frame_mask": inputs.frame_mask, "view_mask": np.array(view_mask)}
+
+
+def _embodiment_id(embodiment: Embodiment, form: SampleFormat, latent: str | None) -> int:
+    if latent:
+        return form.lapa_embodiment_id if latent == "lapa" else form.dream_embodiment_id
+    return stable_id(embodiment.name) if embodiment.id is None else embodiment.id
 
 
 def _action_keys(inputs: Inputs, ordinary: Masked, latent: str | None, is_segmentation: bool, width: int) -> Sample:

@@ -46,7 +46,8 @@ class CotrainCollator:
             raise CotrainError("CotrainCollator: there are no samples. Pass at least one.")
         if uneven := {key for row in rows for key in row.keys() ^ rows[0].keys()}:
             raise CotrainError(
-                f"CotrainCollator: only some samples have {listing(sorted(uneven))}. Give every transform the same `training`."
+                f"CotrainCollator: only some samples have {listing(sorted(uneven))}. "
+                "Give every transform the same `training`."
             )
         batch: Batch = {}
         for key in rows[0]:
@@ -89,7 +90,12 @@ def _stacked(key: str, values: Sequence[Any]) -> torch.Tensor:
 
 def _trimmed(batch: Batch) -> Batch:
     blocks, frames = batch["state"].shape[1], batch["frame_mask"].shape[1]
-    per_block = (frames - 1) // blocks
+    per_block, rest = divmod(frames - 1, blocks)
+    if rest or not per_block:
+        raise CotrainError(
+            f"CotrainCollator: {frames} frame(s) are not {blocks} equal block(s) and a last frame. "
+            "Pass whole windows, or leave trim_padding off."
+        )
     used = batch["frame_mask"][:, :-1].reshape(-1, blocks, per_block).any(dim=2)
     used |= batch["state_mask"].any(dim=2)
     kept = 1 + max(used.any(dim=0).nonzero().flatten().tolist(), default=0)

@@ -12,6 +12,7 @@ from cotrain.recipe.loading import EmbodimentLike, load_embodiment
 from cotrain.recipe.mixture import SampleFormat, Video
 from cotrain.recipe.section import plain
 from cotrain.text.instructions import choose_instruction, is_label
+from cotrain.text.prompts import template_of
 from cotrain.transforms.arrays import as_finite, as_pictures, flattened
 from cotrain.transforms.assembly import Inputs, Sample, assemble, markers_of
 from cotrain.transforms.vectors import LATENT_COLUMNS, Masked, latent_kind
@@ -102,6 +103,10 @@ class DreamTransform:
             )
             for i, clip in enumerate(video)
         ]
+        if len({one["action"].shape for one in samples if "action" in one}) > 1:
+            raise CotrainError(
+                "DreamTransform: the LAPA and DREAM actions of this batch differ in steps. Pass as many."
+            )
         gathered = {key: [one[key] for one in samples] for key in samples[0]}
         return {key: values if isinstance(values[0], str) else np.stack(values) for key, values in gathered.items()}
 
@@ -122,10 +127,9 @@ class DreamTransform:
             if self.training:
                 steps = self._steps_without_action(numbers, markers_of(embodiment, instruction))
                 action = self._rows(numbers, "action", self._format.window.block_steps) or Masked.absent(steps)
-            size = (self._format.video.height, self._format.video.width)
-            canvas = np.empty(
-                (len(video), *(size if self._has_canvas else natural_size(embodiment, clips[0])), 3), np.uint8
-            )
+            asked = (self._format.video.height, self._format.video.width)
+            size = asked if self._has_canvas else natural_size(embodiment, clips[0])
+            canvas = np.empty((len(video), *size, 3), np.uint8)
             inputs = Inputs(clips, np.ones(len(video), bool), instruction, state, action, latents=numbers)
             return assemble(embodiment, self._format, inputs, rng, canvas)
         except CotrainError as error:
@@ -134,21 +138,18 @@ class DreamTransform:
             ) from None
 
     def _with_views(self, count: int) -> Embodiment:
-        embodiment = self.embodiment
+        """The embodiment for a video of this many views, with a prompt that calls any missing ones black."""
+        embodiment, views = self.embodiment, self.embodiment.listed_views
+        room = len(embodiment.slots)
         if isinstance(embodiment.views, FoundViews):
-            room = min(count, embodiment.views.first, len(embodiment.slots))
-            views = tuple(View(name=ordinal) for ordinal in ("first", "second", "third", "fourth")[:room])
-            embodiment = embodiment.with_changes(views=views)
-        views = embodiment.listed_views
-        if len(views) < count <= len(embodiment.slots) and not isinstance(self.embodiment.views, FoundViews):
-            return embodiment.with_changes(
-                views=views + tuple(View(name=f"extra {n}") for n in range(len(views), count))
-            )
-        if count > len(views):
+            room = min(room, embodiment.views.first)
+        if count > room:
             raise CotrainError(
-                f"`video` has {count} views, but there is room for {len(views)}. Pass fewer, as [T, V, H, W, 3]."
+                f"`video` has {count} views, but there is room for {room}. Pass fewer, as [T, V, H, W, 3]."
             )
-        return embodiment
+        unnamed = tuple(View(name=ordinal) for ordinal in ("first", "second", "third", "fourth")[len(views) : count])
+        embodiment = embodiment.with_changes(views=views + unnamed)
+        return embodiment.with_changes(prompt=template_of(embodiment, absent=[view.name for view in views[count:]]))
 
     @staticmethod
     def _rows(numbers: dict[str, np.ndarray], key: str, horizon: int) -> Masked | None:
@@ -164,8 +165,10 @@ class DreamTransform:
     def _steps_without_action(self, numbers: dict[str, np.ndarray], markers: frozenset[str]) -> int:
         """One block, unless told otherwise or a LAPA or DREAM action shows more."""
         window, kind = self._format.window, latent_kind(markers)
-        if self._has_blocks or kind is None or LATENT_COLUMNS[kind] not in numbers:
+        # An unmarked sample follows the columns too, so that it can share a batch with marked ones.
+        columns = [column for name, column in LATENT_COLUMNS.items() if column in numbers and kind in (name, None)]
+        if self._has_blocks or not columns:
             return window.steps
-        latent = np.atleast_2d(numbers[LATENT_COLUMNS[kind]])
+        latent = np.atleast_2d(numbers[columns[0]])
         steps = len(latent) if len(latent) > 1 else latent.size // self._format.max_action_dim
         return max(1, steps // window.block_steps) * window.block_steps

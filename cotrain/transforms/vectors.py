@@ -32,7 +32,8 @@ class Masked:
         check_width(kind, used, width)
         values, mask = np.zeros((rows, width), np.float32), np.zeros((rows, width), bool)
         mask[:, :used] = self.mask
-        values[:, :used] = np.where(self.mask, self.values, 0)
+        with np.errstate(over="ignore"):  # refused once it is known that these values reach the model
+            values[:, :used] = np.where(self.mask, self.values, 0)
         return values, mask
 
 
@@ -70,7 +71,7 @@ def latent_action(
             f"({steps} steps of max_action_dim {width}), or a vector of at most {width} for each step."
         )
     # As in DreamZero, a flat DREAM vector keeps its numbers where the ordinary action's mask is false.
-    values = np.where(real_steps[:, None], values, 0).astype(np.float32)
+    values, _ = Masked(values, real_steps[:, None]).padded("action", width)
     if kind == "lapa" and np.abs(values).max() > 1:
         raise CotrainError(f"{column!r} reaches {np.abs(values).max():g}. Normalise LAPA actions to [-1, 1].")
     return values, np.broadcast_to(mask, values.shape).copy()
