@@ -17,21 +17,18 @@ _INDICES = ("index", "task_index", "episode_index", "frame_index")
 class Observations:
     clips: list[np.ndarray | None]  # for each view: uint8 [B, T, H, W, 3]
     state: dict[str, np.ndarray]  # float64 [B, K, width]
-    tasks: list[Any]  # [B]
+    tasks: list[list[Any]]  # for each sample: the candidates for its instruction
     indices: dict[str, np.ndarray]  # int64 [B, ...]
 
 
 def read_observations(given: dict[str, Any], robot: Robot, frames_per_block: int, batched: bool | None) -> Observations:
     pictures = _pictures(given, robot)
     state = read_state(given, robot)
-    task = next(
-        (given[key] for key in given if key.split(".")[0] in ("task", "annotation") and not is_label(key)), None
-    )
-    task = task.tolist() if isinstance(task, np.ndarray) else task
+    texts = _texts(given, robot)
     first = next(array for array in pictures if array is not None)
     if batched is None:
         lengths = [len(part) for part in state.values() if part.ndim > 1]
-        lengths += [len(task)] if isinstance(task, list | tuple) else []
+        lengths += [len(text) for text in texts.values() if isinstance(text, list | tuple)]
         batched = first.ndim == 5 or (first.ndim == 4 and len(first) in lengths)
 
     clips = [None if array is None else _with_axes(array, 5, batched) for array in pictures]
@@ -51,9 +48,8 @@ def read_observations(given: dict[str, Any], robot: Robot, frames_per_block: int
             f"The pictures are {size} sample(s) of {frames} frame(s), but the state has the leading axes "
             f"{listing(sorted(shapes))}. Pass one state for each sample, or say which is meant with `batched`."
         )
-    tasks = list(task) if isinstance(task, list | tuple) and (batched or len(task) > 1) else [task] * size
-    if len(tasks) != size:
-        raise CotrainError(f"`task` lists {len(tasks)} instructions for {size} sample(s). Pass one, or one for each.")
+    columns = [_for_each_sample(text, key, size, batched) for key, text in texts.items()]
+    tasks = [[column[sample] for column in columns] for sample in range(size)]
     return Observations(clips, state, tasks, _indices(given, size))
 
 
@@ -64,15 +60,38 @@ def read_state(given: dict[str, Any], robot: Robot) -> dict[str, np.ndarray]:
         columns = {piece.column: robot.column_widths[piece.column] for piece in pieces}
         if all(column in given for column in columns):
             values = {column: _vectors(given[column], column, width) for column, width in columns.items()}
-            if len({array.shape[:-1] for array in values.values()}) > 1:
-                raise CotrainError(f"{listing(columns)} differ in their leading axes. Pass the same samples in each.")
-            state |= gather({name: pieces}, values)
+            state |= gather({name: pieces}, _aligned(values))
         elif f"state.{name}" in given:
             state[name] = _vectors(given[f"state.{name}"], f"state.{name}", sum(piece.width for piece in pieces))
         else:
             raise CotrainError(f"The observation has no {listing(columns)}; it has: {listing(given)}. Add the state.")
         as_finite(state[name], f"state part {name!r}")
     return state
+
+
+def _texts(given: dict[str, Any], robot: Robot) -> dict[str, Any]:
+    """`task` alone if it is given, as a dataset's row holds task indices in its other instruction columns."""
+    if given.get("task") is not None:
+        keys = ["task"]
+    else:
+        keys = [key for key in robot.instructions if key in given and key not in _INDICES]
+        keys += [key for key in given if key.split(".")[0] in ("task", "annotation") and not is_label(key)]
+    return {key: given[key].tolist() if isinstance(given[key], np.ndarray) else given[key] for key in keys}
+
+
+def _for_each_sample(text: Any, key: str, size: int, batched: bool) -> list[Any]:
+    texts = list(text) if isinstance(text, list | tuple) and (batched or len(text) > 1) else [text] * size
+    if len(texts) != size:
+        raise CotrainError(f"`{key}` lists {len(texts)} instructions for {size} sample(s). Pass one, or one for each.")
+    return texts
+
+
+def _aligned(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """With the same leading axes. Those of length 1 may be missing, as [1] is one scalar or a batch of one."""
+    leading = [values.shape[:-1] for values in columns.values()]
+    if len({tuple(length for length in shape if length != 1) for shape in leading}) > 1:
+        raise CotrainError(f"{listing(columns)} differ in their leading axes. Pass the same samples in each.")
+    return {name: values.reshape(*max(leading, key=len), -1) for name, values in columns.items()}
 
 
 def _vectors(value: Any, key: str, width: int) -> np.ndarray:

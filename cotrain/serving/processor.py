@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -12,8 +11,9 @@ import torch
 
 from cotrain.clip import Clip
 from cotrain.errors import CotrainError, listing
+from cotrain.serving.checkpoint import stored_processor
 from cotrain.serving.observation import read_observations, read_state
-from cotrain.serving.saved import PROCESSOR_FILE, STATE_KEY, SavedProcessor, check_version, unpack_text, write_text
+from cotrain.serving.saved import PROCESSOR_FILE, SavedProcessor, check_version, write_text
 from cotrain.text.instructions import choose_instruction
 from cotrain.text.tokenizer import FILE_NAME, Tokenizer, load_tokenizer
 from cotrain.transforms.arrays import as_finite, as_numpy, flattened
@@ -43,8 +43,8 @@ class Processor:
 
     def __repr__(self) -> str:
         robot = self._robot
-        cameras = listing(filter(None, robot.cameras))
-        return f"Processor({robot.embodiment.name}; cameras: {cameras}; state: {listing(robot.state)}; action: {listing(robot.action)})"
+        cameras, state, action = map(listing, (filter(None, robot.cameras), robot.state, robot.action))
+        return f"Processor({robot.embodiment.name}; cameras: {cameras}; state: {state}; action: {action})"
 
     def encode(self, observation: Mapping[str, Any], *, batched: bool | None = None) -> Batch:
         """Model inputs, always with a batch axis, from the dataset's own columns and "task".
@@ -53,25 +53,20 @@ class Processor:
         `batched` says which outright.
         """
         window, video = self._format.window, self._format.video
-        seen = read_observations(
-            flattened(observation), self._robot, window.block_steps // window.frame_stride, batched
-        )
+        frames_per_block = window.block_steps // window.frame_stride
+        seen = read_observations(flattened(observation), self._robot, frames_per_block, batched)
         size, frames = next(clip for clip in seen.clips if clip is not None).shape[:2]
-        blocks = next(
-            (part.shape[1] for part in seen.state.values()),
-            max(1, (frames - 1) * window.frame_stride // window.block_steps),
-        )
+        blocks = next((part.shape[1] for part in seen.state.values()), max(1, (frames - 1) // frames_per_block))
         images = np.empty((size, frames, video.height, video.width, 3), np.uint8)
         samples = []
-        for index, task in enumerate(seen.tasks):
+        for index, candidates in enumerate(seen.tasks):
             inputs = Inputs(
                 clips=[None if clip is None else Clip.from_rgb(clip[index]) for clip in seen.clips],
                 frame_mask=np.ones(frames, bool),
-                instruction=choose_instruction([task], None),
+                instruction=choose_instruction(candidates, None),
                 state=self._codec.encode_state({name: part[index] for name, part in seen.state.items()}, blocks),
                 action=None,
             )
-            as_finite(inputs.state.values, "the state after its steps")
             sample = assemble(self._robot.embodiment, self._format, inputs, None, images[index], self._saved.view_count)
             samples.append(sample | {key: values[index] for key, values in seen.indices.items()})
         return self._collator(samples, images=torch.from_numpy(images))
@@ -94,11 +89,16 @@ class Processor:
             action = np.pad(action, [(0, 0), (0, blocks * horizon - steps), (0, 0)], mode="edge")
         state = self._block_states(observation, size, blocks)
         parts = self._codec.decode(action.reshape(size * blocks, -1, action.shape[-1]), state)
-        if not all(np.isfinite(part).all() for part in parts.values()):
+        is_finite = all(np.isfinite(part).all() for part in parts.values())
+        # A step that thresholds turns NaN into a number, so a relative action cannot be left to show it.
+        is_relative = any(dimension.relative for dimension in self._codec.chain.output.dimensions("action"))
+        if (is_relative or not is_finite) and any(np.isnan(part).any() for part in state.values()):
             raise CotrainError(
-                f"Decoding {blocks} block(s) of {horizon} steps needs the raw state at the start of each, and rotations "
-                "that are not all zero. Pass the observation, with the state as [B, blocks, width] for several blocks."
+                f"Decoding {blocks} block(s) of {horizon} steps needs the raw state at the start of each. "
+                "Pass the observation, with the state as [B, blocks, width] for several blocks."
             )
+        if not is_finite:
+            raise CotrainError("predicted: does not decode to finite numbers. Check for a rotation that is all zero.")
         return {
             name: part.reshape(size, -1, part.shape[-1])[:, :steps].reshape(*given.shape[:-1], -1)
             for name, part in parts.items()
@@ -114,15 +114,19 @@ class Processor:
                 f"flat_action: the part(s) {listing(sorted(missing))} are missing. Pass what `decode` gave."
             )
         used = {piece.column for pieces in self._robot.action.values() for piece in pieces}
-        leading = np.shape(next(iter(parts.values())))[:-1]
+        leading = np.shape(parts[next(iter(self._robot.action))])[:-1]
         columns = {
             name: np.full((*leading, width), float(fill))
             for name, width in self._robot.column_widths.items()
             if name in used
         }
         for name, pieces in self._robot.action.items():
-            values = np.split(as_numpy(parts[name], name), np.cumsum([piece.width for piece in pieces])[:-1], axis=-1)
-            for (column, start, stop), value in zip(pieces, values, strict=True):
+            values, ends = as_numpy(parts[name], name), np.cumsum([piece.width for piece in pieces]).tolist()
+            if values.shape != (*leading, ends[-1]):
+                raise CotrainError(
+                    f"{name}: shape {list(values.shape)}, not {[*leading, ends[-1]]}. Pass what `decode` gave."
+                )
+            for (column, start, stop), value in zip(pieces, np.split(values, ends[:-1], axis=-1), strict=True):
                 columns[column][..., start:stop] = value
         return np.concatenate(list(columns.values()), axis=-1)
 
@@ -135,8 +139,9 @@ class Processor:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write processor.json and tokenizer.json."""
-        write_text(Path(folder) / FILE_NAME, self._collator.tokenizer.definition)
-        write_text(Path(folder) / PROCESSOR_FILE, self._saved.model_dump_json(indent=1))
+        path = Path(folder).expanduser()
+        write_text(path / FILE_NAME, self._collator.tokenizer.definition)
+        write_text(path / PROCESSOR_FILE, self._saved.model_dump_json(indent=1))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
@@ -152,32 +157,9 @@ class Processor:
 
     @classmethod
     def from_checkpoint(cls, checkpoint: str | os.PathLike[str] | Mapping[str, Any], dataset: int | str = 0) -> Self:
-        """From a Lightning checkpoint, as a file or already loaded. `dataset` is a place in the mixture, or a name."""
+        """From a Lightning checkpoint, as a file or loaded. `dataset` is a place in the mixture, or a name."""
         origin = "checkpoint" if isinstance(checkpoint, Mapping) else checkpoint
-        try:
-            loaded = (
-                checkpoint
-                if isinstance(checkpoint, Mapping)
-                else torch.load(checkpoint, "cpu", weights_only=True, mmap=True)
-            )
-        except (OSError, RuntimeError, pickle.UnpicklingError) as error:
-            raise CotrainError(
-                f"{origin}: cannot be loaded with weights_only=True ({str(error)[:200]}). "
-                "Check the path; or load it yourself, and pass the dict."
-            ) from None
-        # Lightning files the state under the data module's class name, which a subclass changes.
-        state = next(
-            (item for item in (loaded, *loaded.values()) if isinstance(item, dict) and item.get("format") == STATE_KEY),
-            None,
-        )
-        if state is None:
-            raise CotrainError(f"{origin}: holds no CotrainDataModule state. Save it with weights_only=False.")
-        check_version(state, STATE_KEY, origin)
-        names = list(state["processors"])
-        name = names[dataset] if isinstance(dataset, int) and 0 <= dataset < len(names) else dataset
-        if name not in names:
-            raise CotrainError(f"{origin}: has no dataset {dataset!r}. Choose by place or name from: {listing(names)}.")
-        return cls._restored(state["processors"][name], Tokenizer(unpack_text(state["tokenizer"]), origin), origin)
+        return cls._restored(*stored_processor(checkpoint, dataset, origin), origin)
 
     @classmethod
     def _restored(cls, stored: Any, tokenizer: Tokenizer, origin: object) -> Self:

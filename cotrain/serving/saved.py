@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import field_validator
 
 from cotrain.errors import CotrainError
 from cotrain.recipe.mixture import SampleFormat
@@ -28,6 +29,15 @@ class StoredStatistics(Section):
     state: dict[str, dict[str, Numbers]]
     action: dict[str, dict[str, Numbers]]
 
+    @field_validator("state", "action")
+    @classmethod
+    def _has_even_rows(cls, parts: dict[str, dict[str, Numbers]]) -> dict[str, dict[str, Numbers]]:
+        for name, part in parts.items():
+            for key, values in part.items():
+                if len({np.shape(row) for row in values}) > 1:
+                    raise ValueError(f"the rows of {name}.{key} differ in length; compute it with `cotrain stats`")
+        return parts
+
     @classmethod
     def of(cls, statistics: Statistics) -> Self:
         state, action = (
@@ -37,16 +47,10 @@ class StoredStatistics(Section):
         return cls(state=state, action=action)
 
     def arrays(self) -> Statistics:
-        try:
-            state, action = (
-                {
-                    name: {key: np.array(values, np.float64) for key, values in part.items()}
-                    for name, part in parts.items()
-                }
-                for parts in (self.state, self.action)
-            )
-        except ValueError:
-            raise CotrainError("the rows of a statistic differ in length. Compute it with `cotrain stats`.") from None
+        state, action = (
+            {name: {key: np.array(values, np.float64) for key, values in part.items()} for name, part in parts.items()}
+            for parts in (self.state, self.action)
+        )
         return ByPart(state, action)
 
 
