@@ -1,0 +1,65 @@
+"""The fused kernel against its definition in torch."""
+
+from itertools import permutations
+
+import av
+import numpy as np
+import pytest
+import torch
+
+from cotrain.clip import Clip, YuvMatrix
+from cotrain.video.geometry import Box, Placement
+from cotrain.video.look import JITTER_RANGES, Look
+from cotrain.video.painting import paint_clip, to_rgb
+from cotrain.video.reference import render
+
+BT601 = YuvMatrix(0.299, 0.114, full_range=False)
+ORDERS = [(), *permutations(JITTER_RANGES)]
+
+
+def noise(rng, kind, height, width):
+    order = np.array([1, 1, 0])
+    if kind == "rgb":
+        return Clip.from_rgb(rng.integers(0, 256, (2, height, width, 3), np.uint8)).take(order)
+    return Clip(rng.integers(0, 256, (2, height * width * 3 // 2), np.uint8), height, width, order, BT601)
+
+
+@pytest.mark.parametrize("kind", ["rgb", "yuv"])
+def test_kernel_is_within_two_levels_of_torch(kind):
+    rng = np.random.default_rng(0)
+    for order in ORDERS * 4:
+        height, width = (rng.integers(1, 50, 2) * 2 - (rng.integers(0, 2, 2) if kind == "rgb" else 0)).tolist()
+        clip = noise(rng, kind, height, width)
+        frames = clip.pixels[clip.order].reshape(3, height, width, 3) if kind == "rgb" else to_rgb(clip)
+        top, left = int(rng.integers(height)) // 2, int(rng.integers(width)) // 2
+        source = Box(top, left, int(rng.integers(height - top)) + 1, int(rng.integers(width - left)) + 1)
+        repeat = int(rng.integers(1, 3))
+        target = Box(2, 3, int(rng.integers(2, 70)), int(rng.integers(2, 70)) * repeat)
+        look = Look(jitter=tuple((operation, rng.uniform(*JITTER_RANGES[operation])) for operation in order))
+        placement = Placement(source, target, repeat)
+        canvas = np.full((3, target.height + 5, target.width + 5, 3), 77, np.uint8)
+
+        paint_clip(clip, placement, look, canvas)
+
+        expected = render(torch.from_numpy(frames), placement, look).numpy().astype(int)
+        assert np.abs(canvas[:, target.rows, target.columns] - expected).max() <= 2, (placement, look)
+        canvas[:, target.rows, target.columns] = 77
+        assert (canvas == 77).all()
+
+
+def test_yuv_gives_the_pixels_that_pyav_gives():
+    rng = np.random.default_rng(0)
+    # Flat chroma in each frame, as converters differ in how they spread it.
+    planes = [[rng.integers(16, 236, 256), *(np.full(64, level) for level in rng.integers(16, 241, 2))] for _ in "abcd"]
+    pixels = np.array([np.concatenate(frame) for frame in planes], np.uint8)
+    frames = [av.VideoFrame.from_ndarray(frame.reshape(24, 16), format="yuv420p") for frame in pixels]
+    expected = np.array([frame.to_ndarray(format="rgb24") for frame in frames], int)
+    assert np.abs(to_rgb(Clip(pixels, 16, 16, np.arange(4), BT601)) - expected).max() <= 2
+
+
+@pytest.mark.parametrize("turns", range(4))
+@pytest.mark.parametrize("axes", [(), (0,), (1,)])
+def test_turning_yuv_equals_turning_its_picture(turns, axes):
+    clip = noise(np.random.default_rng(0), "yuv", 4, 6)
+    expected = np.rot90(np.flip(to_rgb(clip), [axis + 1 for axis in axes]), -turns, (1, 2))
+    np.testing.assert_array_equal(to_rgb(clip.oriented(quarter_turns=turns, flip_axes=axes)), expected)
