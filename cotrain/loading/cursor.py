@@ -3,11 +3,13 @@
 import json
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from cotrain.cache import digest
 from cotrain.errors import CotrainError
 from cotrain.loading.corpus import Corpus, pinned_file
+from cotrain.loading.ranks import from_every_rank, on_first_rank
 from cotrain.sampling.plan import auto_lanes
 from cotrain.serving.saved import STATE_KEY, StoredStatistics, check_version
 from cotrain.text.prompts import NEGATIVE_PROMPT
@@ -71,6 +73,25 @@ def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> str:
     return "".join([*lines[:_MOST_DIFFERENCES], *rest])
 
 
+def check_ranks_agree(own: Mapping[str, str]) -> None:
+    """Ranks with different streams would overlap, or hang in validation. Every rank must call this."""
+    for rank, changes in enumerate(from_every_rank(differences(on_first_rank(lambda: own), own))):
+        if changes:
+            raise CotrainError(
+                f"Rank {rank} has another stream than rank 0 (rank 0 -> rank {rank}):{changes}\n"
+                "Give every rank the same recipe, seed and datasets."
+            )
+
+
+@dataclass(frozen=True)
+class _Loan:
+    """Batches that one iteration was handed from `position` on. They count once the trainer has taken a batch."""
+
+    iteration: object
+    position: int
+    is_untaken: Callable[[], bool]
+
+
 class Cursor:
     """The position of the next global batch. It moves as a batch is handed over, so prefetching cannot affect it."""
 
@@ -81,17 +102,36 @@ class Cursor:
         self.restored_position = 0
         self.global_batch_size = self._recipe.global_batch_size or 0  # else known once the ranks are
         self._restored_lanes: int | None = None
+        self._loan: _Loan | None = None
 
     @property
     def lanes(self) -> int:
         chosen = self._recipe.sampling.lanes
         return self._restored_lanes or (auto_lanes(self.global_batch_size) if chosen == "auto" else chosen)
 
+    def claim(self, iteration: object, watch_trainer: Callable[[], Callable[[], bool] | None]) -> None:
+        """Before a batch is handed over: take back what a look at the loader took, as from a callback on one rank.
+
+        `watch_trainer` gives a test of whether the trainer has taken no batch since, or None if none is running.
+        """
+        is_untaken, loan = watch_trainer(), self._loan
+        if is_untaken and loan and loan.is_untaken():
+            if loan.iteration is iteration:
+                return
+            self.position = loan.position
+        self._loan = _Loan(iteration, self.position, is_untaken) if is_untaken else None
+
+    def rewind(self) -> None:
+        """To the start of the stream, or to the state last loaded."""
+        self.position, self._loan = self.restored_position, None
+
     def state_dict(self, unfinished_batches: Callable[[], int]) -> dict[str, Any]:
+        taken = self._loan.position if self._loan and self._loan.is_untaken() else self.position
         return {
             "format": STATE_KEY,
             "version": 1,
-            "position": self.position - unfinished_batches() * self.global_batch_size,
+            # Just after a resume, the trainer's counters may still show the batch that was unfinished when it saved.
+            "position": max(taken - unfinished_batches() * self.global_batch_size, self.restored_position),
             "lanes": self.lanes,
             "fingerprint": dict(self.fingerprint),
         }
@@ -115,9 +155,10 @@ class Cursor:
         if changes and not self._recipe.allow_changed_resume:
             raise CotrainError(
                 f"The checkpoint was made with another stream (then -> now):{changes}\n"
-                "Undo the change; or set `allow_changed_resume: true` to go on from the same position with the new stream."
+                "Undo the change; or set `allow_changed_resume: true` to go on from the same position "
+                "with the new stream."
             )
         if changes and (position, now) != (self.restored_position, self._restored_lanes):
             log.warning("Resuming with another stream (then -> now):%s", changes)
-        self.position = self.restored_position = position
-        self._restored_lanes = now
+        self.restored_position, self._restored_lanes = position, now
+        self.rewind()

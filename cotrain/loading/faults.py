@@ -63,7 +63,8 @@ class FaultLog:
             raise CotrainError(
                 f"{name}: {len(bad)} episode(s) have proved bad, and on_error.max_skip_fraction "
                 f"({self._corpus.recipe.on_error.max_skip_fraction:g}) allows {allowed}.{lines}\n"
-                "Run `cotrain check --deep --bad-episodes FILE` and name the file in `exclude_episodes`, or raise the fraction."
+                "Run `cotrain check --deep --bad-episodes FILE` and name the file in `exclude_episodes`, "
+                "or raise the fraction."
             )
         if is_new:
             log.warning("%s, episode %d: skipping bad samples. %s", name, incident.episode, incident.message)

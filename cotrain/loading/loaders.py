@@ -60,6 +60,7 @@ class _Loader:
         self.num_workers = worker_count(corpus.recipe.num_workers, ranks.on_this_machine)
 
     def __iter__(self) -> Iterator[Batch]:
+        self._ranks.check_current()
         self._running.add(batches := self._batches())
         return batches
 
@@ -90,9 +91,11 @@ class TrainLoader(_Loader):
         cursor: Cursor,
         tally: Tally,
         unfinished_batches: Callable[[], int],
+        watch_trainer: Callable[[], Callable[[], bool] | None] = lambda: None,
     ) -> None:
         super().__init__(corpus, collator, faults, ranks, pinned=pinned)
         self._cursor, self._tally, self._unfinished_batches = cursor, tally, unfinished_batches
+        self._watch_trainer = watch_trainer
         self._visits = OpenVisits(corpus.recipe.visit_memory_mb * 2**20)
         self._expected = (cursor.position, cursor.lanes)  # where the open visits belong
 
@@ -112,18 +115,24 @@ class TrainLoader(_Loader):
 
     def _batches(self) -> Generator[Batch, None, None]:
         cursor, left = self._cursor, len(self)
+        claim = partial(cursor.claim, object(), self._watch_trainer)
+        claim()
         step = self.batch_size * self._ranks.world_size
-        while left:  # goes round again only if the cursor is moved from outside, as by loading a state
+        while left:  # goes round again only if the cursor is moved from outside: by a state, or another iteration
             if self._expected != (cursor.position, cursor.lanes):
                 self._expected = (cursor.position, cursor.lanes)
                 self._visits.clear()
             build = partial(training_sample, self._corpus, self._corpus.plan(cursor.lanes), self._visits)
-            firsts = range(cursor.position, cursor.position + left * step, step)
+            firsts, lanes = range(cursor.position, cursor.position + left * step, step), cursor.lanes
             jobs = (rank_positions(first, self._ranks.rank, self.batch_size) for first in firsts)
             with closing(prefetched(jobs, build, self._canvases, self.num_workers)) as ready:
-                while left and self._expected == (cursor.position, cursor.lanes):
+                for first in firsts:
+                    if (first, lanes) != (cursor.position, cursor.lanes):
+                        break
                     left -= 1
                     yield self._handed_over(ready, step)
+                    if left:
+                        claim()
 
     def _handed_over(self, ready: Iterator[tuple[list[Built], torch.Tensor]], step: int) -> Batch:
         began = time.perf_counter()

@@ -1,6 +1,7 @@
 """Build batches ahead of the training loop, on threads that paint straight into the batch."""
 
 import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -15,6 +16,7 @@ from cotrain.recipe.mixture import Mixture
 
 Job = TypeVar("Job")
 
+_THREAD_NAME = "cotrain"
 _FEWEST_AHEAD = 8  # samples; enough to cover the decoding of a new visit
 
 
@@ -59,7 +61,7 @@ def prefetched(
             yield [build(job, canvas) for job, canvas in zip(jobs, images.numpy(), strict=True)], images
         return
 
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="cotrain")
+    pool = ThreadPoolExecutor(workers, thread_name_prefix=_THREAD_NAME)
     waiting: deque[tuple[list[Future[Built]], torch.Tensor]] = deque()
 
     def oldest() -> tuple[list[Built], torch.Tensor]:
@@ -81,4 +83,5 @@ def prefetched(
             pool.shutdown()  # a loop that knows the length never asks again, so the `finally` might not run
             yield last
     finally:
-        pool.shutdown(cancel_futures=True)
+        # The garbage collector may close a forgotten iteration on a loader thread, which must not wait for itself.
+        pool.shutdown(wait=not threading.current_thread().name.startswith(f"{_THREAD_NAME}_"), cancel_futures=True)

@@ -19,6 +19,7 @@ class Ranks:
     rank: int = 0
     world_size: int = 1
     on_this_machine: int = 1
+    is_assumed: bool = False  # nothing said that there are others, but a process group may yet be started
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.world_size:
@@ -32,12 +33,20 @@ class Ranks:
             return cls(dist.get_rank(), dist.get_world_size(), local)
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), local)
-        return cls()
+        return cls(is_assumed=True)
+
+    def check_current(self) -> None:
+        """Refuse to give every rank of a group that began later the same samples."""
+        if self.is_assumed and _group_size() > 1:
+            raise CotrainError(
+                f"This loader was made before the {_group_size()} ranks were started, so each would get the same "
+                "samples. Call trainer.fit(model, datamodule=data), or make the loader after init_process_group."
+            )
 
 
 def on_first_rank(run: Callable[[], Result]) -> Result:
     """Rank 0's result, or its error, on every rank. Every rank of the process group must call this."""
-    if not _has_group() or dist.get_world_size() == 1:
+    if _group_size() == 1:
         return run()
     outcome: list[Any] = [None, None]
     if dist.get_rank() == 0:
@@ -45,10 +54,25 @@ def on_first_rank(run: Callable[[], Result]) -> Result:
             outcome[0] = run()
         except CotrainError as error:
             outcome[1] = str(error)
+        except Exception as error:  # the others would wait for as long as this process lives
+            dist.broadcast_object_list([None, f"Rank 0 failed with {error!r}. Its traceback has the cause."], src=0)
+            raise
     dist.broadcast_object_list(outcome, src=0)
     if outcome[1] is not None:
         raise CotrainError(outcome[1])
     return outcome[0]
+
+
+def from_every_rank(value: Result) -> list[Result]:
+    """Each rank's value, on every rank. Every rank of the process group must call this."""
+    values = [value] * _group_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def _group_size() -> int:
+    return dist.get_world_size() if _has_group() else 1
 
 
 def _has_group() -> bool:

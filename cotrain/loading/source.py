@@ -111,7 +111,8 @@ class Source:
                     break
             if len(faults) == len(probes) and not view.optional:
                 raise CotrainError(
-                    f"{self.name}: {camera} cannot be read in any of the {len(probes)} episode(s) tried. The first: {faults[0]}"
+                    f"{self.name}: {camera} cannot be read in any of the {len(probes)} episode(s) tried. "
+                    f"The first: {faults[0]}"
                 )
         return sizes
 
@@ -162,8 +163,8 @@ class Source:
             cause = "every episode is held out. Lower validation.fraction, or shorten `validation_episodes`"
         elif self.training.short_spans and self.shape.window.short == "drop":
             cause = (
-                f"a window needs {needed} rows under one instruction, and the longest episode has {index.lengths.max()}. "
-                "Set window.short to pad, or lower window.blocks"
+                f"a window needs {needed} rows under one instruction, and the longest episode has "
+                f"{index.lengths.max()}. Set window.short to pad, or lower window.blocks"
             )
         else:
             cause = (
@@ -193,7 +194,8 @@ def _bound(member: Member, dataset: Dataset, recipe: Mixture) -> tuple[Robot, Ch
         _check_rate(robot, dataset, may_pick_deltas=entry.resample_deltas)
         if (column := LATENT_COLUMNS.get(embodiment.instance)) and column not in schema.columns:
             raise CotrainError(
-                f"`instance: {embodiment.instance}` needs a column {column!r}; there are: {listing(schema.columns)}. Add it."
+                f"`instance: {embodiment.instance}` needs a column {column!r}; "
+                f"there are: {listing(schema.columns)}. Add it."
             )
     except CotrainError as error:
         kind_of = (
@@ -213,6 +215,7 @@ def _check_rate(robot: Robot, dataset: Dataset, *, may_pick_deltas: bool) -> Non
     changes += [column for column in LATENT_COLUMNS.values() if column in dataset.schema.columns]
     if rate != fps and changes and not may_pick_deltas:
         raise CotrainError(
-            f"{listing(changes)} hold deltas, velocities or latent steps, which mean something else at {rate:g} steps a "
-            f"second than at {fps:g}. Give the dataset `rate: native`, or accept picked rows with `resample_deltas: true`."
+            f"{listing(changes)} hold deltas, velocities or latent steps, which mean something else at "
+            f"{rate:g} steps a second than at {fps:g}. Give the dataset `rate: native`, "
+            "or accept picked rows with `resample_deltas: true`."
         )

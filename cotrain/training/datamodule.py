@@ -4,17 +4,17 @@ import logging
 import os
 import weakref
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, SupportsIndex
 
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from cotrain.errors import CotrainError
 from cotrain.loading.corpus import Corpus
-from cotrain.loading.cursor import Cursor, differences
+from cotrain.loading.cursor import Cursor, check_ranks_agree, differences
 from cotrain.loading.dataset import collator_for, empty_canvas
 from cotrain.loading.excerpts import Excerpt, OpenVisits
 from cotrain.loading.faults import FaultLog
@@ -26,7 +26,7 @@ from cotrain.recipe.loading import load_mixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.serving.processor import Processor
 from cotrain.serving.saved import pack_text
-from cotrain.training.checkpoints import unfinished_batches, warn_about_checkpoints
+from cotrain.training.checkpoints import unfinished_batches, warn_about_checkpoints, watch_trainer
 from cotrain.transforms.collator import Batch, CotrainCollator
 
 log = logging.getLogger(__name__)
@@ -95,9 +95,10 @@ class CotrainDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Open the datasets. In a process group every rank must call this: rank 0 computes the statistics for all."""
         opened = self._open(together=True)
+        check_ranks_agree(opened.cursor.fingerprint)
         if stage == TrainerFn.FITTING and self.trainer and self.trainer.global_step == 0:
             # A look at the loader before `fit`, perhaps on one rank only, must not move the run's start.
-            opened.cursor.position = opened.cursor.restored_position
+            opened.cursor.rewind()
             warn_about_checkpoints(self.trainer)
 
     def train_dataloader(self, *, rank: int | None = None, world_size: int | None = None) -> TrainLoader:
@@ -113,6 +114,7 @@ class CotrainDataModule(LightningDataModule):
             cursor=cursor,
             tally=opened.tally,
             unfinished_batches=lambda: unfinished_batches(self.trainer),
+            watch_trainer=lambda: watch_trainer(self.trainer),
         )
         self._loaders.add(loader)
         log.info(
@@ -178,8 +180,9 @@ class CotrainDataModule(LightningDataModule):
     def sample_at(self, positions: SupportsIndex | Iterable[SupportsIndex]) -> Batch:
         """The training samples at these positions, exactly as a run with the same lanes got them."""
         opened = self._open()
-        wanted = torch.as_tensor(positions).reshape(-1).tolist()
-        if not all(isinstance(position, int) and position >= 0 for position in wanted):
+        listed = positions if hasattr(positions, "shape") or not isinstance(positions, Iterable) else list(positions)
+        wanted = torch.as_tensor(listed).reshape(-1).tolist()
+        if not wanted or not all(type(position) is int and position >= 0 for position in wanted):
             raise CotrainError(f"Positions are whole numbers from 0, not {wanted}. Take them from a training batch.")
         plan, faults = opened.corpus.plan(self._cursor().lanes), FaultLog(opened.corpus)
         built = [training_sample(opened.corpus, plan, OpenVisits(0), at, empty_canvas(self.recipe)) for at in wanted]
@@ -211,7 +214,9 @@ class CotrainDataModule(LightningDataModule):
 
     def teardown(self, stage: str | None = None) -> None:
         for loader in list(self._loaders):
-            loader.close()
+            # A training loop of the user's own outlives a call of `trainer.validate`.
+            if stage in (None, TrainerFn.FITTING) or isinstance(loader, EvaluationLoader):
+                loader.close()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
@@ -255,7 +260,10 @@ class CotrainDataModule(LightningDataModule):
             # The strategy's own view, in which ranks that hold parts of one model count as one.
             shards = self.trainer.distributed_sampler_kwargs or {}
             found = Ranks(shards.get("rank", 0), shards.get("num_replicas", 1), self.trainer.num_devices)
-        return Ranks(found.rank if rank is None else rank, world_size or found.world_size, found.on_this_machine)
+        if rank is None and world_size is None:
+            return found
+        rank = found.rank if rank is None else rank
+        return replace(found, rank=rank, world_size=world_size or found.world_size, is_assumed=False)
 
     def _pins(self) -> bool:
         if self.recipe.pin_memory is True and not torch.cuda.is_available():
@@ -263,3 +271,11 @@ class CotrainDataModule(LightningDataModule):
         if self.recipe.pin_memory != "auto":
             return self.recipe.pin_memory
         return self.trainer.strategy.root_device.type == "cuda" if self.trainer else torch.cuda.is_available()
+
+
+def opened_by(trainer: Trainer, asker: str) -> Opened:
+    """What the Trainer's data module has set up, for this package's callbacks."""
+    data = getattr(trainer, "datamodule", None)
+    if not isinstance(data, CotrainDataModule):
+        raise CotrainError(f"{asker} needs the data module. Call trainer.fit(model, datamodule=data).")
+    return data._open()

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from cotrain.errors import CotrainError
 from cotrain.loading.loaders import INSTANCE_FLAGS
-from cotrain.training.datamodule import CotrainDataModule, Opened
+from cotrain.training.datamodule import opened_by
 
 
 class MixtureMonitor(Callback):
-    """Logs under `data/`, over all ranks. Shares and skips count from the start of this `fit`; speeds from the last log.
+    """Logs under `data/`, over all ranks.
+
+    Shares and skips count from the start of this `fit`; speeds from the last log.
 
     - `share/DATASET` and `instance/KIND`: shares of the samples.
     - `passes/DATASET`: samples since position 0, over the dataset's windows.
@@ -43,7 +44,7 @@ class MixtureMonitor(Callback):
     def _log(self, trainer: Trainer) -> None:
         if trainer.global_step == self._logged_step:
             return
-        opened, totals, now = _opened(trainer), self._totals(trainer), time.perf_counter()
+        opened, totals, now = opened_by(trainer, "MixtureMonitor"), self._totals(trainer), time.perf_counter()
         sources, position = opened.corpus.sources, opened.cursor.position
         sizes = [len(sources), len(INSTANCE_FLAGS), 1, 1]
         datasets, instances, skips, _ = (totals - self._at_start).split(sizes)
@@ -73,7 +74,7 @@ class MixtureMonitor(Callback):
     @staticmethod
     def _totals(trainer: Trainer) -> torch.Tensor:
         """Summed over ranks: samples by dataset and by instance, skips, and microseconds of waiting."""
-        opened = _opened(trainer)
+        opened = opened_by(trainer, "MixtureMonitor")
         tally = opened.tally
         counts = [tally.datasets[place] for place in range(len(opened.corpus.sources))]
         counts += [*(tally.instances[kind] for kind in INSTANCE_FLAGS), tally.skips, round(tally.waiting_s * 1e6)]
@@ -82,10 +83,3 @@ class MixtureMonitor(Callback):
             .cpu()
             .double()
         )
-
-
-def _opened(trainer: Trainer) -> Opened:
-    data = getattr(trainer, "datamodule", None)
-    if not isinstance(data, CotrainDataModule):
-        raise CotrainError("MixtureMonitor needs the data module. Call trainer.fit(model, datamodule=data).")
-    return data._open()
