@@ -1,0 +1,59 @@
+"""Use the data module under plain torchrun, with no Trainer.
+
+Usage: loop_on_ranks.py RECIPE.json. Results go beside the file, as loop-RANK.json.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+from cotrain import CotrainDataModule, CotrainError
+from cotrain.loading import corpus
+from tests.stream.recording import stream_of
+
+
+def error_of(action):
+    try:
+        action()
+    except (CotrainError, MemoryError) as error:
+        return repr(error)
+    return None
+
+
+def out_of_memory(*args):
+    raise MemoryError
+
+
+path, rank = Path(sys.argv[1]), os.environ.pop("RANK")
+recipe = json.loads(path.read_text())
+early_loader = CotrainDataModule(recipe).train_dataloader()  # as under a launcher that has not yet named the ranks
+os.environ["RANK"] = rank
+report = {"without a group": stream_of(CotrainDataModule(recipe), 8)}
+
+dist.init_process_group("gloo")
+report["early loader"] = error_of(lambda: next(iter(early_loader)))
+
+data = CotrainDataModule(recipe)
+if rank == "1":
+    report["names"] = data.dataset_names  # opens the datasets on this rank alone
+data.setup("fit")
+report["first"] = stream_of(data, 3)
+states = [data.state_dict()]
+dist.broadcast_object_list(states, src=0)
+data = CotrainDataModule(recipe, num_workers=0)
+data.setup("fit")
+data.load_state_dict(states[0])
+report["resumed"] = stream_of(data, 5)
+
+report["own seeds"] = error_of(CotrainDataModule(recipe, seed=int(rank)).setup)
+report["no statistics"] = error_of(CotrainDataModule(recipe, statistics={"file": "absent.json"}).setup)
+corpus.measure = out_of_memory
+report["crash"] = error_of(CotrainDataModule(recipe).setup)
+
+path.with_name(f"loop-{rank}.json").write_text(json.dumps(report))
+dist.destroy_process_group()
+unfinished = iter(early_loader)  # must not keep the process from ending
+next(unfinished)

@@ -1,0 +1,163 @@
+"""Bad data met while training, in one process."""
+
+import errno
+
+import av
+import pytest
+import torch
+
+from cotrain import CotrainError
+from cotrain.datasets import decoding, files
+from cotrain.loading import samples
+from tests.painted import RAW, grid_views, painted_dataset, read_paint
+from tests.stream.damage import cut, set_action, table_of, video_of
+from tests.stream.recording import batches_of, digests, loader_threads, stream_of
+
+
+@pytest.fixture
+def root(tmp_path):
+    return painted_dataset(tmp_path / "arm", lengths=(40, 40, 40, 40), cameras=2)
+
+
+@pytest.fixture
+def data_of(small_data):
+    return lambda root, **settings: small_data({"path": root, "embodiment": RAW}, **{"batch_size": 8, **settings})
+
+
+def joined(batches, key):
+    return torch.cat([batch[key] for batch in batches])
+
+
+@pytest.mark.parametrize(
+    ("file_of", "spoil"),
+    [(video_of, cut), (video_of, lambda path: path.unlink()), (table_of, cut)],
+    ids=["cut video", "missing video", "cut table"],
+)
+def test_only_the_bad_samples_are_replaced_and_from_their_own_dataset(root, roots, small_data, caplog, file_of, spoil):
+    def data():
+        return small_data({"path": root, "embodiment": RAW}, roots[1], batch_size=8, sampling={"windows_per_visit": 4})
+
+    before = batches_of(data(), 20)
+    spoil(file_of(root, 1))
+    after = batches_of(data(), 20)
+    was_bad, is_bad = (
+        (joined(run, "dataset_index") == 0) & (joined(run, "episode_index") == 1) for run in (before, after)
+    )
+    assert was_bad.any()
+    assert not is_bad.any()
+    assert torch.equal(joined(before, "dataset_index"), joined(after, "dataset_index"))
+    pairs = zip(*([sample for batch in run for sample in digests(batch)] for run in (before, after)), strict=True)
+    assert [old != new for old, new in pairs] == was_bad.tolist()
+    (report,) = [message for message in caplog.messages if "skipping" in message]
+    assert report.startswith("arm, episode 1:")
+    assert str(file_of(root, 1)) in report
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_only_the_windows_that_hold_a_nan_are_lost(root, data_of, caplog, value):
+    set_action(root, episode=0, row=20, value=value)
+    batches = batches_of(data_of(root, batch_size=64, sampling={"lanes": 64, "windows_per_visit": 4}), 12)
+    starts = joined(batches, "frame_index")[joined(batches, "episode_index") == 0, 0]
+    assert set(starts.tolist()) == set(range(28)) - set(range(9, 21))
+    assert joined(batches, "action").isfinite().all()
+    assert caplog.text.count("skipping bad samples") == 1
+
+
+def is_bad_alone(data, start):
+    try:
+        data.sample(0, 0, start)
+    except CotrainError:
+        return True
+    return False
+
+
+def test_whether_a_window_is_bad_does_not_depend_on_its_visit(tmp_path, data_of):
+    root = painted_dataset(tmp_path, lengths=(100, 20))
+    with av.open(str(video_of(root, 0))) as container:
+        packet = [packet for packet in container.demux() if packet.is_keyframe][4]
+        first, size = packet.pos, packet.size
+    content = bytearray(video_of(root, 0).read_bytes())
+    content[first : first + size] = bytes(size)
+    video_of(root, 0).write_bytes(content)
+
+    data = data_of(root, num_workers=3)
+    batches = batches_of(data, 24)
+    starts = joined(batches, "frame_index")[joined(batches, "episode_index") == 0, 0]
+    bad = {start for start in range(88) if is_bad_alone(data, start)}
+    assert 0 < len(bad) < 44
+    assert not bad & set(starts.tolist())
+    assert starts.min() < min(bad) < max(bad) < starts.max()  # one tile holds them all
+    shared = [sample for batch in batches for sample in digests(batch)]
+    assert shared == stream_of(data_of(root, num_workers=0, visit_memory_mb=0), 24)
+    assert shared[::-7] == digests(data.sample_at(range(191, -1, -7)))
+
+
+def test_too_many_bad_episodes_end_the_run_with_a_summary(root, data_of):
+    for episode in (1, 2):
+        cut(video_of(root, episode))
+    with pytest.raises(CotrainError, match=r"arm: 2 episode\(s\) have proved bad.*allows 1") as error:
+        batches_of(data_of(root), 40)
+    assert all(str(video_of(root, episode)) in str(error.value) for episode in (1, 2))
+    assert not loader_threads()
+    batches = batches_of(data_of(root, on_error={"max_skip_fraction": 0.5}), 20)
+    assert set(joined(batches, "episode_index").tolist()) == {0, 3}
+
+
+def test_a_skip_fraction_of_zero_stops_at_the_first_bad_sample_and_no_sooner(root, data_of):
+    episodes = joined(batches_of(data_of(root), 4), "episode_index").tolist()
+    bad = max(set(episodes), key=episodes.index)
+    cut(video_of(root, bad))
+    data = data_of(root, batch_size=1, on_error={"max_skip_fraction": 0})
+    with pytest.raises(CotrainError, match=f"allows 0.\n  episode {bad}"):
+        batches_of(data, 40)
+    assert data.position == episodes.index(bad)
+
+
+def test_a_dataset_with_no_good_window_ends_the_run(tmp_path, data_of):
+    root = painted_dataset(tmp_path, lengths=(13,))
+    set_action(root, episode=0, row=3, value=float("nan"))
+    with pytest.raises(CotrainError, match=r"windows in a row were bad.*NaN"):
+        batches_of(data_of(root, num_workers=0), 1)
+
+
+def test_an_unreadable_optional_view_is_black_and_masked(root, small_data, caplog):
+    for episode in (1, 2):
+        cut(video_of(root, episode, "side"))
+    embodiment = RAW | {"views": ["front", {"name": "side", "optional": True}], "layout": "grid"}
+    data = small_data({"path": root, "embodiment": embodiment}, batch_size=32, on_error={"max_skip_fraction": 0})
+    batches = batches_of(data, 2)
+    episodes, (front, side, *_) = joined(batches, "episode_index"), grid_views(joined(batches, "images"))
+    assert set(episodes.tolist()) == {0, 1, 2, 3}
+    assert read_paint(front)[:, 0, 1].tolist() == episodes.tolist()
+    assert joined(batches, "view_mask").tolist() == [[True, episode in (0, 3)] for episode in episodes.tolist()]
+    assert side.flatten(1).any(dim=1).tolist() == [episode in (0, 3) for episode in episodes.tolist()]
+    assert caplog.text.count("the optional view 'side' is black") == 1
+
+
+def test_a_passing_io_error_costs_no_sample(root, data_of, monkeypatch):
+    expected, data = stream_of(data_of(root), 4), data_of(root, num_workers=0, on_error={"max_skip_fraction": 0})
+    errors, real = [OSError(errno.EIO, "I/O error")] * 2, av.open
+
+    def flaky(*args, **options):
+        if errors:
+            raise errors.pop()
+        return real(*args, **options)
+
+    monkeypatch.setattr(av, "open", flaky)
+    monkeypatch.setattr(files, "RETRY_PAUSES_S", (0, 0, 0))
+    assert stream_of(data, 4) == expected
+    assert not errors
+
+
+@pytest.mark.parametrize("bug", [ValueError, IndexError, KeyError])
+@pytest.mark.parametrize(("module", "name"), [(decoding, "_store"), (samples, "assemble")])
+def test_a_bug_of_ours_is_not_bad_data(root, data_of, monkeypatch, caplog, module, name, bug):
+    def broken(*args):
+        raise bug("ours")
+
+    data = data_of(root, on_error={"max_skip_fraction": 1})
+    monkeypatch.setattr(module, name, broken)
+    with pytest.raises(bug, match="ours"):
+        batches_of(data, 1)
+    assert "skipping" not in caplog.text
+    assert not loader_threads()
