@@ -5,7 +5,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Colorspace, VideoReformatter
 from av.video.stream import VideoStream
 
 from cotrain import limits
@@ -159,11 +159,13 @@ def _store(path: Path, decoded: Iterator[av.VideoFrame], wanted: list[int]) -> C
 
 
 def _yuv_matrix(frame: av.VideoFrame) -> YuvMatrix | None:
-    name = frame.format.name
-    if name not in ("yuv420p", "yuvj420p") or frame.height % 2 or frame.width % 2:
+    if frame.format.name not in ("yuv420p", "yuvj420p") or frame.height % 2 or frame.width % 2:
         return None
-    full_range = name == "yuvj420p" or frame.color_range == _FULL_RANGE
-    return YuvMatrix(*_LUMA_WEIGHTS.get(frame.colorspace, _BT601), full_range)
+    return YuvMatrix(*_LUMA_WEIGHTS.get(frame.colorspace, _BT601), _is_full_range(frame))
+
+
+def _is_full_range(frame: av.VideoFrame) -> bool:
+    return frame.format.name.startswith("yuvj") or frame.color_range == _FULL_RANGE
 
 
 def _copy_planes(frame: av.VideoFrame, out: np.ndarray) -> None:
@@ -176,4 +178,14 @@ def _copy_planes(frame: av.VideoFrame, out: np.ndarray) -> None:
 
 
 def _to_rgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> np.ndarray:
-    return reformatter.reformat(frame, format="rgb24").to_ndarray()
+    # PyAV 15 heeds a frame's matrix and range only if they are spelt out, and the target's matrix is another.
+    matrix = frame.colorspace if frame.colorspace in _LUMA_WEIGHTS else Colorspace.ITU601
+    converted = reformatter.reformat(
+        frame,
+        format="rgb24",
+        src_colorspace=matrix,
+        dst_colorspace=Colorspace.ITU709 if matrix == Colorspace.ITU601 else Colorspace.ITU601,
+        src_color_range=_FULL_RANGE if _is_full_range(frame) else 0,
+        dst_color_range=_FULL_RANGE,
+    )
+    return converted.to_ndarray()

@@ -24,7 +24,7 @@ class LfsPointer(DataFault):
 def read_file(path: Path, read: Callable[[], Result], bad_content: tuple[type[Exception], ...]) -> Result:
     """Run `read`. An I/O error, or one of the library's `bad_content` errors, becomes a `DataFault`."""
     pauses = iter(RETRY_PAUSES_S)
-    expected = (OSError, *bad_content)
+    expected: tuple[type[Exception], ...] = (OSError, *bad_content)
     while True:
         try:
             if not stat.S_ISREG(path.stat().st_mode):

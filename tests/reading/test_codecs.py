@@ -84,6 +84,14 @@ def test_colours(v2, load, codec, pixels, size, matrix, is_full):
     assert np.abs(images - COLOURS[:, None, None]).max() <= 3
 
 
+@pytest.mark.parametrize(("codec", "pixels"), [("libx264rgb", "rgb24"), ("png", "rgb24"), ("png", "gray")])
+def test_videos_that_are_not_yuv_keep_their_levels(v2, load, codec, pixels):
+    colour = [20, 20, 20] if pixels == "gray" else [200, 30, 40]
+    frames = [np.full((24, 32, 3), colour, np.uint8)] * 20
+    encode(video_path(v2, 0), frames, codec=codec, pixels=pixels, options={"crf": "0"})
+    assert (load(v2).sample(0, 0, 0)["images"].numpy() == colour).all()
+
+
 @pytest.mark.parametrize(
     "script",
     [

@@ -99,7 +99,7 @@ class LeRobotDataset:
         if not self._folder.has(_STEP_FILTER):
             return {}
         path, ids = self._folder.path(_STEP_FILTER), self._catalogue.ids
-        barred = {}
+        barred: dict[int, np.ndarray] = {}
         for line, record in read_json_lines(path):
             number, steps = whole_number(record, "episode_index", path, line), record.get("step_indices")
             if not isinstance(steps, list):
