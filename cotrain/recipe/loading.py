@@ -10,7 +10,7 @@ from cotrain import limits
 from cotrain.errors import CotrainError, listing, nearest
 from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.mixture import Mixture
-from cotrain.recipe.section import plain
+from cotrain.recipe.section import Section, plain
 from cotrain.recipe.yaml_files import read_yaml
 
 HUB_PREFIX = "hf://"
@@ -81,7 +81,8 @@ def load_mixture(source: MixtureLike | None, overrides: Mapping[str, Any] | None
             raise CotrainError("expected a file, a dataset folder or a mapping of recipe keys.")
         changes = plain(overrides or {})
         # What is replaced outright may name files and variables that exist only on another machine.
-        keys = _anchored({key: value for key, value in keys.items() if isinstance(changes.get(key, {}), dict)}, base)
+        keys = {key: value for key, value in keys.items() if isinstance(changes.get(key, {}), dict)}
+        keys = _anchored({key: value for key, value in keys.items() if not _is_empty_section(key, value)}, base)
         for one, other in (("batch_size", "global_batch_size"), ("global_batch_size", "batch_size")):
             if changes.get(one) is not None:
                 keys.pop(other, None)
@@ -89,6 +90,11 @@ def load_mixture(source: MixtureLike | None, overrides: Mapping[str, Any] | None
     except CotrainError as error:
         raise CotrainError(f"{origin}: {error}") from None
     return Mixture.parse(keys, origin)
+
+
+def _is_empty_section(key: str, value: Any) -> bool:
+    """As YAML reads a section whose lines are all commented out."""
+    return value is None and key in Mixture.model_fields and isinstance(Mixture.model_fields[key].default, Section)
 
 
 def _read_mapping(path: Path) -> dict[str, Any]:

@@ -80,6 +80,10 @@ def test_values_mean_what_they_look_like(recipe):
     assert (mixture.video.crop, mixture.video.augment) == (0.5, False)
 
 
+def test_a_section_with_its_lines_commented_out_has_the_defaults(recipe):
+    assert load_mixture(recipe("datasets: [a]\nwindow:\n  # blocks: 2\n")).window.blocks == 4
+
+
 def test_an_override_changes_only_what_it_names(recipe):
     path = recipe("datasets: [a, b]\nbatch_size: 2\nvideo: {height: 64, width: 96}")
     mixture = CotrainDataModule.from_yaml(path, video={"width": 32}, global_batch_size=8).recipe
