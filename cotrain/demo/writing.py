@@ -124,7 +124,7 @@ def _places_in_shared_files(episodes: Sequence[Episode], firsts: list[int], fps:
 
 def _features(episode: Episode, table: pa.Table, names: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     axes = ["height", "width", "channels"]
-    features = {
+    features: dict[str, Any] = {
         key: {"dtype": "video", "shape": video.shape[1:], "names": axes} for key, video in episode.videos.items()
     }
     for name in table.column_names:

@@ -1,0 +1,3 @@
+from cotrain.cli.main import main
+
+main()

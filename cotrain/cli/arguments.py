@@ -1,0 +1,93 @@
+"""The arguments that commands share, and the recipe that they add up to."""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cotrain.errors import CotrainError
+
+if TYPE_CHECKING:
+    from cotrain.recipe.mixture import Mixture
+
+Recipe = Annotated[
+    str, typer.Argument(help="A mixture recipe, a dataset folder, or hf://owner/name.", show_default=False)
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="Recipe overrides, such as batch_size=4 or video.height=320.", show_default=False
+    ),
+]
+EmbodimentName = Annotated[
+    str | None, typer.Option("--embodiment", "-e", help="For a bare dataset: a built-in name or a file.")
+]
+TokenizerName = Annotated[
+    str | None, typer.Option("--tokenizer", help="A hub name or a folder, in place of the recipe's.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+def recipe_from(
+    source: str, overrides: list[str] | None, embodiment: str | None, tokenizer: str | None = None
+) -> "Mixture":
+    from cotrain.recipe.loading import HUB_PREFIX, load_mixture
+    from cotrain.recipe.yaml_files import read_yaml
+
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    flags = {"datasets.0.embodiment": embodiment, "tokenizer": tokenizer}
+    words = [
+        *(overrides or []),
+        *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value),
+    ]
+    if not source.startswith(HUB_PREFIX) and not os.path.exists(path):  # noqa: PTH110
+        raise CotrainError(
+            f"{source}: no such file or folder. Give a mixture recipe, a dataset folder or hf://owner/name."
+        )
+    if path.is_file():
+        keys = read_yaml(path)
+        if isinstance(keys, dict) and "datasets" not in keys and keys.keys() & {"views", "state", "action", "extends"}:
+            raise CotrainError(f"{source}: this is an embodiment recipe. Give the dataset, with --embodiment {source}.")
+        if embodiment:
+            raise CotrainError(f"--embodiment is for a bare dataset. In {source}, give each dataset its `embodiment`.")
+    return load_mixture(source, parse_overrides(words))
+
+
+def parse_overrides(words: list[str]) -> dict[str, Any]:
+    """["a.b=1"] as {"a": {"b": 1}}. Values are YAML."""
+    from cotrain.recipe.yaml_files import parse_yaml
+
+    changes: dict[str, Any] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals or not key:
+            raise CotrainError(f"{word!r} is not an override. Write KEY=VALUE, such as batch_size=4.")
+        *sections, last = key.split(".")
+        place = changes
+        for section in sections:
+            place = place.setdefault(section, {})
+            if not isinstance(place, dict):
+                raise CotrainError(
+                    f"{word!r} changes a part of {section!r}, which another override replaces. Keep one."
+                )
+        place[last] = parse_yaml(value, f"override {key}")
+    return changes
+
+
+def writable(path: Path, *datasets: str) -> Path:
+    """`path`, with its folder made, unless it lies in one of the datasets."""
+    for dataset in datasets:
+        if "://" not in dataset and path.resolve().is_relative_to(Path(dataset).resolve()):
+            raise CotrainError(
+                f"{path}: is inside the dataset {dataset}, which cotrain never writes to. Choose another place."
+            )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def output_of(recipe: "Mixture", path: Path) -> Path:
+    from cotrain.loading.selection import members_of
+
+    return writable(path, *(member.path for member in members_of(recipe)))

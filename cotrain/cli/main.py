@@ -1,0 +1,68 @@
+"""The `cotrain` command."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cotrain import __version__
+from cotrain.cli import inspecting, training, writing
+from cotrain.cli.terminal import say, show_logs
+from cotrain.errors import CotrainError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for command in (
+    training.demo,
+    writing.init,
+    inspecting.check,
+    inspecting.preview,
+    inspecting.stats,
+    training.fit,
+    training.bench,
+    writing.export,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"cotrain {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    modules: Annotated[
+        list[str] | None,
+        typer.Option("--import", metavar="MODULE", help="Import this first, to register steps of your own."),
+    ] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Feed video-diffusion robot models from a mixture of robot and human video datasets."""
+    show_logs()
+    for module in modules or []:
+        sys.path.append(str(Path.cwd()))
+        try:
+            importlib.import_module(module.removesuffix(".py"))
+        except ModuleNotFoundError as error:
+            raise CotrainError(
+                f"--import {module}: {error}. Name a module in this folder, or one that is installed."
+            ) from None
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="cotrain")
+    except CotrainError as error:
+        say(f"error: {error}", colour="red", error=True)
+        sys.exit(1)
+    except OSError as error:  # input files have their own messages, so this is an output
+        if error.filename is None:
+            raise
+        say(f"error: {error.filename}: {error.strerror}. Choose another place.", colour="red", error=True)
+        sys.exit(1)

@@ -1,0 +1,121 @@
+"""The commands that train or time: demo, fit and bench."""
+
+import json
+import logging
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cotrain.cli.arguments import (
+    AsJson,
+    EmbodimentName,
+    Overrides,
+    Recipe,
+    TokenizerName,
+    output_of,
+    parse_overrides,
+    recipe_from,
+)
+from cotrain.cli.terminal import say, say_table
+from cotrain.errors import CotrainError
+
+if TYPE_CHECKING:
+    from cotrain.recipe.mixture import Mixture
+
+Steps = Annotated[int, typer.Option(min=1, help="Optimizer steps in all.")]
+Folder = Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")]
+
+
+def demo(
+    overrides: Overrides = None,
+    output: Folder = Path("cotrain-demo"),
+    steps: Steps = 100,
+    tokenizer: TokenizerName = None,
+) -> None:
+    """Render five small datasets, mix them, and train on them."""
+    from cotrain.demo.preparing import prepare_demo
+
+    path = prepare_demo(output, needs_tokenizer=not tokenizer and "tokenizer" not in parse_overrides(overrides or []))
+    _train(recipe_from(str(path), overrides, None, tokenizer), steps, output)
+    say(f"Next: cotrain preview {path} -o look.html")
+
+
+def fit(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    embodiment: EmbodimentName = None,
+    tokenizer: TokenizerName = None,
+    output: Folder = Path("cotrain-run"),
+    steps: Steps = 50,
+    devices: Annotated[int, typer.Option(min=1, help="GPUs, or processes where there is none.")] = 1,
+    resume: Annotated[Path | None, typer.Option(help="A checkpoint to continue from.")] = None,
+) -> None:
+    """Train the small example model on a mixture."""
+    mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
+    if resume and not resume.is_file():
+        raise CotrainError(f"{resume}: no such checkpoint. Name a .ckpt file.")
+    _train(mixture, steps, output_of(mixture, output), devices, resume)
+
+
+def _train(recipe: "Mixture", steps: int, folder: Path, devices: int = 1, resume: Path | None = None) -> None:
+    from cotrain import CotrainDataModule
+    from cotrain.example.fit import fit as fit_example
+    from cotrain.tools.preview.pictures import contact_sheet
+
+    # Lightning's advice is for whoever writes the Trainer, which here is not the user.
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module=r"lightning\.")
+
+    data = CotrainDataModule(recipe.model_dump(mode="json", exclude_unset=True))
+    if (outcome := fit_example(data, steps=steps, folder=folder, devices=devices, resume=resume)) is None:
+        return
+    names, batch = data.dataset_names, outcome.fixed_samples
+    rows = [{key: value[row] for key, value in batch.items()} for row in range(len(batch["position"]))]
+    contact_sheet(rows, names).save(picture := folder / "batch.png")
+    say(f"{data}\n")
+    if outcome.metrics:
+        say_table(
+            [
+                ["dataset", "share of the samples trained on"],
+                *([name, f"{outcome.metrics[f'data/share/{name}']:.1%}"] for name in names),
+            ]
+        )
+    say(
+        f"\nLoss on fixed samples: {outcome.loss_before:.3f} untrained, "
+        f"{outcome.loss_after:.3f} after {outcome.steps} steps."
+    )
+    say(f"Wrote {picture} and {outcome.checkpoint}.")
+
+
+def bench(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    embodiment: EmbodimentName = None,
+    tokenizer: TokenizerName = None,
+    samples: Annotated[int, typer.Option(min=1, help="Samples to time, rounded up to whole rounds of visits.")] = 512,
+    as_json: AsJson = False,
+) -> None:
+    """Time the loader on your own data."""
+    mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
+    from cotrain.tools.bench import measure_speed, measure_stages
+
+    speed, stages = measure_speed(mixture, samples), measure_stages(mixture)
+    if as_json:
+        say(json.dumps({**asdict(speed), "cpu_ms_by_stage": stages}, indent=1))
+        return
+    say_table(
+        [
+            [
+                "Samples a second",
+                f"{speed.samples_per_second:.1f}, over {speed.samples} samples with {speed.workers} threads",
+            ],
+            ["CPU time a sample", f"{speed.cpu_ms_per_sample:.1f} ms"],
+            ["First batch", f"{speed.first_batch_s:.1f} s, set-up included"],
+            ["Peak memory", f"{speed.peak_memory_mb:,.0f} MiB"],
+        ]
+    )
+    say("\nWhere the time goes, from a few visits on one thread:")
+    say_table([[f"  {name}", f"{ms:5.1f} ms", f"{ms / sum(stages.values()):4.0%}"] for name, ms in stages.items()])

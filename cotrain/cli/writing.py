@@ -1,0 +1,52 @@
+"""The commands that write files for later use: init and export."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cotrain.cli.arguments import EmbodimentName, Overrides, Recipe, TokenizerName, output_of, recipe_from, writable
+from cotrain.cli.terminal import say
+from cotrain.errors import CotrainError
+
+
+def init(
+    dataset: Annotated[str, typer.Argument(help="A dataset folder, or hf://owner/name.", show_default=False)],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The recipe to write.")] = Path("robot.yaml"),
+    force: Annotated[bool, typer.Option("--force", help="Overwrite it if it exists.")] = False,
+) -> None:
+    """Write an embodiment recipe for a dataset."""
+    from cotrain.serving.saved import write_text
+    from cotrain.tools.init.drafting import draft_embodiment
+
+    if os.path.lexists(output) and not force:
+        raise CotrainError(f"{output}: exists already. Choose another --output, or add --force to overwrite it.")
+    dataset = os.path.expanduser(dataset)  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    draft = draft_embodiment(dataset)
+    write_text(writable(output, dataset), draft.text)
+    say(f"Wrote {output}. Read the lines marked as guesses.")
+    for name in draft.fitting_builtins:
+        say(f"The built-in {name} fits this dataset too: --embodiment {name}")
+    arguments = shlex.join([dataset, "--embodiment", str(output), *draft.overrides])
+    say(f"Next:\n  cotrain check {arguments}\n  cotrain preview {arguments} -o look.html")
+
+
+def export(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    embodiment: EmbodimentName = None,
+    tokenizer: TokenizerName = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")] = Path("cotrain-export"),
+) -> None:
+    """Write each dataset's processor, and a metadata.json for DreamZero's server."""
+    from cotrain.loading.corpus import Corpus
+    from cotrain.tools.export import export as write_export
+
+    mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
+    corpus = Corpus.open(mixture)
+    for source in corpus.sources:  # a processor's folder has its dataset's name, so it could be that dataset
+        output_of(mixture, output / source.name)
+    for path in write_export(corpus, output):
+        say(f"Wrote {path}")

@@ -1,0 +1,1 @@
+"""`cotrain check`: everything that is wrong with a mixture, in one run."""

@@ -1,0 +1,129 @@
+"""Checks of a dataset's numbers."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cotrain.datasets.protocol import Columns
+from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.loading.source import Source
+from cotrain.progress import tracked
+from cotrain.recipe.mixture import Mixture
+from cotrain.statistics.measuring import finite_rows
+from cotrain.statistics.summary import Chunks, summarize
+from cotrain.steps.normalizer import PartStatistics, Statistics
+from cotrain.steps.space import KINDS
+from cotrain.tools.check.findings import EXCLUDE, Finding, cause_and_mend
+from cotrain.tools.distributions import Distribution, dimension_labels
+from cotrain.transforms.vectors import LATENT_COLUMNS
+
+_MUCH_CLAMPED = 0.05  # q99 clamps 2% by design
+_FAR_OFF = 0.05  # of the range
+
+
+def check_tables(source: Source) -> Iterator[Finding]:
+    index, schema = source.reader.index, source.dataset.schema
+    wanted = [*source.robot.column_widths, *source.latent_columns, *({"timestamp"} & schema.columns.keys())]
+    episodes = np.flatnonzero(index.lengths)
+    ordinary = set(index.span_episodes[source.ordinary_spans].tolist())
+    drifts: dict[int, float] = {}
+    read = source.reader.whole_episodes(episodes, list(dict.fromkeys(wanted)))
+    for episode, columns in tracked(read, f"Tables of {source.name}", len(episodes)):
+        if isinstance(columns, DataFault):
+            yield Finding.about(source, [episode], "error", "bad_table", *cause_and_mend(str(columns)))
+            continue
+        length = int(index.lengths[episode])
+        yield from _check_values(source, episode, columns, is_ordinary=episode in ordinary)
+        if "timestamp" in columns:
+            seconds = columns["timestamp"][:, 0]
+            with np.errstate(invalid="ignore"):
+                drift = np.fmax.reduce(np.abs(seconds - seconds[0] - np.arange(length) / schema.fps))
+            if drift > 0.5 / schema.fps:
+                drifts[episode] = float(drift)
+    if drifts:
+        message = f"Timestamps stray up to {max(drifts.values()):.2f} s from row / fps ({schema.fps:g})."
+        mend = "Nothing is needed, as rows and frames are matched by order. If the real rate is another, mend `fps`."
+        yield Finding.about(source, drifts, "warning", "clock_drift", message, mend)
+
+
+def _check_values(source: Source, episode: int, columns: Columns, *, is_ordinary: bool) -> Iterator[Finding]:
+    file, length = source.reader.file(episode), int(source.reader.index.lengths[episode])
+    if is_ordinary:
+        finite = finite_rows(source.robot, columns, length)
+    else:
+        finite = np.logical_and.reduce([np.isfinite(columns[name]).all(axis=1) for name in source.latent_columns])
+        if (np.abs(columns.get(LATENT_COLUMNS["lapa"], 0)) > 1).any():
+            message = f"{file}: {LATENT_COLUMNS['lapa']} has values outside [-1, 1]."
+            yield Finding.about(source, [episode], "error", "latent_action", message, "Normalise them.")
+    if not finite.all():
+        message = f"{file}: NaN or infinity in row(s) {listing(np.flatnonzero(~finite), 6)}."
+        yield Finding.about(source, [episode], "error", "not_finite", message, EXCLUDE)
+
+
+def check_windows(source: Source, recipe: Mixture) -> Iterator[Finding]:
+    index, shape = source.reader.index, source.shape
+    starts, episodes = index.span_starts, index.span_episodes
+    short = (starts + shape.last_block >= index.span_stops) | (starts + shape.offsets[-1] >= index.lengths[episodes])
+    if short.any():
+        message = (
+            f"{short.sum()} of {len(short)} episodes or instruction spans are too short for a window of "
+            f"{shape.offsets[-1] + 1} rows, and are {'left out' if recipe.window.short == 'drop' else 'padded'}."
+        )
+        yield Finding.about(
+            source, episodes[short], "warning", "short_episodes", message, "Lower window.blocks for whole windows."
+        )
+
+
+def check_stored_quantiles(source: Source, recipe: Mixture) -> Iterator[Finding]:
+    try:
+        stored = {
+            name: ends for name, ends in source.dataset.stored_quantiles().items() if name in source.robot.column_widths
+        }
+    except CotrainError as error:
+        yield Finding.of_error(error, "stored_quantiles", source.name, source.member.path, "warning")
+        return
+
+    def read() -> Chunks:
+        for _, columns in source.reader.whole_episodes(np.flatnonzero(source.reader.index.lengths), list(stored)):
+            for name, values in {}.items() if isinstance(columns, DataFault) else columns.items():
+                yield name, values[np.isfinite(values).all(axis=1)]
+
+    for name, true in (summarize(read, recipe.statistics.memory_mb * 2**20) if stored else {}).items():
+        span = true["q99"] - true["q01"]
+        moves = span > 1e-6
+        errors = np.abs(np.array(stored[name]) - [true["q01"], true["q99"]]).max(axis=0)[moves] / span[moves]
+        if not (errors <= _FAR_OFF).all():
+            message = f"The stored q01 and q99 of {name!r} are off by up to {errors.max():.0%} of the true range."
+            mend = "Nothing is needed: cotrain computes its own. Do not use the stored ones elsewhere."
+            yield Finding.about(source, [], "warning", "stored_quantiles", message, mend)
+
+
+def check_normalising(source: Source, statistics: Statistics, spread: list[Distribution]) -> Iterator[Finding]:
+    space = source.chain.output
+    for kind in KINDS:
+        same = [
+            is_same
+            for name, part in space[kind].items()
+            for is_same in _constant(statistics[kind].get(name, {}), part.width)
+        ]
+        labels = zip(dimension_labels(source, kind), space.dimensions(kind), same, strict=True)
+        if constant := [label for label, dimension, is_same in labels if is_same and dimension.real]:
+            message = f"{len(constant)} {kind} dimension(s) never change: {listing(constant, 8)}."
+            yield Finding.about(source, [], "warning", "constant_dimensions", message, "Leave them out of the parts.")
+    if clamped := [f"{one.kind} {one.label} ({one.clamped:.0%})" for one in spread if one.clamped > _MUCH_CLAMPED]:
+        message = f"Normalising clamps over {_MUCH_CLAMPED:.0%} of the values of: {listing(clamped, 8)}."
+        mend = "Use min_max for those parts, or statistics of this dataset's own (statistics.share: dataset)."
+        yield Finding.about(source, [], "warning", "clamped", message, mend)
+    if wide := [
+        one.label for one in spread if one.kind == "action" and not one.clamped and np.abs(one.values).max() > 1.001
+    ]:
+        message = f"Normalised actions leave [-1, 1], which DreamZero's model asserts against: {listing(wide, 8)}."
+        yield Finding.about(
+            source, [], "warning", "action_range", message, "For that model, normalise with q99 or min_max."
+        )
+
+
+def _constant(part: PartStatistics, width: int) -> list[bool]:
+    if not {"min", "max"} <= part.keys():
+        return [False] * width
+    return [bool(same.all()) for same in (part["min"] == part["max"]).reshape(-1, width).T]

@@ -1,0 +1,97 @@
+"""Checks of a dataset's cameras."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from cotrain.clip import Clip
+from cotrain.errors import DataFault
+from cotrain.loading.source import Source
+from cotrain.progress import tracked
+from cotrain.tools.check.findings import EXCLUDE, Finding, Severity, cause_and_mend
+from cotrain.tools.distributions import evenly
+from cotrain.video.geometry import Box, Placement
+from cotrain.video.look import Look
+from cotrain.video.painting import paint_clip
+
+_EPISODES_LOOKED_AT = 64  # without --deep
+_FRAMES_LOOKED_AT = 7
+_ROWS_AT_ONCE = 250
+_FILES_AT_ONCE = 256
+_THUMBNAIL = Box(0, 0, 36, 64)  # averaging removes the codec's noise
+_BLACK_LEVEL, _SAME_LEVEL = 10, 2
+
+
+@dataclass(frozen=True)
+class _Seen:
+    fault: DataFault | None = None
+    adjustment: str | None = None
+    is_black: bool = False
+    is_frozen: bool = False
+
+
+def check_videos(source: Source, *, deep: bool, workers: int) -> Iterator[Finding]:
+    """Every file is opened and measured. All frames are decoded if `deep`, and else a few of a few episodes."""
+    index = source.reader.index
+    episodes = np.setdiff1d(np.flatnonzero(index.lengths), list(index.faults)).tolist()
+    looked_at = {episodes[at] for at in evenly(len(episodes), _EPISODES_LOOKED_AT)}
+    views = zip(source.robot.cameras, source.robot.embodiment.listed_views, strict=True)
+    optional = {camera: view.optional for camera, view in views if camera}
+    jobs = [(episode, camera) for episode in episodes for camera in optional]
+
+    def look(job: tuple[int, str]) -> _Seen:
+        length = int(index.lengths[job[0]])
+        count = length if deep else _FRAMES_LOOKED_AT if job[0] in looked_at else 0
+        return _look(source, *job, rows=evenly(length, count))
+
+    gathered: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+    with ThreadPoolExecutor(max(workers, 1)) as pool:
+        results = (
+            seen
+            for at in range(0, len(jobs), _FILES_AT_ONCE)
+            for seen in pool.map(look, jobs[at : at + _FILES_AT_ONCE])
+        )
+        for seen, (episode, camera) in zip(tracked(results, f"Videos of {source.name}", len(jobs)), jobs, strict=True):
+            if seen.fault:
+                severity: Severity = "warning" if optional[camera] else "error"
+                yield Finding.about(source, [episode], severity, "bad_video", *cause_and_mend(str(seen.fault)))
+            if seen.adjustment:
+                gathered[
+                    "video_length", f"{camera}: {seen.adjustment}.", "Nothing is needed, if that is as recorded."
+                ].append(episode)
+            if seen.is_black:
+                gathered["black_camera", f"{camera} is black for much of the episode.", EXCLUDE].append(episode)
+            elif seen.is_frozen:
+                gathered["frozen_camera", f"{camera} shows one picture for half the episode or more.", EXCLUDE].append(
+                    episode
+                )
+    for (code, message, mend), affected in gathered.items():
+        yield Finding.about(source, affected, "warning", code, message, mend)
+
+
+def _look(source: Source, episode: int, camera: str, rows: np.ndarray) -> _Seen:
+    black = still = longest = 0
+    held = None
+    try:
+        adjustment = source.reader.frames(episode, camera, np.zeros(1, np.int64)).adjustment
+        for at in range(0, len(rows), _ROWS_AT_ONCE):
+            for picture in _thumbnails(source.reader.frames(episode, camera, rows[at : at + _ROWS_AT_ONCE]).clip):
+                black += picture.max() <= _BLACK_LEVEL
+                if held is not None and np.abs(picture - held).max() <= _SAME_LEVEL:
+                    still += 1
+                    longest = max(longest, still)
+                else:
+                    held, still = picture, 0
+    except DataFault as fault:
+        return _Seen(fault)
+    return _Seen(None, adjustment, black > len(rows) / 4, longest >= max(2, (len(rows) - 1) / 2))
+
+
+def _thumbnails(clip: Clip) -> np.ndarray:
+    """int16 [T, h, w, 3]."""
+    small = np.empty((len(clip), _THUMBNAIL.height, _THUMBNAIL.width, 3), np.uint8)
+    paint_clip(clip, Placement(Box(0, 0, clip.height, clip.width), _THUMBNAIL), Look(), small)
+    return small.astype(np.int16)

@@ -1,0 +1,76 @@
+"""How each dimension's values are spread as the normaliser receives them, and how many it clamps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cotrain.errors import DataFault
+from cotrain.loading.source import Source
+from cotrain.statistics.measuring import blocks_of, finite_rows, whole_blocks
+from cotrain.steps.space import Kind
+from cotrain.transforms.motion import MotionCodec
+
+_MOST_EPISODES = 200
+_MOST_BLOCKS = 8000
+
+
+@dataclass(frozen=True)
+class Distribution:
+    kind: Kind
+    label: str
+    values: np.ndarray  # float64 [n]: normalised, but not clamped
+    clamped: float  # a share
+
+
+def distributions(source: Source, codec: MotionCodec) -> list[Distribution]:
+    """Of every real dimension, from blocks spread evenly over the training episodes."""
+    tables = source.tables()
+    episodes = tables.episodes[evenly(len(tables.episodes), _MOST_EPISODES)]
+    if not len(episodes) or not codec.normalizers:
+        return []
+    stride = 1 + int(source.reader.index.lengths[episodes].sum()) // _MOST_BLOCKS
+    seen: dict[Kind, list[np.ndarray]] = {kind: [] for kind in codec.normalizers}
+    for episode, columns in source.reader.whole_episodes(episodes, list(source.robot.column_widths)):
+        if isinstance(columns, DataFault):
+            continue  # set-up has reported it
+        finite = finite_rows(source.robot, columns, int(source.reader.index.lengths[episode]))
+        anchors = whole_blocks(finite, tables.block_offsets)[::stride]
+        if len(anchors):
+            motion = source.chain.forward(blocks_of(source.robot, columns, anchors, tables.block_offsets))
+            for kind in seen:
+                seen[kind].append(source.chain.output.join(kind, motion[kind]))
+    found = []
+    for kind, normalizer in codec.normalizers.items():
+        if not seen[kind]:
+            continue
+        values = np.concatenate(seen[kind])
+        width = values.shape[-1]
+        normalised, clamped = (
+            normalizer.unclamped(values).reshape(-1, width),
+            normalizer.clamps(values).reshape(-1, width),
+        )
+        clamped &= np.ptp(values.reshape(-1, width), axis=0) > 0  # clamping a constant loses nothing
+        found += [
+            Distribution(kind, label, normalised[:, at], float(clamped[:, at].mean()))
+            for at, label in enumerate(dimension_labels(source, kind))
+            if normalizer.real[at]
+        ]
+    return found
+
+
+def dimension_labels(source: Source, kind: Kind) -> list[str]:
+    """For each dimension after the steps: its part and place, and the dataset's own name where that still applies."""
+    labels = []
+    for name, part in source.chain.output[kind].items():
+        own = [
+            word
+            for column, start, stop in getattr(source.robot, kind).get(name, ())
+            for word in (source.dataset.schema.columns[column].dimension_names or ())[start:stop]
+        ]
+        labels += [f"{name}[{at}]" + (f" {own[at]}" if len(own) == part.width else "") for at in range(part.width)]
+    return labels
+
+
+def evenly(count: int, most: int) -> np.ndarray:
+    """int64: up to `most` places in `count`, from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

@@ -1,0 +1,139 @@
+"""`cotrain export`: each dataset's processor, and the metadata.json that DreamZero's server reads."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cotrain.errors import CotrainError, listing
+from cotrain.loading.corpus import Corpus, statistics_groups
+from cotrain.loading.source import Source
+from cotrain.recipe.embodiment import Embodiment, Part
+from cotrain.recipe.robot import Piece
+from cotrain.serving.processor import Processor
+from cotrain.serving.saved import write_text
+from cotrain.statistics.measuring import measure
+from cotrain.steps.chain import Chain
+from cotrain.steps.normalizer import PartStatistics, Statistics
+from cotrain.steps.relative import RelativeAction
+from cotrain.steps.space import KINDS, ByPart, Kind
+from cotrain.text.tokenizer import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+METADATA_FILE = "metadata.json"
+_STATISTICS = ("max", "min", "mean", "std", "q01", "q99")
+
+
+def export(corpus: Corpus, folder: Path) -> list[Path]:
+    """Returns what it wrote."""
+    tokenizer = load_tokenizer(corpus.recipe.tokenizer)
+    written = []
+    for place, source in enumerate(corpus.sources):
+        Processor(corpus.saved_processor(place), tokenizer).save(folder / source.name)
+        written.append(folder / source.name)
+
+    groups = statistics_groups(corpus.sources, corpus.recipe)
+    entries = [(group, _metadata(corpus, group)) for group in groups]
+    files: dict[Path, dict[str, Any]] = {folder / METADATA_FILE: {}}
+    for group, entry in entries:
+        tag = entry["embodiment_tag"]
+        rivals = [
+            other for _, other in entries if other["embodiment_tag"] == tag and other != entry and _has_parts(other)
+        ]
+        if not rivals:
+            files[folder / METADATA_FILE][tag] = entry
+        elif _has_parts(entry):
+            log.warning("%r has several sets of statistics, so %s gets a metadata.json of its own.", tag, group[0].name)
+            files |= {folder / source.name / METADATA_FILE: {tag: entry} for source in group}
+    for path, content in files.items():
+        write_text(path, json.dumps(content, indent=2))
+    return [*written, *files]
+
+
+def _has_parts(entry: dict[str, Any]) -> bool:
+    return any(entry["statistics"].values())
+
+
+def _metadata(corpus: Corpus, group: list[Source]) -> dict[str, Any]:
+    source = group[0]
+    embodiment, space, schema = source.robot.embodiment, source.chain.output, source.dataset.schema
+    _warn_if_not_servable(source)
+    trained, others = corpus.statistics[corpus.place_of(source.name)], _untrained_statistics(corpus, group)
+    statistics: dict[str, Any] = {}
+    modalities: dict[str, Any] = {"video": {}}
+    for view, camera in zip(embodiment.listed_views, source.robot.cameras, strict=True):
+        if size := source.frame_sizes.get(camera or ""):
+            modalities["video"][view.name] = {"resolution": [size.width, size.height], "channels": 3, "fps": schema.fps}
+    for kind in KINDS:
+        parts = {**others[kind], **{name: trained[kind][name] for name in space[kind] if name in trained[kind]}}
+        statistics[kind] = {
+            name: _numbers(part, f"{source.name}, {kind} part {name!r}") for name, part in parts.items()
+        }
+        modalities[kind] = {}
+        for name, part in parts.items():
+            declared = schema.parts(kind).get(name)
+            modalities[kind][name] = {
+                "absolute": declared.absolute if declared else True,
+                "rotation_type": space[kind][name].rotation if name in space[kind] else declared and declared.rotation,
+                "shape": [part["max"].shape[-1]],
+                "continuous": True,
+            }
+    return {"statistics": statistics, "modalities": modalities, "embodiment_tag": embodiment.name}
+
+
+def _numbers(part: PartStatistics, place: str) -> dict[str, Any]:
+    if missing := [key for key in _STATISTICS if key not in part]:
+        raise CotrainError(
+            f"{place}: the pinned statistics lack {listing(missing)}, which metadata.json needs. Add them."
+        )
+    return {key: part[key].tolist() for key in _STATISTICS}
+
+
+def _untrained_statistics(corpus: Corpus, group: list[Source]) -> Statistics:
+    """Of the parts in modality.json that the embodiment does not use, as the server expects them all."""
+    alike = [
+        source for source in group if all(_untrained(source, kind) == _untrained(group[0], kind) for kind in KINDS)
+    ]
+    pieces = {kind: _untrained(group[0], kind) for kind in KINDS}
+    used = {piece.column for parts in pieces.values() for (piece,) in parts.values()}
+    state, action = (
+        tuple(Part(name=name, width=piece.width) for name, (piece,) in pieces[kind].items()) for kind in KINDS
+    )
+    chain = Chain.bind(Embodiment(state=state, action=action))
+    widths = {name: column.width for name, column in group[0].dataset.schema.columns.items() if name in used}
+    tables = [
+        replace(source.tables(), robot=source.robot.with_changes(**pieces, column_widths=widths), chain=chain)
+        for source in alike
+    ]
+    tables = [one for one in tables if len(one.episodes)]
+    return measure(tables, corpus.recipe.statistics)[0] if used and tables else ByPart({}, {})
+
+
+def _untrained(source: Source, kind: Kind) -> dict[str, tuple[Piece]]:
+    schema = source.dataset.schema
+    return {
+        name: (part.piece,)
+        for name, part in schema.parts(kind).items()
+        if name not in source.chain.output[kind]
+        and part.piece.column in schema.columns
+        and part.piece.stop <= schema.columns[part.piece.column].width
+    }
+
+
+def _warn_if_not_servable(source: Source) -> None:
+    """DreamZero's server knows whole parts that are relative to the state of the same name, and no other step."""
+    entries = zip(source.robot.embodiment.steps, source.chain.steps, strict=True)
+    foreign = [
+        entry.step for entry, step in entries if not isinstance(step, RelativeAction) or step.dims or step.reference
+    ]
+    foreign += [
+        "relative rotations"
+        for part in source.chain.output.action.values()
+        if part.rotation and part.dimensions[0].relative
+    ]
+    if foreign:
+        log.warning(
+            "%s: DreamZero's server cannot undo %s. Serve it through its Processor.", source.name, listing(foreign)
+        )

@@ -1,0 +1,1 @@
+"""`cotrain init`: a first embodiment recipe for a dataset."""

@@ -1,0 +1,121 @@
+"""Word the guesses as a short, commented recipe."""
+
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import regex
+import yaml
+
+from cotrain.datasets.opening import open_dataset
+from cotrain.datasets.protocol import Schema
+from cotrain.recipe.embodiment import Embodiment, Part
+from cotrain.recipe.mixture import SampleFormat
+from cotrain.recipe.robot import Robot
+from cotrain.robots.binding import bind, found_instructions
+from cotrain.robots.inference import infer_embodiment
+from cotrain.steps.space import KINDS, Kind
+from cotrain.tools.init.guessing import camera_role, fitting_builtins, split_by_names, tracking_parts
+
+
+@dataclass(frozen=True)
+class Draft:
+    text: str
+    fitting_builtins: list[str]
+    overrides: list[str]  # key=value settings without which the recipe would not fit
+
+
+def draft_embodiment(path: str) -> Draft:
+    dataset, defaults = open_dataset(path), SampleFormat()
+    schema = dataset.schema
+    widths: dict[Kind, int] = {"state": defaults.max_state_dim, "action": defaults.max_action_dim}
+    inferred, notes = infer_embodiment(dataset, widths)
+    parts = {kind: _split(getattr(inferred, kind), schema) for kind in KINDS}
+    robot, more_notes = bind(Embodiment(state=parts["state"], action=parts["action"]), schema, schema.fps)
+    builtins = list(fitting_builtins(schema))
+
+    lines = _comment("An embodiment recipe for cotrain. It works as it is; check what is marked as a guess.")
+    if builtins:
+        lines += _comment(
+            f"A built-in fits this dataset too: {', '.join(builtins)}. "
+            "DreamZero's checkpoints expect a built-in's id and prompt."
+        )
+    lines += [line for note in (*notes, *more_notes) for line in _comment(note)]
+    name = schema.robot_type or Path(dataset.location).name
+    lines += [
+        "version: 1",
+        f"name: {_flow(name)}  # datasets of one name share an id and statistics",
+        "",
+        *_view_lines(robot),
+        "",
+    ]
+    if instructions := found_instructions(schema):
+        others = [name for name in schema.texts if name not in instructions]
+        lines += [
+            f"instructions: {_flow(instructions)}  # guess"
+            + (_plain(f"; also there: {', '.join(others)}") if others else ""),
+            "",
+        ]
+    for kind in KINDS:
+        lines += [
+            f"{kind}:{' []' * (not parts[kind])}",
+            *(_part_line(part) for part in getattr(robot.embodiment, kind)),
+        ]
+    if tracking := tracking_parts(dataset, robot):
+        lines += [
+            "",
+            "# guess: these actions track the state, so they are learnt as changes from it.",
+        ]
+        lines += ["steps:", f"  - {_flow({'step': 'relative_action', 'parts': tracking})}"]
+    lines += ["", "normalize: q99", ""]
+    needed = {kind: sum(part.width or 0 for part in getattr(robot.embodiment, kind)) for kind in KINDS}
+    return Draft(
+        "\n".join(lines), builtins, [f"max_{kind}_dim={needed[kind]}" for kind in KINDS if needed[kind] > widths[kind]]
+    )
+
+
+def _split(parts: tuple[Part, ...], schema: Schema) -> tuple[Part, ...]:
+    return tuple(split_by_names(parts[0], schema)) if len(parts) == 1 else parts
+
+
+def _view_lines(robot: Robot) -> list[str]:
+    roles = {view.name: camera_role(view.name) for view in robot.embodiment.listed_views}
+    names = sorted(roles, key=lambda name: (roles[name] == "wrist", roles[name] == "wrist" and "right" in name))
+    if [roles[name] for name in names] == ["exterior", "exterior", "wrist"]:
+        layout = "wrist_wide  # guess: the wrist across the top, and the exterior views below"
+    elif len(names) > 1:
+        layout = "grid  # guess: top left, bottom left, top right, bottom right"
+    else:
+        layout = "single"
+    views = {name: {"name": name, "exterior": True} if roles[name] == "exterior" else name for name in names}
+    return [
+        f"layout: {layout}",
+        "views:",
+        *(f"  - {_flow(views[name])}  # guess: {roles[name]} camera" for name in names),
+    ]
+
+
+def _part_line(part: Part) -> str:
+    keys: dict[str, Any] = {"name": part.name, "column": part.column, "slice": part.slice and list(part.slice)}
+    keys = {key: value for key, value in keys.items() if value is not None}
+    remark = "guess, from the names" if part.slice else "the whole column" if part.column else "from modality.json"
+    if not part.absolute:
+        keys["absolute"], remark = False, f"{remark}; guess: deltas or velocities"
+    return f"  - {_flow(keys if len(keys) > 1 else part.name)}  # {part.width} wide; {remark}"
+
+
+def _flow(value: Any) -> str:
+    """One line of YAML, quoted wherever a dataset's names need it."""
+    return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**6).strip()[1:-1]
+
+
+def _plain(text: str) -> str:
+    """A dataset's names must not end a comment."""
+    return str(regex.sub(r"[\p{C}\p{Zl}\p{Zp}]", " ", text))
+
+
+def _comment(text: str) -> list[str]:
+    return textwrap.wrap(
+        _plain(text), 118, initial_indent="# ", subsequent_indent="# ", break_long_words=False, break_on_hyphens=False
+    )

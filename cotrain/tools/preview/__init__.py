@@ -1,0 +1,1 @@
+"""`cotrain preview`: what the model will see, as a page, a contact sheet or a clip."""

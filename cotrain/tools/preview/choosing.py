@@ -1,0 +1,56 @@
+"""The samples to show."""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+
+from cotrain.errors import CotrainError
+from cotrain.loading.corpus import Corpus
+from cotrain.loading.dataset import empty_canvas
+from cotrain.loading.excerpts import Excerpt, OpenVisits
+from cotrain.loading.faults import FaultLog
+from cotrain.loading.samples import training_sample, window_sample
+from cotrain.sampling.plan import auto_lanes
+from cotrain.transforms.assembly import Sample
+
+log = logging.getLogger(__name__)
+
+_TRIES_PER_CLIP = 5
+
+
+def examples(corpus: Corpus, clips: int) -> Iterator[Sample]:
+    """Some augmented windows of each dataset, from different episodes where it has enough."""
+    for dataset, source in enumerate(corpus.sources):
+        rng = np.random.default_rng([corpus.recipe.seed, dataset])
+        starts = source.training if source.training.count else source.validation
+        draws = [starts.draw(rng, 1, 1) for _ in range(clips * _TRIES_PER_CLIP if starts.count else 0)]
+        shown = 0
+        for episode, (start,) in dict(draws).items():
+            built = window_sample(
+                corpus, dataset, Excerpt(source, episode), int(start), empty_canvas(corpus.recipe), rng=rng
+            )
+            for incident in built.incidents:
+                log.warning("%s, episode %d: %s", source.name, incident.episode, incident.message)
+            if built.sample:
+                yield built.sample
+                if (shown := shown + 1) == clips:
+                    break
+        if draws and not shown:
+            raise CotrainError(
+                f"{source.member.path}: none of the windows tried can be read. Run `cotrain check` on it."
+            )
+
+
+def sample_at(corpus: Corpus, position: int) -> Sample:
+    """With the recipe's lanes; `auto` is worked out as for one rank, unless the recipe has a global batch size."""
+    recipe = corpus.recipe
+    lanes = recipe.sampling.lanes
+    if lanes == "auto":
+        lanes = auto_lanes(recipe.global_batch_size or recipe.batch_size or 1)
+        if recipe.global_batch_size is None:
+            log.warning("Assuming %d lanes, as on one rank. For another run, add its logged sampling.lanes=N.", lanes)
+    built = training_sample(corpus, corpus.plan(lanes), OpenVisits(0), position, empty_canvas(recipe))
+    FaultLog(corpus).record(built.incidents)
+    assert built.sample  # the fault log raises before a chain of stand-ins gives up
+    return built.sample

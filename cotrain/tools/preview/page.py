@@ -1,0 +1,114 @@
+"""One self-contained HTML page. This works out what it shows; `page.html` lays it out."""
+
+import base64
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from cotrain.loading.corpus import Corpus
+from cotrain.loading.overview import corpus_rows
+from cotrain.loading.source import Source
+from cotrain.text.tokenizer import TEXT_LENGTH, Tokenizer
+from cotrain.tools.distributions import Distribution, distributions
+from cotrain.tools.preview.pictures import flags_of, provenance, write_clip
+from cotrain.transforms.assembly import Sample
+
+_BINS = 44
+_REACH = 1.1  # of a histogram, so that what is clamped lands in the outer bins
+
+
+def render_page(corpus: Corpus, samples: Iterable[Sample], tokenizer: Tokenizer | None) -> str:
+    clips: dict[int, list[dict[str, Any]]] = {}
+    for sample in samples:
+        clips.setdefault(int(sample["dataset_index"]), []).append(_clip(corpus, sample, tokenizer))
+    datasets = [
+        {
+            "source": corpus.sources[place],
+            "clips": shown,
+            "histograms": [_histogram(one) for one in distributions(corpus.sources[place], corpus.codecs[place])],
+        }
+        for place, shown in clips.items()
+    ]
+    heading, *rows = corpus_rows(corpus)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string((Path(__file__).parent / "page.html").read_text(encoding="utf-8"))
+    shares = corpus.shares.at(0)
+    return template.render(
+        recipe=corpus.recipe,
+        heading=heading,
+        rows=list(zip(rows, shares, strict=True)),
+        datasets=datasets,
+        limit=TEXT_LENGTH,
+    )
+
+
+def frames_per_second(corpus: Corpus, dataset: int) -> float:
+    """At which a clip plays in real time."""
+    return corpus.sources[dataset].robot.steps_per_second / corpus.recipe.window.frame_stride
+
+
+def _clip(corpus: Corpus, sample: Sample, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    dataset = int(sample["dataset_index"])
+    source = corpus.sources[dataset]
+    embodiment = source.robot.embodiment
+    with tempfile.TemporaryDirectory() as folder:
+        write_clip(path := Path(folder) / "clip.mp4", sample["images"], frames_per_second(corpus, dataset))
+        video = base64.b64encode(path.read_bytes()).decode()
+    labels = [
+        view.name + " (black)" * (not shown)
+        for view, shown in zip(embodiment.listed_views, sample["view_mask"], strict=False)
+    ]
+    labels += ["unused"] * (len(embodiment.slots) - len(labels))
+    return {
+        "video": video,
+        "slots": list(zip(embodiment.slots, labels, strict=True)),
+        "provenance": provenance(sample, [source.name for source in corpus.sources]),
+        "flags": [f"id {sample['embodiment_id']}", *flags_of(sample)],
+        "padded_frames": int((~sample["frame_mask"]).sum()),
+        "prompt": str(sample["text"]),
+        "tokens": tokenizer.count(sample["text"]) if tokenizer else None,
+        "charts": _charts(source, sample),
+        "masked_steps": np.flatnonzero(~sample["action_mask"].any(axis=1)).tolist(),
+        "real_dimensions": int(sample["action_mask"].any(axis=0).sum()),
+    }
+
+
+def _charts(source: Source, sample: Sample) -> list[dict[str, Any]]:
+    """A chart for each action part, with a line for each real dimension."""
+    action, mask = sample["action"], sample["action_mask"]
+    parts = source.chain.output.split("action", np.arange(action.shape[1]))
+    if sample["is_lapa_instance"] or sample["is_dream_instance"]:
+        parts = {"latent action": np.arange(action.shape[1])}
+    charts = []
+    for name, dimensions in parts.items():
+        reach = max(1.0, float(np.abs(action[:, dimensions]).max()))
+        lines = [
+            " ".join(f"{step + 0.5},{-action[step, at] / reach:.3f}" for step in np.flatnonzero(mask[:, at]))
+            for at in dimensions
+            if mask[:, at].any()
+        ]
+        charts.append({"name": name, "reach": reach, "lines": lines})
+    return charts
+
+
+def _histogram(one: Distribution) -> dict[str, Any]:
+    values = one.values[np.isfinite(one.values)]
+    reach = _REACH if one.clamped else _REACH * max(1.0, float(np.abs(values).max(initial=0)))
+    counts, _ = np.histogram(np.clip(values, -reach, reach), _BINS, (-reach, reach))
+    heights = np.sqrt(counts / max(counts.max(), 1))  # so that rare values stay visible
+    outline = "M0,1" + "".join(f"V{1 - height:.2f}h1" for height in heights) + "V1z"
+    edges = [_BINS / 2 * (1 + side / reach) for side in (-1, 1)]
+    return {
+        "kind": one.kind,
+        "label": one.label,
+        "clamped": one.clamped,
+        "outline": outline,
+        "edges": edges,
+        "bins": _BINS,
+    }

@@ -1,0 +1,53 @@
+"""Samples as a contact sheet, or as a clip."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from cotrain.video.encoding import Encoding, write_video
+
+_COLUMNS, _CELL_WIDTH, _CAPTION_HEIGHT, _GAP = 5, 256, 22, 4
+
+
+def flags_of(sample: Mapping[str, Any]) -> list[str]:
+    named = {"is_cotrain_instance": "cotrain", "is_lapa_instance": "LAPA", "is_dream_instance": "DREAM"}
+    return [word for key, word in named.items() if sample[key]] + [
+        "real action" if sample["has_real_action"] else "no action"
+    ]
+
+
+def provenance(sample: Mapping[str, Any], names: Sequence[str]) -> str:
+    frames, position = sample["frame_index"], int(sample["position"])
+    name, episode = names[int(sample["dataset_index"])], int(sample["episode_index"])
+    where = f"{name}, episode {episode}, rows {int(frames[0])} to {int(frames[-1])}"
+    return where + (f", position {position}" if position >= 0 else "")
+
+
+def contact_sheet(samples: Iterable[Mapping[str, Any]], names: Sequence[str]) -> Image.Image:
+    """A captioned row for each sample, from its first frame to its last."""
+    rows = [_row(sample, names) for sample in samples]
+    sheet = Image.new("RGB", (rows[0].width, sum(row.height for row in rows)))
+    for place, row in enumerate(rows):
+        sheet.paste(row, (0, place * row.height))
+    return sheet
+
+
+def _row(sample: Mapping[str, Any], names: Sequence[str]) -> Image.Image:
+    frames = np.asarray(sample["images"])
+    height = max(1, round(frames.shape[1] * _CELL_WIDTH / frames.shape[2]))
+    row = Image.new("RGB", (_COLUMNS * (_CELL_WIDTH + _GAP) + _GAP, _CAPTION_HEIGHT + height + _GAP), "white")
+    caption = f"{provenance(sample, names)}  |  id {int(sample['embodiment_id'])}, {', '.join(flags_of(sample))}"
+    ImageDraw.Draw(row).text((_GAP, 3), caption, "black", ImageFont.load_default(14))
+    for column, frame in enumerate(np.linspace(0, len(frames) - 1, _COLUMNS).round().astype(int)):
+        cell = Image.fromarray(frames[frame]).resize((_CELL_WIDTH, height))
+        row.paste(cell, (_GAP + column * (_CELL_WIDTH + _GAP), _CAPTION_HEIGHT))
+    return row
+
+
+def write_clip(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+    """H.264, which needs even sides."""
+    even = (np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)]) for frame in frames)
+    write_video(path, even, fps, Encoding(quality=20, options={"preset": "veryfast", "colorspace": "smpte170m"}))

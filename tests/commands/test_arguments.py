@@ -1,0 +1,84 @@
+import subprocess
+import sys
+
+import pytest
+
+from cotrain.cli.arguments import parse_overrides
+from cotrain.demo.writing import write_dataset
+from tests.painted import FAST, RAW, painted_dataset, painted_episode
+
+
+def test_help_loads_no_heavy_library():
+    code = (
+        "import sys, cotrain; from cotrain.cli.main import main\n"
+        "try: main(['--help'])\n"
+        "finally: print('loaded:', sorted({'torch', 'transformers', 'numpy', 'pydantic'} & set(sys.modules)))"
+    )
+    out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "loaded: []" in out
+    assert all(command in out for command in ("demo", "fit", "init", "check", "stats", "preview", "bench", "export"))
+
+
+def test_overrides_are_nested_yaml():
+    words = ["video.height=320", "video.augment=false", "datasets.0.episodes=[1, 2]", "tokenizer=a=b"]
+    assert parse_overrides(words) == {
+        "video": {"height": 320, "augment": False},
+        "datasets": {"0": {"episodes": [1, 2]}},
+        "tokenizer": "a=b",
+    }
+
+
+def test_an_override_reaches_one_dataset(cotrain, tmp_path):
+    root = painted_dataset(tmp_path / "data")
+    numbers = cotrain("stats", root, "datasets.0.episodes=[1]", "--json").json["datasets"]["data"]["statistics"]
+    assert numbers["state"]["state"]["mean"][:2] == [19.5, 1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["stats", "nowhere"], "nowhere: no such file or folder"),
+        (["stats", "DATA", "batchsize=2"], "did you mean 'batch_size'"),
+        (["stats", "DATA", "batch_size"], "Write KEY=VALUE"),
+        (["stats", "DATA", "--embodiment", "oxe_droi"], "Did you mean 'oxe_droid'"),
+        (["stats", "DATA", "--embodiment", "oxe_droid"], "observation.images.front"),
+        (["stats", "robot.yaml"], "this is an embodiment recipe"),
+        (["fit", "DATA", "--tokenizer", "./missing"], "tokenizer.json"),
+        (["fit", "DATA", "--resume", "missing.ckpt"], "no such checkpoint"),
+        (["preview", "DATA", "-o", "look.gif"], ".html, .png or .mp4"),
+        (["preview", "DATA", "-o", "robot.yaml/look.png"], "robot.yaml"),
+        (["preview", "DATA", "-o", "DATA/look.png"], "never writes"),
+        (["init", "DATA", "-o", "DATA/meta/robot.yaml"], "never writes"),
+        (["export", "DATA", "-o", "DATA/.."], "never writes"),
+        (["--import", "no_such_module", "stats", "DATA"], "no_such_module"),
+    ],
+)
+def test_bad_input_gets_one_message(cotrain, tmp_path, words, message):
+    root = painted_dataset(tmp_path / "data")
+    before = sorted(root.rglob("*"))
+    (tmp_path / "here/robot.yaml").write_text("views: [front]")
+    run = cotrain(*(word.replace("DATA", str(root)) for word in words))
+    assert run.code == 1
+    assert run.err.count("error: ") == 1
+    assert message in run.err
+    assert sorted(root.rglob("*")) == before
+
+
+def test_names_stay_text_in_the_terminal(cotrain, tmp_path):
+    root = write_dataset(tmp_path / "data", [painted_episode(0, 20)], encoding=FAST, robot_type="[red]\x1b[2Jarm[/red]")
+    assert "[red]\\x1b[2Jarm[/red]" in cotrain("stats", root).out
+
+
+def test_import_registers_a_step(cotrain, tmp_path, recipe_file):
+    (tmp_path / "here/my_tenfold.py").write_text(
+        "from cotrain.steps import PartStep, register_step\n"
+        "@register_step('tenfold')\n"
+        "class Tenfold(PartStep):\n"
+        "    def encode(self, values): return values * 10\n"
+        "    def decode(self, values): return values / 10\n"
+    )
+    embodiment = RAW | {"steps": [{"step": "tenfold", "parts": ["state"], "only": "state"}]}
+    path = recipe_file({"path": painted_dataset(tmp_path / "data"), "embodiment": embodiment})
+    assert "--import MODULE" in cotrain("stats", path).err
+    numbers = cotrain("--import", "my_tenfold", "stats", path, "--json").json["datasets"]["data"]["statistics"]
+    assert numbers["state"]["state"]["max"][0] == 390

@@ -1,0 +1,151 @@
+import json
+from dataclasses import replace
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from cotrain.demo.writing import write_dataset
+from tests.painted import FAST, RAW, painted_dataset, painted_episode
+
+FRONT = "observation.images.front"
+
+
+def video_of(root, episode):
+    return root / f"videos/chunk-000/{FRONT}/episode_{episode:06d}.mp4"
+
+
+def table_of(root, episode):
+    return root / f"data/chunk-000/episode_{episode:06d}.parquet"
+
+
+def found(run):
+    """Each kind of finding, with its episodes."""
+    episodes = {}
+    for finding in run.json["findings"]:
+        assert finding["place"] and finding["message"] and finding["mend"]
+        episodes.setdefault((finding["severity"], finding["code"]), set()).update(finding["episodes"])
+    return episodes
+
+
+def move_index_to_front(path):
+    """Such a file still opens when its end is lost."""
+    moved = path.with_suffix(".moved.mp4")
+    with av.open(str(path)) as source, av.open(str(moved), "w", options={"movflags": "faststart"}) as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux(video=0):
+            if packet.dts is not None:
+                packet.stream = stream
+                target.mux(packet)
+    moved.replace(path)
+
+
+@pytest.fixture
+def troubled(tmp_path):
+    """Episode 0 is sound, and each other one has a fault of its own."""
+    episodes = [painted_episode(number, 40) for number in range(13)]
+    episodes[4].columns["action"][17, 2] = np.nan
+    episodes[5].videos[FRONT][:] = 0
+    episodes[6].videos[FRONT][5:] = episodes[6].videos[FRONT][5]
+    episodes[7].videos[FRONT] = episodes[7].videos[FRONT][:-1]
+    episodes[8].videos[FRONT] = episodes[8].videos[FRONT][:25]
+    episodes[9] = replace(episodes[9], tasks=["not provided"] * 40)
+    episodes[10] = replace(episodes[10], tasks=["wave " * 600] * 40)
+    episodes[11] = painted_episode(11, 9)
+    for episode in episodes:
+        episode.columns["observation.state"][:, 3] = 0.25
+    root = write_dataset(tmp_path / "troubled", episodes, encoding=FAST)
+    video_of(root, 1).unlink()
+    video_of(root, 2).write_bytes(video_of(root, 2).read_bytes()[:900])
+    table_of(root, 3).write_bytes(b"")
+    table = pq.read_table(table_of(root, 12))
+    slow = table.set_column(table.column_names.index("timestamp"), "timestamp", pa.array(np.arange(40) / 12))
+    pq.write_table(slow, table_of(root, 12))
+    (root / "meta/stats.json").write_text(json.dumps({"action": {"q01": [10, 0, -1, -1], "q99": [20, 12, 1, 1]}}))
+    return root
+
+
+def test_a_sound_dataset_has_no_findings(cotrain, tmp_path, recipe_file):
+    run = cotrain("check", recipe_file(painted_dataset(tmp_path / "data", [200, 150])), "--deep", "--json")
+    assert (run.code, run.json["findings"], run.err) == (0, [], "")
+    assert 0 < run.json["datasets"]["data"]["clamped_share"] < 0.03
+
+
+def test_every_finding_comes_in_one_run(cotrain, troubled, recipe_file):
+    run = cotrain("check", recipe_file(troubled), "--json")
+    assert run.code == 1
+    assert found(run) == {
+        ("error", "bad_video"): {1, 2, 8},
+        ("error", "bad_table"): {3},
+        ("error", "not_finite"): {4},
+        ("warning", "black_camera"): {5},
+        ("warning", "frozen_camera"): {6},
+        ("warning", "video_length"): {7},
+        ("warning", "placeholder_instructions"): {9},
+        ("warning", "cut_prompts"): {10},
+        ("warning", "short_episodes"): {11},
+        ("warning", "clock_drift"): {12},
+        ("warning", "constant_dimensions"): set(),
+        ("warning", "stored_quantiles"): set(),
+    }
+
+
+def test_the_bad_episodes_can_be_excluded(cotrain, troubled, recipe_file, tmp_path, small_data):
+    bad = tmp_path / "bad.yaml"
+    assert "5 error(s)" in cotrain("check", recipe_file(troubled), "--bad-episodes", bad).out
+    entry = {"path": troubled, "exclude_episodes": bad}
+    for _ in range(2):  # writing the list again must not forget the episodes that it kept out of sight
+        assert cotrain("check", recipe_file(entry), "--deep", "--bad-episodes", bad).code == 0
+    data = small_data(entry, on_error={"max_skip_fraction": 0}, sampling={"windows_per_visit": 1})
+    assert set(data.sample_at(range(200))["episode_index"].tolist()) == {0, 5, 6, 7, 9, 10, 11, 12}
+
+
+def test_a_cut_file_that_still_opens_is_found_among_many(cotrain, tmp_path, recipe_file):
+    root = painted_dataset(tmp_path / "data", lengths=[14] * 130)
+    move_index_to_front(path := video_of(root, 1))
+    path.write_bytes(path.read_bytes()[:-60])
+    assert found(cotrain("check", recipe_file(root), "--json"))["error", "bad_video"] == {1}
+
+
+def test_deep_finds_a_corrupt_frame_that_quick_passes_over(cotrain, tmp_path, recipe_file):
+    root = painted_dataset(tmp_path / "data", lengths=[240, 20])
+    with av.open(str(path := video_of(root, 0))) as container:
+        packet = next(one for one in container.demux(video=0) if one.is_keyframe and one.pts >= 18 * 1024)
+        assert packet.pts < 30 * 1024
+        start, size = packet.pos, packet.size
+    content = path.read_bytes()
+    path.write_bytes(content[:start] + b"\xff" * size + content[start + size :])
+    assert cotrain("check", recipe_file(root)).code == 0
+    assert found(cotrain("check", recipe_file(root), "--deep", "--json")) == {("error", "bad_video"): {0}}
+
+
+def test_a_dataset_that_does_not_open_hides_no_other(cotrain, troubled, tmp_path, recipe_file):
+    run = cotrain("check", recipe_file(tmp_path / "nowhere", tmp_path / "none*", troubled), "--json")
+    assert [finding["code"] for finding in run.json["findings"]].count("set_up") == 2
+    assert found(run)["error", "not_finite"] == {4}
+
+
+def test_colliding_ids_and_much_clamping(cotrain, tmp_path, recipe_file):
+    short, long = painted_dataset(tmp_path / "short", lengths=[14]), painted_dataset(tmp_path / "long")
+    cotrain("stats", short, "-o", pinned := tmp_path / "statistics.json")
+    entries = [{"path": long, "statistics": pinned, "embodiment_id": 5}, {"path": short, "embodiment": RAW | {"id": 5}}]
+    run = cotrain("check", recipe_file(*entries), "--json")
+    assert run.code == 0
+    assert {("warning", code) for code in ("colliding_ids", "clamped", "action_range")} <= found(run).keys()
+
+
+def test_bad_latent_actions_are_errors(cotrain, tmp_path, recipe_file):
+    episodes = [
+        painted_episode(number, 20, task=task) for number, task in enumerate(["<LAPA>a", "<LAPA>b", "<DREAM>c"])
+    ]
+    for episode, value in zip(episodes, [0.5, 1.5, 0.5], strict=True):
+        episode.columns["lapa_action"] = np.full((20, 4), value)
+    run = cotrain("check", recipe_file(write_dataset(tmp_path / "data", episodes, encoding=FAST)), "--json")
+    assert found(run)["error", "latent_action"] == {1, 2}
+
+
+def test_a_missing_tokenizer_is_a_warning(cotrain, tmp_path, recipe_file):
+    run = cotrain("check", recipe_file(painted_dataset(tmp_path / "data")), "tokenizer=./missing", "--json")
+    assert (run.code, found(run)) == (0, {("warning", "tokenizer"): set()})

@@ -1,0 +1,59 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cotrain import Processor
+from cotrain.transforms.arrays import flattened
+from tests.painted import RAW, paint, painted_dataset
+
+SCALED = RAW | {"normalize": "q99"}
+
+
+def test_the_export_matches_dreamzeros_own_metadata(cotrain, shared, tokenizer):
+    run = cotrain("export", shared / "datasets/droid_mini", "-e", "oxe_droid", "--tokenizer", tokenizer, "-o", "out")
+    assert (run.code, run.err) == (0, "")
+    ours, theirs = (
+        flattened(json.loads(Path(path, "metadata.json").read_text()))
+        for path in ("out", shared / "reference/droid_mini")
+    )
+    assert ours.keys() == theirs.keys()
+    for key, expected in theirs.items():
+        if ".statistics." in key:
+            np.testing.assert_allclose(ours[key], expected, rtol=0, atol=1e-5, err_msg=key)
+        else:
+            assert ours[key] == expected, key
+
+
+def test_an_exported_processor_encodes_as_training_did(cotrain, tmp_path, recipe_file, small_data):
+    entry = {"path": painted_dataset(tmp_path / "data"), "embodiment": SCALED}
+    cotrain("export", recipe_file(entry), "-o", "out")
+    observation = {"observation.images.front": paint(7, 1, 0), "observation.state": [7, 1, np.sin(1.4), np.cos(1.4)]}
+    inputs = Processor.load("out/data").encode(observation)
+    torch.testing.assert_close(inputs["state"][:, 0], small_data(entry).sample(0, 1, 7)["state"][:, 0])
+
+
+def test_statistics_kept_per_dataset_get_a_file_each(cotrain, tmp_path, recipe_file):
+    entries = [{"path": painted_dataset(tmp_path / f"d{rows}", [rows]), "embodiment": SCALED} for rows in (20, 30)]
+    run = cotrain("export", recipe_file(*entries, statistics={"share": "dataset"}), "-o", "out")
+    assert "several sets of statistics" in run.err
+    for rows in (20, 30):
+        stored = json.loads(Path(f"out/d{rows}/metadata.json").read_text())
+        assert stored["painted"]["statistics"]["state"]["state"]["max"][0] == rows - 1
+
+
+def test_a_step_that_dreamzeros_server_lacks_is_named(cotrain, tmp_path, recipe_file):
+    embodiment = SCALED | {"steps": [{"step": "snap_gripper", "parts": ["action"], "dims": [3], "only": "action"}]}
+    run = cotrain("export", recipe_file({"path": painted_dataset(tmp_path / "data"), "embodiment": embodiment}))
+    assert "cannot undo snap_gripper" in run.err
+
+
+def test_stats_needs_neither_video_nor_tokenizer(cotrain, tmp_path):
+    root = painted_dataset(tmp_path / "data", lengths=[101])
+    for video in root.rglob("*.mp4"):
+        video.write_bytes(b"no video")
+    run = cotrain("stats", root, "tokenizer=./missing", "window.blocks=1")
+    assert (run.code, run.err) == (0, "")
+    row = next(line for line in run.out.splitlines() if line.startswith("state state[0]"))
+    assert row.split()[2:] == ["50", "29.15", "0", "1", "50", "99", "100"]
