@@ -1,0 +1,109 @@
+"""How cotrain scales: with threads, with run length, with episode and file length, and with the number of episodes."""
+
+import json
+import sys
+import time
+from itertools import islice
+from pathlib import Path
+from statistics import median
+
+import psutil
+from running import bench, last_json, parser, spread
+from workloads import build, build_many_episodes, build_many_files
+
+PARTS = ("threads", "lengths", "flat", "episodes")
+
+
+def data_module(root: str, tokenizer: str, **overrides):
+    from cotrain import CotrainDataModule
+
+    entry = {"path": root, "embodiment": "oxe_droid"}
+    return lambda: CotrainDataModule(
+        datasets=[entry], tokenizer=tokenizer, batch_size=4, batches_per_epoch=10**6, **overrides
+    )
+
+
+def measure_run(root: str, tokenizer: str) -> list:
+    """Peak MiB and open files in each 1,000 of 5,000 samples."""
+    process, batches = psutil.Process(), iter(data_module(root, tokenizer)().train_dataloader())
+    readings = ([(process.memory_info().rss >> 20, process.num_fds()) for _ in islice(batches, 250)] for _ in range(5))
+    return [[max(column) for column in zip(*thousand, strict=True)] for thousand in readings]
+
+
+def measure_set_up(root: str, tokenizer: str) -> dict:
+    """After imports. The tokenizer's memory is given apart, as it does not depend on the dataset."""
+    import resource
+
+    from cotrain.text.tokenizer import load_tokenizer
+
+    # One-second episodes hold no whole block of 24 steps.
+    make, process = data_module(root, tokenizer, window={"block_steps": 12}), psutil.Process()
+    began, imported = time.perf_counter(), process.memory_info().rss
+    load_tokenizer(tokenizer)
+    with_tokenizer = process.memory_info().rss
+    Path("/proc/self/clear_refs").write_text("5")  # start the peak afresh
+    make().setup("fit")
+    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    return {
+        "seconds": seconds,
+        "mib": (peak - with_tokenizer) / 2**20,
+        "tokenizer_mib": (with_tokenizer - imported) / 2**20,
+    }
+
+
+def in_a_fresh_process(function, root: Path, tokenizer: str):
+    return last_json([sys.executable, __file__, "--child", function.__name__, root, tokenizer])
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    given = arguments.parse_args()
+
+    def runs(workload: str, *overrides: str) -> list[dict]:
+        return [
+            bench(build(workload, given.footage, given.folder), given.tokenizer, *overrides)
+            for _ in range(given.repeats)
+        ]
+
+    if "threads" in given.parts:
+        one, two = (runs("h264", f"num_workers={workers}") for workers in (1, 2))
+        slow, fast = ([run["samples_per_second"] for run in group] for group in (one, two))
+        print(
+            f"Samples a second: {spread(slow, 1)} on one thread, {spread(fast, 1)} on two: "
+            f"{median(fast) / median(slow):.2f} times"
+        )
+        print(f"First batch, seconds: {spread([run['first_batch_s'] for run in two], 2)}", flush=True)
+    if "lengths" in given.parts:
+        pairs = {
+            "Episodes ten times as long": (runs("h264_short"), runs("h264_long")),
+            "The last episodes of hour-long files": (runs("av1"), runs("av1_hour", "datasets.0.episodes=['168:204']")),
+        }
+        for title, pair in pairs.items():
+            for key in ("cpu_ms_per_sample", "peak_memory_mb"):
+                usual, long = (median(run[key] for run in group) for group in pair)
+                print(f"{title}: {key} {usual:.1f} -> {long:.1f} ({long / usual - 1:+.0%})", flush=True)
+    if "flat" in given.parts:
+        readings = in_a_fresh_process(measure_run, build("h264", given.footage, given.folder), given.tokenizer)
+        print(f"Peak [MiB, open files] in each 1,000 of 5,000 samples: {readings}", flush=True)
+    sizes = [
+        ("v2.0", build_many_files, 100_000),
+        ("v3.0", build_many_episodes, 100_000),
+        ("v3.0", build_many_episodes, 1_000_000),
+    ]
+    for version, builder, count in sizes if "episodes" in given.parts else []:
+        root = builder(count, given.footage, given.folder)
+        first, *warm = (in_a_fresh_process(measure_set_up, root, given.tokenizer) for _ in range(1 + given.repeats))
+        print(
+            f"Set-up with {count:,} episodes in {version}: {spread([run['seconds'] for run in warm], 1)} s "
+            f"and {spread([run['mib'] for run in warm])} MiB, "
+            f"besides {first['tokenizer_mib']:.0f} MiB of tokenizer; the first time, {first['seconds']:.0f} s",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
+    else:
+        main()
