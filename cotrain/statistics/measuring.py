@@ -46,9 +46,9 @@ def measure(group: Sequence[Tables], settings: mixture.Statistics) -> tuple[Stat
 def blocks_of(robot: Robot, columns: Columns, anchors: np.ndarray, offsets: np.ndarray) -> Motion:
     """The blocks that start at these rows."""
     state = {name: part[anchors] for name, part in gather(robot.state, columns).items()}
-    return Motion(
-        state, {name: part[anchors[:, None] + offsets] for name, part in gather(robot.action, columns).items()}
-    )
+    rows = anchors[:, None] + offsets
+    # `take` copies whole rows, five times as fast as indexing does.
+    return Motion(state, {name: part.take(rows, axis=0) for name, part in gather(robot.action, columns).items()})
 
 
 def finite_rows(robot: Robot, columns: Columns, length: int) -> np.ndarray:
@@ -81,6 +81,9 @@ def _identity(tables: Tables) -> list[object]:
 
 def _compute(group: Sequence[Tables], settings: mixture.Statistics) -> Arrays:
     left_out: dict[str, dict[str, set[int]]] = {}
+    # Once one large block has been freed, glibc keeps smaller ones for reuse. Until then it hands each chunk's
+    # memory back to the system, and faulting it in again costs twice as much as the arithmetic.
+    np.empty(16 * 2**20, np.uint8)
 
     def read() -> Chunks:
         for tables in group:
