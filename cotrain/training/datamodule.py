@@ -3,7 +3,7 @@
 import logging
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, SupportsIndex
@@ -114,7 +114,7 @@ class CotrainDataModule(LightningDataModule):
             cursor=cursor,
             tally=opened.tally,
             unfinished_batches=lambda: unfinished_batches(self.trainer),
-            watch_trainer=lambda: watch_trainer(self.trainer),
+            watch_trainer=self._watch_trainer,
         )
         self._loaders.add(loader)
         log.info(
@@ -264,6 +264,16 @@ class CotrainDataModule(LightningDataModule):
             return found
         rank = found.rank if rank is None else rank
         return replace(found, rank=rank, world_size=world_size or found.world_size, is_assumed=False)
+
+    def _watch_trainer(self) -> Callable[[], bool] | None:
+        """Called before each training batch, by when Lightning has loaded all that it will."""
+        if self.trainer and self.trainer.ckpt_path and self.trainer.global_step and not self.position:
+            log.warning(
+                "%s has no state for %s, so training resumes at step %d but the stream starts again at position 0. "
+                "If the data module's class was renamed, give it its old name.",
+                *(self.trainer.ckpt_path, type(self).__qualname__, self.trainer.global_step),
+            )
+        return watch_trainer(self.trainer)
 
     def _pins(self) -> bool:
         if self.recipe.pin_memory is True and not torch.cuda.is_available():

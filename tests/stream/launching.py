@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import uuid
 from pathlib import Path
 
 import psutil
@@ -31,8 +30,8 @@ class Job(contextlib.AbstractContextManager):
     """A Python command in a session of its own, so that a signal to the job reaches nothing else."""
 
     def __init__(self, *arguments, **variables):
-        self._mark, self._log = uuid.uuid4().hex, tempfile.TemporaryFile("w+")  # noqa: SIM115
-        environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "COTRAIN_TEST_JOB": self._mark}
+        self._seen, self._log = set(), tempfile.TemporaryFile("w+")  # noqa: SIM115
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
         self._process = subprocess.Popen(
             [sys.executable, *map(str, arguments)],
             env=environment | {name: str(value) for name, value in variables.items()},
@@ -45,8 +44,8 @@ class Job(contextlib.AbstractContextManager):
     def finish(self):
         """The exit code and the output, once no process of the job is left."""
         deadline = time.monotonic() + HANG_S
-        while (self._process.poll() is None or self._processes()) and time.monotonic() < deadline:
-            time.sleep(0.1)
+        while self._processes() and time.monotonic() < deadline:
+            time.sleep(0.2)
         self._log.seek(0)
         output = self._log.read()
         assert not self._processes(), f"the job hangs:\n{output}"
@@ -60,9 +59,16 @@ class Job(contextlib.AbstractContextManager):
         self._log.close()
 
     def _processes(self):
-        """By a variable that they inherit, since ranks may be orphaned or start sessions of their own."""
-        return [
-            process
-            for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get("COTRAIN_TEST_JOB") == self._mark
-        ]
+        """The living ones of its session, orphans included, and the ranks that torchrun puts in other sessions."""
+        for process in psutil.process_iter():
+            with contextlib.suppress(ProcessLookupError, PermissionError, psutil.NoSuchProcess):
+                if os.getsid(process.pid) == self._process.pid:
+                    self._seen.update([process, *process.children(recursive=True)])
+        return [process for process in self._seen if _is_alive(process)]
+
+
+def _is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -174,6 +174,18 @@ def test_a_run_may_move_and_lightning_knows_that_it_can_resume(roots, small_reci
     assert fit(data(moved), resume=tmp_path / "last.ckpt", max_steps=5).samples == whole.samples[3:]
 
 
+def test_resuming_without_the_streams_state_gets_a_warning(small_recipe, roots, tmp_path, caplog):
+    class Renamed(CotrainDataModule):
+        pass
+
+    recipe = small_recipe(roots[0], batches_per_epoch=2)
+    fit(CotrainDataModule(recipe), StepCheckpoint(tmp_path, "last"), max_epochs=1)
+    fit(CotrainDataModule(recipe), resume=tmp_path / "last.ckpt", max_epochs=2)
+    assert "starts again" not in caplog.text
+    fit(Renamed(recipe), resume=tmp_path / "last.ckpt", max_epochs=2)
+    assert caplog.text.count("resumes at step 2 but the stream starts again") == 1
+
+
 def test_the_loader_leaves_global_randomness_and_the_models_hooks_alone(mixed):
     data, model, moved = mixed(), Recorder(), []
     model.on_after_batch_transfer = lambda batch, index: moved.append(index) or batch
