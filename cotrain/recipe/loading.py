@@ -166,4 +166,8 @@ def _expanded(text: str) -> str:
 
     if "\0" in text:
         raise CotrainError(f"{text!r} holds a NUL character. Remove it.")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        raise CotrainError(f"{text!a} cannot be a file name in {error.encoding}. Set PYTHONUTF8=1.") from None
     return re.sub(r"\$\{(\w+)\}", value, text)

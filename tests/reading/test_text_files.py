@@ -87,3 +87,10 @@ print(json.dumps([reader.index.texts(0), list(dataset.schema.state_parts), len(f
     environment = os.environ | {"LC_ALL": "C"}
     output = subprocess.check_output([sys.executable, "-c", program, text_files[0]], env=environment)
     assert json.loads(output) == [[TASK], ["épaule"], 3]
+
+
+def test_a_locale_forced_to_ascii_is_named(text_files):
+    program = "import sys; from cotrain.recipe.loading import load_mixture; load_mixture(sys.argv[1])"
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    done = subprocess.run([sys.executable, "-c", program, text_files[0]], env=environment, capture_output=True)
+    assert b"CotrainError" in done.stderr and b"Set PYTHONUTF8=1" in done.stderr
