@@ -111,13 +111,15 @@ def _add_counts(
     for column in range(len(columns)):
         for start in range(0, columns.shape[1], _BLOCK):
             block = columns[column, start : start + _BLOCK]
+            low, high, under, not_over = np.nan, np.nan, 0, 0
             for target in range(lows.shape[1]):
-                low, high = lows[column, target], highs[column, target]
-                # These counts vectorise, and show that most blocks have nothing for the histogram.
-                under = not_over = 0
-                for at in range(len(block)):
-                    under += block[at] < low
-                    not_over += block[at] <= high
+                # A quantile's two targets mostly share their bracket, and then its counts.
+                if low != lows[column, target] or high != highs[column, target]:
+                    low, high, under, not_over = lows[column, target], highs[column, target], 0, 0
+                    # These counts vectorise, and show that most blocks have nothing for the histogram.
+                    for at in range(len(block)):
+                        under += block[at] < low
+                        not_over += block[at] <= high
                 below[column, target] += under
                 if not_over == under:
                     continue
