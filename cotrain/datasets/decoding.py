@@ -32,18 +32,31 @@ class _UnevenFrames(Exception):
 def read_frames(path: Path, align: Callable[[Timeline], Alignment]) -> Frames:
     """The frames that `align` picks from the file's timeline."""
 
-    def read(stream: VideoStream, *, trust_header: bool = True) -> Frames:
-        timeline = timeline_of(path, stream, trust_header=trust_header)
-        alignment = align(timeline)
-        wanted, order = np.unique(timeline.ticks(alignment.frames), return_inverse=True)
-        try:
-            needed = _read_packets(path, stream, timeline, wanted.tolist())
-        except _UnevenFrames:
-            return read(stream, trust_header=False)
+    def read(stream: VideoStream) -> Frames:
+        alignment, ticks, needed = _located(path, stream, align)
+        wanted, order = np.unique(ticks, return_inverse=True)
         clip = _store(path, _decode(stream, needed, set(wanted.tolist())), wanted.tolist())
         return Frames(clip.take(order), alignment.real, alignment.adjustment)
 
     return with_video(path, read)
+
+
+def find_frames(path: Path, align: Callable[[Timeline], Alignment]) -> Alignment:
+    """As `read_frames`, but stopping short of decoding: it shows that the frames' bytes are there."""
+    return with_video(path, lambda stream: _located(path, stream, align)[0])
+
+
+def _located(
+    path: Path, stream: VideoStream, align: Callable[[Timeline], Alignment], *, trust_header: bool = True
+) -> tuple[Alignment, np.ndarray, Packets]:
+    """The alignment, each of its frames' time in ticks, and the packets that they need."""
+    timeline = timeline_of(path, stream, trust_header=trust_header)
+    alignment = align(timeline)
+    ticks = timeline.ticks(alignment.frames)
+    try:
+        return alignment, ticks, _read_packets(path, stream, timeline, np.unique(ticks).tolist())
+    except _UnevenFrames:
+        return _located(path, stream, align, trust_header=False)
 
 
 def allocate_frames(place: object, count: int, frame_bytes: int) -> np.ndarray:

@@ -72,6 +72,9 @@ class Reader(Protocol):
     def frames(self, episode: int, camera: str, rows: np.ndarray) -> Frames:
         """`rows` is int64, strictly rising."""
 
+    def examine(self, episode: int, camera: str) -> str | None:
+        """Check cheaply that a camera's frames are there to the episode's end. Returns any `Frames.adjustment`."""
+
     def file(self, episode: int, camera: str | None = None) -> str:
         """Where the episode's table, or one camera of it, is stored: for messages."""
 

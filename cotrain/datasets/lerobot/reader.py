@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from cotrain.datasets.decoding import read_frames
+from cotrain.datasets.decoding import find_frames, read_frames
 from cotrain.datasets.files import RESTORE
 from cotrain.datasets.images import read_images
 from cotrain.datasets.index import EpisodeIndex
@@ -20,6 +20,8 @@ from cotrain.datasets.storage import Folder, stays_inside
 from cotrain.datasets.tables import numbers_of, read_columns, read_rows
 from cotrain.datasets.timeline import Alignment, Timeline, align
 from cotrain.errors import DataFault
+
+_REORDERED_FRAMES = 17  # with B-frames, the last packet of a file is one of so many last frames
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,13 @@ class LeRobotReader:
             return read_frames(path, partial(self._align, episode, camera, rows))
         find = partial(self._find_image, episode, camera)
         return Frames(read_images(path, camera, rows + self.index.first_rows[episode], find), np.ones(len(rows), bool))
+
+    def examine(self, episode: int, camera: str) -> str | None:
+        length = int(self.index.lengths[episode])
+        ending = np.arange(max(0, length - _REORDERED_FRAMES), length)
+        if camera in self.cameras_in_tables:
+            return self.frames(episode, camera, ending[-1:]).adjustment
+        return find_frames(self._path(episode, camera), partial(self._align, episode, camera, ending)).adjustment
 
     def _path(self, episode: int, camera: str | None = None) -> Path:
         return self.folder.root / self.catalogue.file_name(

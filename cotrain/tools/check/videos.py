@@ -76,7 +76,7 @@ def _look(source: Source, episode: int, camera: str, rows: np.ndarray) -> _Seen:
     black = still = longest = 0
     held = None
     try:
-        adjustment = source.reader.frames(episode, camera, np.zeros(1, np.int64)).adjustment
+        adjustment = source.reader.examine(episode, camera)
         for at in range(0, len(rows), _ROWS_AT_ONCE):
             for picture in _thumbnails(source.reader.frames(episode, camera, rows[at : at + _ROWS_AT_ONCE]).clip):
                 black += picture.max() <= _BLACK_LEVEL
