@@ -20,6 +20,7 @@ from cotrain.cli.arguments import (
 )
 from cotrain.cli.terminal import say, say_table
 from cotrain.errors import CotrainError
+from cotrain.output import write_text
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +40,7 @@ def check(
 ) -> None:
     """Find what would stop training, lose samples or mislead the model. Exits with 1 on errors."""
     from cotrain.loading.prefetch import worker_count
-    from cotrain.loading.selection import episode_file_text
-    from cotrain.serving.saved import write_text
+    from cotrain.recipe.episode_lists import add_to_episode_lists
     from cotrain.tools.check.running import check as run_checks
 
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
@@ -49,7 +49,7 @@ def check(
     report = run_checks(mixture, deep=deep, workers=worker_count(mixture.num_workers, 1))
     errors, warnings = report.count("error"), report.count("warning")
     if bad_episodes:
-        write_text(bad_episodes, episode_file_text(report.bad_episodes()))
+        add_to_episode_lists(bad_episodes, report.bad_episodes())
     if as_json:
         findings = [asdict(finding) for finding in report.findings]
         say(
@@ -88,7 +88,6 @@ def preview(
     from itertools import chain
 
     from cotrain.loading.corpus import Corpus
-    from cotrain.serving.saved import write_text
     from cotrain.text.tokenizer import load_tokenizer
     from cotrain.tools.preview.choosing import examples, sample_at
     from cotrain.tools.preview.page import frames_per_second, render_page
@@ -130,7 +129,6 @@ def stats(
     import numpy as np
 
     from cotrain.loading.corpus import Corpus, statistics_groups
-    from cotrain.serving.saved import write_text
     from cotrain.statistics.pinned import statistics_json
     from cotrain.steps.space import KINDS
     from cotrain.tools.distributions import dimension_labels

@@ -10,6 +10,7 @@ import typer
 from cotrain.cli.arguments import EmbodimentName, Overrides, Recipe, TokenizerName, output_of, recipe_from, writable
 from cotrain.cli.terminal import say
 from cotrain.errors import CotrainError
+from cotrain.output import write_text
 
 
 def init(
@@ -18,7 +19,6 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Overwrite it if it exists.")] = False,
 ) -> None:
     """Write an embodiment recipe for a dataset."""
-    from cotrain.serving.saved import write_text
     from cotrain.tools.init.drafting import draft_embodiment
 
     if os.path.lexists(output) and not force:

@@ -4,6 +4,8 @@ It has DreamZero's shape at a tiny size, with average pooling for a video encode
 embeddings for a text encoder.
 """
 
+from typing import Any
+
 import torch
 from einops import rearrange
 from lightning.pytorch import LightningModule
@@ -81,7 +83,8 @@ class WorldActionModel(LightningModule):
         return video + action
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        real = int((batch["position"] >= 0).sum())  # a filler, there to keep ranks in step, must weigh nothing
+        # A filler, there to keep ranks in step, must weigh nothing. Lightning would round a whole number's mean.
+        real: Any = float((batch["position"] >= 0).sum())
         self.log("loss/validation", torch.stack(self.losses(batch)).sum(), batch_size=real, sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

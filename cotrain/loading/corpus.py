@@ -12,8 +12,10 @@ from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
 from cotrain.loading.selection import members_of
 from cotrain.loading.source import Source
+from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.mixture import Mixture
 from cotrain.recipe.robot import stable_id
+from cotrain.recipe.section import plain
 from cotrain.sampling.plan import Plan
 from cotrain.sampling.shares import Shares
 from cotrain.serving.saved import SavedProcessor, StoredStatistics
@@ -98,8 +100,10 @@ class Corpus:
 def embodiment_identity(source: Source) -> str:
     """Equal for datasets of one embodiment. Inferred ones are the same if all that can be seen of them is."""
     embodiment, columns = source.robot.embodiment, source.dataset.schema.columns
-    if source.member.entry.embodiment is not None:
-        return embodiment.name
+    if (written := source.member.entry.embodiment) is not None:
+        # Recipes written in place with no name may be different robots, however alike their widths.
+        is_nameless = isinstance(written, Embodiment) and "name" not in written.model_fields_set
+        return digest(plain(written)) if is_nameless else embodiment.name
     parts = [(part.name, part.width) for part in (*embodiment.state, *embodiment.action)]
     names = [columns[column].dimension_names for column in source.robot.column_widths]
     return digest(embodiment.name, parts, names, sorted(view.name for view in embodiment.listed_views))

@@ -1,7 +1,6 @@
 """Which folders and episodes a recipe's entries name."""
 
 import glob
-import json
 import os
 from collections import Counter
 from dataclasses import dataclass
@@ -10,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from cotrain.errors import CotrainError, listing
-from cotrain.recipe.mixture import DatasetEntry, Episodes, Mixture
-from cotrain.recipe.section import Section
-from cotrain.recipe.yaml_files import read_yaml
+from cotrain.recipe.episode_lists import read_episode_list
+from cotrain.recipe.mixture import DatasetEntry, Mixture
 from cotrain.sampling.golden import golden_fraction
 
 
@@ -24,13 +22,6 @@ class Member:
     path: str
     entry: DatasetEntry
     group: int  # the entry's place in the recipe; a glob gives several members one group
-
-
-class EpisodeFile(Section):
-    """What `cotrain check --bad-episodes` writes. A file may also be a bare list."""
-
-    version: int = 1
-    datasets: dict[str, Episodes]
 
 
 def members_of(recipe: Mixture) -> list[Member]:
@@ -77,22 +68,9 @@ def held_out_episodes(member: Member, fraction: float, ids: np.ndarray) -> np.nd
     return golden_fraction(ids + 1) < fraction
 
 
-def episode_file_text(by_dataset: dict[str, list[int]]) -> str:
-    lines = [f"  {json.dumps(name, ensure_ascii=False)}: {episodes}" for name, episodes in by_dataset.items()]
-    return "\n".join(
-        [
-            "# For a dataset's `exclude_episodes` in a recipe.",
-            "version: 1",
-            "datasets:" + " {}" * (not lines),
-            *lines,
-            "",
-        ]
-    )
-
-
 def _named(member: Member, key: str, ids: np.ndarray, *, must_exist: bool) -> np.ndarray:
     given = getattr(member.entry, key)
-    items = _read_episode_file(Path(given), member) if isinstance(given, str) else given
+    items = read_episode_list(Path(given), [member.name, Path(member.path).name]) if isinstance(given, str) else given
     numbers = np.array([item for item in items if isinstance(item, int)], np.int64)
     if must_exist and len(absent := np.setdiff1d(numbers, ids)):
         raise CotrainError(
@@ -103,16 +81,3 @@ def _named(member: Member, key: str, ids: np.ndarray, *, must_exist: bool) -> np
     for start, stop in (map(int, item.split(":")) for item in items if isinstance(item, str)):
         named |= (ids >= start) & (ids < stop)
     return named
-
-
-def _read_episode_file(path: Path, member: Member) -> Episodes:
-    content = read_yaml(path)
-    stored = EpisodeFile.parse(content if isinstance(content, dict) else {"datasets": {member.name: content}}, path)
-    if stored.version != 1:
-        raise CotrainError(f"{path}: has version {stored.version}, and this cotrain reads 1. Upgrade cotrain.")
-    for name in (member.name, Path(member.path).name):
-        if name in stored.datasets:
-            return stored.datasets[name]
-    raise CotrainError(
-        f"{path}: has no list for {member.name!r}, only for {listing(stored.datasets)}. Add `{member.name}: []`."
-    )

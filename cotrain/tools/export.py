@@ -9,10 +9,10 @@ from typing import Any
 from cotrain.errors import CotrainError, listing
 from cotrain.loading.corpus import Corpus, statistics_groups
 from cotrain.loading.source import Source
+from cotrain.output import write_text
 from cotrain.recipe.embodiment import Embodiment, Part
 from cotrain.recipe.robot import Piece
 from cotrain.serving.processor import Processor
-from cotrain.serving.saved import write_text
 from cotrain.statistics.measuring import measure
 from cotrain.steps.chain import Chain
 from cotrain.steps.normalizer import PartStatistics, Statistics
