@@ -39,7 +39,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Find what would stop training, lose samples or mislead the model. Exits with 1 on errors."""
-    from cotrain.loading.prefetch import worker_count
+    from cotrain.loading.threads import worker_count
     from cotrain.recipe.episode_lists import add_to_episode_lists
     from cotrain.tools.check.running import check as run_checks
 

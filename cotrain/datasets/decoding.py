@@ -182,11 +182,12 @@ def _is_full_range(frame: av.VideoFrame) -> bool:
 
 
 def _copy_planes(frame: av.VideoFrame, out: np.ndarray) -> None:
+    """Through bytes, as NumPy's own copy would let go of the GIL, and getting it back costs more than the copy."""
     start = 0
     for plane in frame.planes:
         height, width = plane.height, plane.width
         rows = np.ndarray((height, width), np.uint8, plane, strides=(plane.line_size, 1))  # type: ignore[arg-type]
-        out[start : start + height * width].reshape(height, width)[:] = rows
+        out.data[start : start + height * width] = rows.data.tobytes()
         start += height * width
 
 

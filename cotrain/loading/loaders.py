@@ -20,9 +20,10 @@ from cotrain.loading.corpus import Corpus
 from cotrain.loading.cursor import Cursor
 from cotrain.loading.excerpts import Excerpt, OpenVisits
 from cotrain.loading.faults import FaultLog
-from cotrain.loading.prefetch import Canvases, prefetched, worker_count
+from cotrain.loading.prefetch import Canvases, prefetched
 from cotrain.loading.ranks import Ranks
 from cotrain.loading.samples import Built, filler_sample, training_sample, window_sample
+from cotrain.loading.threads import worker_count
 from cotrain.sampling.plan import evaluation_batches, rank_positions
 from cotrain.transforms.assembly import Sample
 from cotrain.transforms.collator import Batch, CotrainCollator

@@ -1,31 +1,21 @@
 """Build batches ahead of the training loop, on threads that paint straight into the batch."""
 
-import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
 import numpy as np
 import torch
 
 from cotrain.loading.samples import Built
+from cotrain.loading.threads import loader_threads
 from cotrain.recipe.mixture import Mixture
 
 Job = TypeVar("Job")
 
-_THREAD_NAME = "cotrain"
 _FEWEST_AHEAD = 8  # samples; enough to cover the decoding of a new visit
-
-
-def worker_count(setting: int | str, ranks_on_this_machine: int) -> int:
-    if isinstance(setting, int):
-        return setting
-    cores = os.cpu_count() or 1
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    return min(max(min(usable, cores // ranks_on_this_machine), 2), 8)
 
 
 class Canvases:
@@ -61,14 +51,13 @@ def prefetched(
             yield [build(job, canvas) for job, canvas in zip(jobs, images.numpy(), strict=True)], images
         return
 
-    pool = ThreadPoolExecutor(workers, thread_name_prefix=_THREAD_NAME)
     waiting: deque[tuple[list[Future[Built]], torch.Tensor]] = deque()
 
     def oldest() -> tuple[list[Built], torch.Tensor]:
         futures, images = waiting.popleft()
         return [future.result() for future in futures], images
 
-    try:
+    with loader_threads(workers) as pool:
         for jobs in batches:
             images = canvases.take(len(jobs))
             waiting.append(
@@ -78,10 +67,6 @@ def prefetched(
                 yield oldest()
         while len(waiting) > 1:
             yield oldest()
-        if waiting:
-            last = oldest()
-            pool.shutdown()  # a loop that knows the length never asks again, so the `finally` might not run
-            yield last
-    finally:
-        # The garbage collector may close a forgotten iteration on a loader thread, which must not wait for itself.
-        pool.shutdown(wait=not threading.current_thread().name.startswith(f"{_THREAD_NAME}_"), cancel_futures=True)
+        last = [oldest() for _ in range(len(waiting))]
+    # After the threads have ended, as a loop that knows the length never asks again.
+    yield from last

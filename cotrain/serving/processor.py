@@ -11,9 +11,10 @@ import torch
 
 from cotrain.clip import Clip
 from cotrain.errors import CotrainError, listing
+from cotrain.output import write_text
 from cotrain.serving.checkpoint import stored_processor
 from cotrain.serving.observation import read_observations, read_state
-from cotrain.serving.saved import PROCESSOR_FILE, SavedProcessor, check_version, write_text
+from cotrain.serving.saved import PROCESSOR_FILE, SavedProcessor, check_version
 from cotrain.text.instructions import choose_instruction
 from cotrain.text.tokenizer import FILE_NAME, Tokenizer, load_tokenizer
 from cotrain.transforms.arrays import as_finite, as_numpy, flattened

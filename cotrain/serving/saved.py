@@ -1,10 +1,8 @@
 """The stored form of a processor: plain JSON, with a version."""
 
 import base64
-import os
 import zlib
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -82,14 +80,3 @@ def pack_text(text: str) -> str:
 
 def unpack_text(packed: str) -> str:
     return zlib.decompress(base64.b64decode(packed)).decode()
-
-
-def write_text(path: Path, text: str) -> None:
-    """All or nothing, so that a kill leaves the old file whole."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    except OSError as error:
-        raise CotrainError(f"{path}: cannot be written ({error.strerror}). Choose another place.") from None

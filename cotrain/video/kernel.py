@@ -79,16 +79,27 @@ def _pack_yuv_row(luma: np.ndarray, shifts: np.ndarray, yuv: np.ndarray, packed:
 
 @_compiled
 def _resize_row(packed: np.ndarray, first: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
-    """Taps come in pairs, as enlarging needs two and halving four."""
-    left, right = weights[0], weights[1]
+    """Enlarging takes two taps, and halving four.
+
+    The weights sum to one, so the first pixel needs none: the others add their differences from it. A negative
+    difference borrows from the next field, and the sum pays it back.
+    """
+    second = weights[1]
+    if len(weights) == 2:
+        for x in range(len(sums)):
+            base = packed[first[x]]
+            sums[x] = (base << u64(WEIGHT_BITS)) + (packed[first[x] + u64(1)] - base) * second[x]
+        return
+    third, fourth = weights[2], weights[3]
     for x in range(len(sums)):
         at = first[x]
-        sums[x] = packed[at] * left[x] + packed[at + u64(1)] * right[x]
-    for tap in range(2, len(weights), 2):
-        left, right, shifted = weights[tap], weights[tap + 1], packed[tap:]
+        base = packed[at]
+        near = (packed[at + u64(1)] - base) * second[x] + (packed[at + u64(2)] - base) * third[x]
+        sums[x] = (base << u64(WEIGHT_BITS)) + near + (packed[at + u64(3)] - base) * fourth[x]
+    for tap in range(4, len(weights)):
+        further, shifted = weights[tap], packed[tap:]
         for x in range(len(sums)):
-            at = first[x]
-            sums[x] += shifted[at] * left[x] + shifted[at + u64(1)] * right[x]
+            sums[x] += (shifted[first[x]] - packed[first[x]]) * further[x]
 
 
 @_compiled
