@@ -1,7 +1,7 @@
 """Time the statistics of a large dataset, and the encoding of one observation.
 
-python scripts/bench_statistics.py                  # 10 million steps: 2 GB of temporary files
-python scripts/bench_statistics.py --steps 1000000
+python scripts/benchmarks/normalising.py                  # 10 million steps: 2 GB of temporary files
+python scripts/benchmarks/normalising.py --steps 1000000
 
 Targets: statistics in under 3 minutes and 2 GiB; one observation in under 10 ms.
 """

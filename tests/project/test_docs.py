@@ -1,0 +1,125 @@
+"""The manual's examples run, and every recipe in it and in configs/ is valid."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+from lightning.pytorch import Trainer
+
+from cotrain import CotrainDataModule
+from cotrain.cli.main import main
+from cotrain.demo.writing import Episode, write_dataset
+from cotrain.example.model import WorldActionModel
+from cotrain.recipe.embodiment import Embodiment
+from cotrain.recipe.loading import CONFIGS, load_embodiment, load_mixture
+from cotrain.recipe.mixture import Mixture
+from cotrain.tools.schemas import recipe_schemas
+from tests.painted import FAST, painted_episode
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
+    )
+
+
+def droid_like(root):
+    episodes = []
+    for number in range(6):
+        painted = painted_episode(number, 120, cameras=3)
+        cameras = [f"observation.images.{view.name}" for view in load_embodiment("oxe_droid").views]
+        wave = painted.columns["action"][:, 2:3]
+        columns = {"observation.state": wave * range(1, 15), "action": wave * range(1, 29)}
+        episodes.append(Episode(dict(zip(cameras, painted.videos.values(), strict=True)), columns, painted.tasks))
+    return write_dataset(root, episodes, encoding=FAST)
+
+
+@pytest.fixture
+def readers_folder(tmp_path, monkeypatch, tokenizer):
+    """What the examples take for granted: a dataset, `mix.yaml`, `last.ckpt`, and a folder in place of UMT5."""
+    monkeypatch.chdir(tmp_path)
+    Path("google").mkdir()
+    Path("google/umt5-xxl").symlink_to(tokenizer)
+    droid_like(tmp_path / "data/droid")
+    Path("data/my_robot").symlink_to("droid")
+    entry = {"path": "data/droid", "embodiment": "oxe_droid", "validation_episodes": [5]}
+    Path("mix.yaml").write_text(
+        json.dumps({"datasets": [entry], "video": {"height": 32, "width": 48}, "batches_per_epoch": 4})
+    )
+    trainer = Trainer(max_steps=1, accelerator="cpu", logger=False, enable_checkpointing=False)
+    trainer.fit(WorldActionModel(), datamodule=CotrainDataModule("mix.yaml"))
+    trainer.save_checkpoint("last.ckpt")
+
+
+@pages_with("python")
+def test_python_examples_run(page, readers_folder):
+    names = {"model": WorldActionModel(), "__name__": "example"}
+    for block in blocks(page, "python"):
+        exec(compile(block, page.name, "exec"), names)
+
+
+@pages_with("sh")
+def test_commands_run(page, readers_folder, monkeypatch):
+    monkeypatch.setattr("cotrain.cli.main.show_logs", lambda: None)
+    for line in "".join(blocks(page, "sh")).splitlines():
+        program, *words = shlex.split(line, comments=True) or [""]
+        if program.startswith("scripts/"):
+            assert (ROOT / program).is_file()
+        elif program == "cotrain":
+            smaller = ["video.height=32", "video.width=48"] if words[0] in ("fit", "preview") else []
+            with pytest.raises(SystemExit) as stopped:
+                main([*words, *smaller])
+            assert stopped.value.code == 0, line
+
+
+def validate(keys):
+    kind = "mixture" if "datasets" in keys else "embodiment"
+    jsonschema.validate(json.loads(json.dumps(keys)), json.loads((CONFIGS / f"schemas/{kind}.schema.json").read_text()))
+    return kind
+
+
+@pages_with("yaml")
+def test_recipes_in_the_manual_are_valid(page):
+    for keys in map(yaml.safe_load, blocks(page, "yaml")):
+        (Mixture if validate(keys) == "mixture" else Embodiment).model_validate(keys)
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: path.name)
+def test_shipped_recipes_are_valid(path, monkeypatch):
+    monkeypatch.setenv("DATA", "/data")
+    kind = validate(yaml.safe_load(path.read_text(encoding="utf-8")))
+    assert path.parent.name == f"{kind}s"
+    (load_mixture if kind == "mixture" else load_embodiment)(path)
+
+
+@pytest.mark.parametrize("name", recipe_schemas())
+def test_published_schemas_and_the_reference_have_every_key(name):
+    def keys(schema):
+        return {title: set(model.get("properties", ())) for title, model in {"": schema, **schema["$defs"]}.items()}
+
+    current = keys(recipe_schemas()[name])
+    assert keys(json.loads((CONFIGS / "schemas" / name).read_text())) == current, "run python -m cotrain.tools.schemas"
+    reference = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
+    assert [key for model in current.values() for key in model if not re.search(rf"[`.]{key}[`.]", reference)] == []
+
+
+def test_the_schema_refuses_an_unknown_key():
+    with pytest.raises(jsonschema.ValidationError):
+        validate({"datasets": ["a"], "batchsize": 1})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https:|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
