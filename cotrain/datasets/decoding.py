@@ -1,5 +1,7 @@
 """Decode chosen frames of a video, and no more of it than they depend on."""
 
+import contextlib
+import mmap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -65,7 +67,13 @@ def allocate_frames(place: object, count: int, frame_bytes: int) -> np.ndarray:
             f"{place}: {count} frames of this size are past the limit of {limits.CLIP_BYTES >> 30} GiB for one read. "
             "Scale the videos down, or use a shorter window."
         )
-    return np.empty((count, frame_bytes), np.uint8)
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.empty((count, frame_bytes), np.uint8)
+    # Straight from the system: malloc would keep the gaps that visits of different sizes leave, a third as much again.
+    memory = mmap.mmap(-1, count * frame_bytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages is only slower
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8).reshape(count, frame_bytes)
 
 
 def _read_packets(path: Path, stream: VideoStream, timeline: Timeline, wanted: list[int]) -> Packets:

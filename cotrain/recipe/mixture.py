@@ -142,7 +142,7 @@ class Sampling(Section):
     """Windows drawn from one decoded stretch; 1 makes them independent."""
     lanes: Literal["auto"] | Count = "auto"
     """Visits in progress over all ranks; `auto` is the smallest multiple of the global batch from 16 up."""
-    tile_steps: Count = 128
+    tile_steps: Count = 96
     """The most starts that one visit draws from."""
 
 

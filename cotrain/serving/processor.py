@@ -141,7 +141,7 @@ class Processor:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write processor.json and tokenizer.json."""
         path = Path(folder).expanduser()
-        write_text(path / FILE_NAME, self._collator.tokenizer.definition)
+        write_text(path / FILE_NAME, self._collator.tokenizer.definition.decode())
         write_text(path / PROCESSOR_FILE, self._saved.model_dump_json(indent=1))
 
     @classmethod

@@ -73,9 +73,9 @@ def check_version(stored: Any, kind: str, origin: object) -> None:
 
 
 @lru_cache(maxsize=1)
-def pack_text(text: str) -> str:
+def pack_text(text: bytes) -> str:
     """For a tokenizer inside a checkpoint: UMT5's 17 MB become 6."""
-    return base64.b64encode(zlib.compress(text.encode())).decode()
+    return base64.b64encode(zlib.compress(text)).decode()
 
 
 def unpack_text(packed: str) -> str:

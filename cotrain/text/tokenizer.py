@@ -22,7 +22,7 @@ class Tokenizer:
 
     def __init__(self, definition: str, origin: object) -> None:
         """`definition` is the content of a tokenizer.json."""
-        self.definition = definition
+        self.definition = definition.encode()  # as a str, UMT5's would take four bytes a character
         try:
             self._backend = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # noqa: BLE001 - the library raises nothing narrower
@@ -42,7 +42,7 @@ class Tokenizer:
         self._fitted = lru_cache(maxsize=4096)(self._fit)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.definition, "tokenizer")
+        return type(self), (self.definition.decode(), "tokenizer")
 
     def encode(self, prompt: str) -> tuple[np.ndarray, np.ndarray]:
         """Ids and attention mask, int64 [512]: padded on the right, and ending in one end-of-sequence id."""
