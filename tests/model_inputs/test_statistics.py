@@ -11,6 +11,7 @@ from cotrain.loading.corpus import Corpus
 from cotrain.recipe.loading import load_mixture
 from cotrain.statistics.pinned import statistics_json
 from tests.model_inputs.generated import arm, dataset_of, motion_columns
+from tests.painted import painted_dataset
 
 RELATIVE = [{"step": "relative_action", "parts": ["arm"], "dims": [0, 1]}]
 
@@ -193,3 +194,17 @@ def test_a_bad_file_is_named(tmp_path, opened, content, message):
         (tmp_path / "pinned.json").write_text(json.dumps(content))
     with pytest.raises(CotrainError, match=f"(?s)pinned.json.*{message}"):
         opened(dataset_of(tmp_path / "data", motion_columns()), statistics={"file": tmp_path / "pinned.json"})
+
+
+def test_nameless_embodiments_share_only_if_they_are_the_same(tmp_path, small_data):
+    nameless = {"state": [{"name": "state", "column": "observation.state"}], "normalize": "min_max"}
+    embodiments = [nameless, nameless, nameless | {"prompt": "Another robot {instruction}"}]
+    data = small_data(
+        *(
+            {"path": painted_dataset(tmp_path / str(rows), [rows]), "embodiment": embodiment}
+            for rows, embodiment in zip((21, 41, 11), embodiments, strict=True)
+        )
+    )
+    samples = [data.sample(dataset, 0, 10) for dataset in range(3)]
+    assert [float(sample["state"][0, 0, 0]) for sample in samples] == [-0.5, -0.5, 1]
+    assert samples[0]["embodiment_id"] == samples[1]["embodiment_id"] != samples[2]["embodiment_id"]

@@ -1,6 +1,7 @@
 """The training loader: threads, memory and ranks change nothing that it gives."""
 
 import gc
+import sys
 import threading
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from cotrain import CotrainError
 from cotrain.demo.writing import Episode, write_dataset
 from cotrain.loading import loaders
-from tests.painted import CAMERAS, FAST, RAW, grid_views, paint, read_paint
+from tests.painted import CAMERAS, FAST, RAW, grid_views, paint, painted_dataset, read_paint
 from tests.stream.recording import Recorder, batches_of, digests, loader_threads, stream_of, trainer_with
 
 
@@ -191,3 +192,14 @@ def test_a_forgotten_iteration_may_be_collected_on_its_own_thread(mixed, monkeyp
     for thread in threads:
         thread.join(60)
     assert not loader_threads()
+
+
+def test_the_switch_interval_is_short_only_while_threads_run(tmp_path, small_data):
+    before = sys.getswitchinterval()
+    loader = small_data(painted_dataset(tmp_path), batches_per_epoch=40).train_dataloader()
+    intervals = [sys.getswitchinterval() for _ in loader]
+    assert intervals[0] < before / 10
+    assert intervals[-1] == before
+    for _ in loader:
+        break
+    assert sys.getswitchinterval() == before
