@@ -36,8 +36,9 @@ def measure_set_up(root: str, tokenizer: str) -> dict:
 
     from cotrain.text.tokenizer import load_tokenizer
 
+    pinned = {"statistics": {"file": file}} if (file := Path(root, "statistics.json")).exists() else {}
     # One-second episodes hold no whole block of 24 steps.
-    make, process = data_module(root, tokenizer, window={"block_steps": 12}), psutil.Process()
+    make, process = data_module(root, tokenizer, window={"block_steps": 12}, **pinned), psutil.Process()
     began, imported = time.perf_counter(), process.memory_info().rss
     load_tokenizer(tokenizer)
     with_tokenizer = process.memory_info().rss
@@ -93,11 +94,14 @@ def main() -> None:
     ]
     for version, builder, count in sizes if "episodes" in given.parts else []:
         root = builder(count, given.footage, given.folder)
+        if builder is build_many_episodes:  # a million episodes take long to measure
+            options = ["--embodiment", "oxe_droid", "--json", "-o", root / "statistics.json"]
+            last_json([sys.executable, "-m", "cotrain", "stats", given.footage, *options])
         first, *warm = (in_a_fresh_process(measure_set_up, root, given.tokenizer) for _ in range(1 + given.repeats))
         print(
             f"Set-up with {count:,} episodes in {version}: {spread([run['seconds'] for run in warm], 1)} s "
             f"and {spread([run['mib'] for run in warm])} MiB, "
-            f"besides {first['tokenizer_mib']:.0f} MiB of tokenizer; the first time, {first['seconds']:.0f} s",
+            f"besides {first['tokenizer_mib']:.0f} MiB of tokenizer",
             flush=True,
         )
 

@@ -7,6 +7,7 @@ Usage: fit_on_ranks.py RUNS.json. A run has `name`, `recipe` and `flags`, and ma
 import json
 import logging
 import os
+import signal
 import sys
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -69,5 +70,6 @@ def fit(run, folder):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     for one in json.loads(Path(sys.argv[1]).read_text()):
         fit(one, Path(sys.argv[1]).parent)
