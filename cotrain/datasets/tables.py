@@ -69,7 +69,9 @@ def column_of(table: pa.Table | pa.RecordBatch, name: str, path: Path) -> pa.Arr
     if name not in table.column_names:
         raise DataFault(f"{path}: has no column {name!r}, though other tables of the dataset do. {RESTORE}")
     column = table[name]
-    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()  # which would copy even one
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -71,7 +71,9 @@ class RelativeAction(Step):
                 dims, partner_dims = self._dimensions(name, space)
                 shift = np.zeros((len(anchor), 1, action[name].shape[-1]))
                 shift[..., dims] = sign * anchor[..., partner_dims]
-                moved[name] = action[name] + shift
+                # Twice as fast as broadcasting, whose inner loop would be one short row.
+                steps = shift.repeat(action[name].shape[1], axis=1)
+                moved[name] = np.add(steps, action[name], out=steps)
         return moved
 
     def _partner(self, name: str) -> str:
