@@ -1,6 +1,7 @@
 """The errors that a user can mend. Each message names the place, the cause and the mend."""
 
 import difflib
+import textwrap
 from collections.abc import Iterable
 
 
@@ -21,6 +22,11 @@ def listing(names: Iterable[object], most: int = 30) -> str:
     words = [str(name) for name in names]
     rest = f" and {len(words) - most} more" if len(words) > most else ""
     return (", ".join(words[:most]) or "none") + rest
+
+
+def brief(cause: object, most: int = 300) -> str:
+    """A library's own message on one line, cut between words."""
+    return textwrap.shorten(str(cause), most, placeholder=" ...")
 
 
 def nearest(name: str, choices: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from cotrain.errors import DataFault, StorageFault
+from cotrain.errors import DataFault, StorageFault, brief
 
 Result = TypeVar("Result")
 
@@ -55,5 +55,5 @@ def _fault(path: Path, error: Exception) -> DataFault:
     except OSError as unopened:
         return DataFault(f"{path}: cannot be opened ({unopened.strerror}). Check its permissions.")
     refuse_pointer(path, head)
-    cause = " ".join(str(getattr(error, "strerror", None) or error).split())[:200]
+    cause = brief(getattr(error, "strerror", None) or error)
     return DataFault(f"{path}: the file is {f'cut or corrupt ({cause})' if head else 'empty'}. {RESTORE}")

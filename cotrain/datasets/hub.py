@@ -10,7 +10,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download
 
 from cotrain.cache import cached, digest, from_array, to_array
 from cotrain.datasets.storage import Folder
-from cotrain.errors import CotrainError
+from cotrain.errors import CotrainError, brief
 from cotrain.progress import tracked
 
 FORMAT_TAGS = ("v3.0", "v2.1", "v2.0")
@@ -99,7 +99,7 @@ def _snapshot(repository: str, revision: str | None) -> Path:
 
 
 def _unreachable(repository: str, what: str, error: Exception) -> CotrainError:
-    cause = " ".join(str(error).split())[:300]
+    cause = brief(error)
     return CotrainError(
         f"hf://{repository}: {what} is not in the cache and cannot be downloaded ({cause}). "
         "Check the name, the connection and HF_HUB_OFFLINE; for a private or gated dataset, set HF_TOKEN."

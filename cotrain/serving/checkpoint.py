@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from cotrain.errors import CotrainError, listing
+from cotrain.errors import CotrainError, brief, listing
 from cotrain.serving.saved import STATE_KEY, check_version, unpack_text
 from cotrain.text.tokenizer import Tokenizer
 
@@ -36,7 +36,7 @@ def _loaded(file: str | os.PathLike[str]) -> object:
         return torch.load(Path(file).expanduser(), "cpu", weights_only=True, mmap=True)
     except (OSError, RuntimeError, pickle.UnpicklingError) as error:
         raise CotrainError(
-            f"{file}: cannot be loaded with weights_only=True ({str(error)[:200]}). "
+            f"{file}: cannot be loaded with weights_only=True ({brief(error)}). "
             "Check the path; or load it yourself, and pass the dict."
         ) from None
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from cotrain.errors import CotrainError
+from cotrain.errors import CotrainError, brief
 from cotrain.text.prompts import Prompt
 
 TEXT_LENGTH = 512
@@ -135,8 +135,8 @@ def _download(name: str) -> Path:
     except Exception as error:  # noqa: BLE001 - which errors depends on the hub client's HTTP library
         raise CotrainError(
             f"tokenizer {name!r}: not a folder, and its {FILE_NAME} cannot be had from the hub "
-            f"({' '.join(str(error).split())[:160]}). Check the name and the connection, or name a folder that holds "
-            "the file: `tokenizer: PATH` in the recipe, tokenizer=PATH on the command line."
+            f"({brief(error)}). Check the name and the connection, or name a folder that holds "
+            "the file: `tokenizer: PATH` in the recipe, --tokenizer PATH on the command line."
         ) from None
 
 
@@ -147,6 +147,6 @@ def _converted(folder: Path) -> Tokenizer:
         return load_tokenizer(AutoTokenizer.from_pretrained(folder))
     except Exception as error:  # noqa: BLE001 - which errors depends on the version and on optional packages
         raise CotrainError(
-            f"tokenizer {folder}: has no {FILE_NAME}, and converting spiece.model failed ({str(error)[:200]}). "
+            f"tokenizer {folder}: has no {FILE_NAME}, and converting spiece.model failed ({brief(error)}). "
             f"Install sentencepiece and protobuf, or add {FILE_NAME}."
         ) from None
