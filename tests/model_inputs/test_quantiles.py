@@ -59,4 +59,35 @@ def test_memory_does_not_grow_with_the_data():
     finally:
         tracemalloc.stop()
     assert peak < 2e6
-    assert len(passes) <= 3  # one for the sample, and two to narrow brackets from one so small
+    assert len(passes) <= 2  # so little memory leaves the first histogram coarse
+
+
+@pytest.mark.parametrize(("later_scale", "expected_passes"), [(1, 1), (0.7, 1), (3, 1), (100, 2), (1e-4, 2)])
+def test_one_pass_is_enough_unless_the_start_is_unlike_the_rest(later_scale, expected_passes):
+    rows = np.random.default_rng(0).normal(size=(4_000_000, 1))
+    rows[201_000:] *= later_scale
+    passes = []
+
+    def read():
+        passes.append(1)
+        return (("x", rows[at : at + 1000]) for at in range(0, len(rows), 1000))
+
+    summary = summarize(read, 1.6e6)["x"]
+    expected = np.quantile(rows, list(QUANTILES.values()))
+    found = [summary[key][0] for key in QUANTILES]
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3 * (expected[-1] - expected[0]))
+    assert len(passes) == expected_passes
+
+
+def test_a_small_stream_stays_exact_beside_one_that_does_not_fit():
+    rows = np.random.default_rng(0).normal(size=(ROWS, 4))
+    chunks = [pair for chunk in np.array_split(rows, 50) for pair in (("small", chunk[:20]), ("large", chunk))]
+    small = np.concatenate([chunk for name, chunk in chunks if name == "small"])
+    np.testing.assert_array_equal(summarize(lambda: chunks, 1e6)["small"]["q99"], np.quantile(small, 0.99, axis=0))
+
+
+def test_values_near_the_largest_float_end_the_search():
+    rows = np.random.default_rng(0).uniform(-1, 1, (ROWS, 1)) * 8e307
+    with np.errstate(all="ignore"):  # the variance overflows, which the normaliser refuses
+        summary = summarize(lambda: (("x", chunk) for chunk in np.array_split(rows, 37)), 1e4)["x"]
+    assert summary["q90"][0] == pytest.approx(np.quantile(rows, 0.9), abs=1e-3 * 1.6e308)
