@@ -10,7 +10,7 @@ from cotrain.cache import digest
 from cotrain.errors import CotrainError
 from cotrain.loading.corpus import Corpus, pinned_file
 from cotrain.loading.ranks import from_every_rank, on_first_rank
-from cotrain.sampling.plan import auto_lanes
+from cotrain.sampling.plan import lane_count
 from cotrain.serving.saved import STATE_KEY, StoredStatistics, check_version
 from cotrain.text.prompts import NEGATIVE_PROMPT
 from cotrain.text.tokenizer import Tokenizer
@@ -106,8 +106,7 @@ class Cursor:
 
     @property
     def lanes(self) -> int:
-        chosen = self._recipe.sampling.lanes
-        return self._restored_lanes or (auto_lanes(self.global_batch_size) if chosen == "auto" else chosen)
+        return self._restored_lanes or lane_count(self._recipe.sampling.lanes, self.global_batch_size)
 
     def claim(self, iteration: object, watch_trainer: Callable[[], Callable[[], bool] | None]) -> None:
         """Before a batch is handed over: take back what a look at the loader took, as from a callback on one rank.

@@ -11,6 +11,7 @@ from cotrain.loading.faults import FaultLog
 from cotrain.loading.samples import training_sample
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.recipe.mixture import Mixture
+from cotrain.sampling.plan import Plan
 from cotrain.text.tokenizer import Tokenizer, load_tokenizer
 from cotrain.transforms.assembly import Sample
 from cotrain.transforms.collator import CotrainCollator
@@ -26,6 +27,14 @@ def collator_for(recipe: Mixture, tokenizer: Tokenizer | None = None) -> Cotrain
 
 def empty_canvas(recipe: Mixture) -> np.ndarray:
     return np.empty((recipe.window.frames, recipe.video.height, recipe.video.width, 3), np.uint8)
+
+
+def lone_sample(corpus: Corpus, plan: Plan, position: int, faults: FaultLog) -> Sample:
+    """The training sample at a position, read on its own."""
+    built = training_sample(corpus, plan, OpenVisits(0), position, empty_canvas(corpus.recipe))
+    faults.record(built.incidents)
+    assert built.sample  # the fault log raises before a chain of stand-ins gives up
+    return built.sample
 
 
 class CotrainDataset(Dataset[Sample]):
@@ -61,7 +70,4 @@ class CotrainDataset(Dataset[Sample]):
 
     def __getitem__(self, index: int) -> Sample:
         position = self._epoch * self._length + range(self._length)[index]
-        built = training_sample(self._corpus, self._plan, OpenVisits(0), position, empty_canvas(self.recipe))
-        self._faults.record(built.incidents)
-        assert built.sample  # the fault log raises before a chain of stand-ins gives up
-        return built.sample
+        return lone_sample(self._corpus, self._plan, position, self._faults)

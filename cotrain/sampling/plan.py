@@ -18,8 +18,10 @@ _FEWEST_LANES = 16
 _DEAL, _VISIT, _SAMPLE = range(3)  # keep the generators apart
 
 
-def auto_lanes(global_batch_size: int) -> int:
-    """A multiple of the global batch, so that a batch holds different visits and a rank keeps the same lanes."""
+def lane_count(setting: int | str, global_batch_size: int) -> int:
+    """`auto` is a multiple of the global batch, so that a batch holds different visits and a rank keeps its lanes."""
+    if isinstance(setting, int):
+        return setting
     return -(-_FEWEST_LANES // global_batch_size) * global_batch_size
 
 

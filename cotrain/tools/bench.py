@@ -19,7 +19,7 @@ from cotrain.loading.excerpts import Excerpt, SharedExcerpt
 from cotrain.loading.samples import window_sample
 from cotrain.progress import tracked
 from cotrain.recipe.mixture import Mixture
-from cotrain.sampling.plan import auto_lanes
+from cotrain.sampling.plan import lane_count
 from cotrain.training.datamodule import CotrainDataModule
 from cotrain.video.canvas import paint_canvas
 from cotrain.video.look import Look
@@ -41,7 +41,7 @@ class Speed:
 def measure_speed(recipe: Mixture, samples: int) -> Speed:
     """Times whole rounds of visits, once every lane has its first, so that decoding is paid for in full."""
     batch_size = recipe.rank_batch_size(world_size=1)
-    lanes = auto_lanes(batch_size) if recipe.sampling.lanes == "auto" else recipe.sampling.lanes
+    lanes = lane_count(recipe.sampling.lanes, batch_size)
     round_size = lanes * recipe.sampling.windows_per_visit
     warm_up, timed = (-(-count // batch_size) for count in (2 * lanes, -(-samples // round_size) * round_size))
     process = psutil.Process()

@@ -15,13 +15,13 @@ from lightning.pytorch.trainer.states import TrainerFn
 from cotrain.errors import CotrainError
 from cotrain.loading.corpus import Corpus
 from cotrain.loading.cursor import Cursor, check_ranks_agree, differences
-from cotrain.loading.dataset import collator_for, empty_canvas
-from cotrain.loading.excerpts import Excerpt, OpenVisits
+from cotrain.loading.dataset import collator_for, empty_canvas, lone_sample
+from cotrain.loading.excerpts import Excerpt
 from cotrain.loading.faults import FaultLog
 from cotrain.loading.loaders import EvaluationLoader, Tally, TrainLoader
 from cotrain.loading.overview import as_text, corpus_rows, recipe_rows
 from cotrain.loading.ranks import Ranks, on_first_rank
-from cotrain.loading.samples import training_sample, window_sample
+from cotrain.loading.samples import window_sample
 from cotrain.recipe.loading import load_mixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.serving.processor import Processor
@@ -185,9 +185,7 @@ class CotrainDataModule(LightningDataModule):
         if not wanted or not all(type(position) is int and position >= 0 for position in wanted):
             raise CotrainError(f"Positions are whole numbers from 0, not {wanted}. Take them from a training batch.")
         plan, faults = opened.corpus.plan(self._cursor().lanes), FaultLog(opened.corpus)
-        built = [training_sample(opened.corpus, plan, OpenVisits(0), at, empty_canvas(self.recipe)) for at in wanted]
-        faults.record(incident for one in built for incident in one.incidents)
-        return opened.collator([one.sample for one in built if one.sample])
+        return opened.collator([lone_sample(opened.corpus, plan, position, faults) for position in wanted])
 
     def processor(self, dataset: int | str = 0) -> Processor:
         """For serving the robot of one dataset, chosen by its place in the mixture or by name."""

@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 
 from cotrain.datasets.index import EpisodeIndex, ScannedEpisode, index_arrays
 from cotrain.recipe.mixture import Sampling, Window
-from cotrain.sampling.plan import Plan, auto_lanes, evaluation_batches, rank_positions
+from cotrain.sampling.plan import Plan, evaluation_batches, lane_count, rank_positions
 from cotrain.sampling.shares import Shares
 from cotrain.sampling.windows import Starts, WindowShape
 
@@ -60,7 +60,7 @@ def worst_share_error(datasets, weights, span):
     ],
 )
 def test_shares_hold_over_short_and_long_runs(weights, seed, global_batch, first):
-    plan = plan_of(weights, lanes=auto_lanes(global_batch), seed=seed)
+    plan = plan_of(weights, lanes=lane_count("auto", global_batch), seed=seed)
     datasets = np.fromiter(datasets_at(plan, range(first, first + 110_000)), int)
     assert worst_share_error(datasets, weights, 2_000) <= 3
     assert worst_share_error(datasets, weights, 100_000) <= 0.2
@@ -87,7 +87,7 @@ def test_visits_do_not_end_together():
 
 
 def test_1024_ranks_and_200_datasets_share_no_position_and_no_visit():
-    plan, owners, positions = plan_of([1] * 200, lanes=auto_lanes(1024)), {}, []
+    plan, owners, positions = plan_of([1] * 200, lanes=lane_count("auto", 1024)), {}, []
     for first in range(10**9, 10**9 + 20 * 1024, 1024):
         for rank in range(1024):
             for position in rank_positions(first, rank, 1):
@@ -103,7 +103,7 @@ def test_a_rank_plans_as_much_in_a_large_world_as_in_a_small_one(monkeypatch):
 
     def generators_made(world_size):
         made.clear()
-        plan = plan_of([1] * 200, lanes=auto_lanes(2 * world_size))
+        plan = plan_of([1] * 200, lanes=lane_count("auto", 2 * world_size))
         for step in range(32):
             for position in rank_positions(2 * world_size * step, world_size - 1, 2):
                 plan.visit(plan.turn(position))

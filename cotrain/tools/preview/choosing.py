@@ -7,11 +7,11 @@ import numpy as np
 
 from cotrain.errors import CotrainError
 from cotrain.loading.corpus import Corpus
-from cotrain.loading.dataset import empty_canvas
-from cotrain.loading.excerpts import Excerpt, OpenVisits
+from cotrain.loading.dataset import empty_canvas, lone_sample
+from cotrain.loading.excerpts import Excerpt
 from cotrain.loading.faults import FaultLog
-from cotrain.loading.samples import training_sample, window_sample
-from cotrain.sampling.plan import auto_lanes
+from cotrain.loading.samples import window_sample
+from cotrain.sampling.plan import lane_count
 from cotrain.transforms.assembly import Sample
 
 log = logging.getLogger(__name__)
@@ -45,12 +45,7 @@ def examples(corpus: Corpus, clips: int) -> Iterator[Sample]:
 def sample_at(corpus: Corpus, position: int) -> Sample:
     """With the recipe's lanes; `auto` is worked out as for one rank, unless the recipe has a global batch size."""
     recipe = corpus.recipe
-    lanes = recipe.sampling.lanes
-    if lanes == "auto":
-        lanes = auto_lanes(recipe.global_batch_size or recipe.batch_size or 1)
-        if recipe.global_batch_size is None:
-            log.warning("Assuming %d lanes, as on one rank. For another run, add its logged sampling.lanes=N.", lanes)
-    built = training_sample(corpus, corpus.plan(lanes), OpenVisits(0), position, empty_canvas(recipe))
-    FaultLog(corpus).record(built.incidents)
-    assert built.sample  # the fault log raises before a chain of stand-ins gives up
-    return built.sample
+    lanes = lane_count(recipe.sampling.lanes, recipe.global_batch_size or recipe.batch_size or 1)
+    if recipe.sampling.lanes == "auto" and recipe.global_batch_size is None:
+        log.warning("Assuming %d lanes, as on one rank. For another run, add its logged sampling.lanes=N.", lanes)
+    return lone_sample(corpus, corpus.plan(lanes), position, FaultLog(corpus))
