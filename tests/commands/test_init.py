@@ -6,6 +6,7 @@ import pytest
 
 from cotrain.demo.writing import Episode, write_dataset
 from cotrain.recipe.loading import load_embodiment
+from cotrain.tools.init.guessing import camera_role
 from tests.painted import FAST, painted_dataset, painted_episode
 
 
@@ -39,6 +40,23 @@ def test_parts_roles_and_relative_actions_are_guessed(cotrain, tmp_path):
     assert [step.model_dump() for step in robot.steps] == [{"step": "relative_action", "parts": ["left_joints"]}]
     assert "--embodiment aloha" in run.out
     assert Path("robot.yaml").read_text().count("guess") >= 13
+
+
+def test_an_arms_angles_are_not_taken_for_joints(cotrain, tmp_path):
+    names = [f"left_arm_{axis}" for axis in ("x", "y", "z", "roll", "pitch", "yaw")]
+    state = np.sin(np.arange(41)[:, None] / 6 + np.arange(6))
+    columns = {"observation.state": state[:-1], "action": state[1:]}
+    episode = Episode(painted_episode(0, 40).videos, columns, ["fold"] * 40)
+    root = write_dataset(tmp_path / "data", [episode], encoding=FAST, dimension_names=dict.fromkeys(columns, names))
+    cotrain("init", root)
+    robot = load_embodiment("robot.yaml")
+    assert [part.name for part in robot.action] == ["left_position", "left_orientation"]
+    assert [step.model_dump()["parts"] for step in robot.steps] == [["left_position"]]
+
+
+def test_camera_roles():
+    names = ["cam_overhead", "lego_table", "cam_head", "ego_view", "left_wrist"]
+    assert [camera_role(name) for name in names] == ["exterior", "exterior", "head", "head", "wrist"]
 
 
 def test_awkward_names_stay_names(cotrain, tmp_path, tokenizer):

@@ -20,12 +20,12 @@ _PART_WORDS = {  # the first that matches a dimension's name
     "head": r"head|neck",
     "base": r"base_(vel|x|y|theta|lin|ang)|wheel|^(x|y|theta)\.vel|(linear|angular)_vel",
     "joint_velocities": r"(joint|motor).*vel",
-    "joints": r"joint|motor|shoulder|elbow|wrist|forearm|waist|arm|^[jq]_?\d",
+    "joints": r"joint|motor|shoulder|elbow|wrist|forearm|waist|^[jq]_?\d",
     "orientation": r"roll|pitch|yaw|axis_angle|rot|quat|(?<![a-z])(r[xyz]|q[wxyz])$",
     "position": r"(?<![a-z])d?[xyz](\.pos)?$",
 }
 # Grippers are better absolute, and angles that wrap round must not be subtracted.
-_NEVER_RELATIVE = "|".join([_PART_WORDS["gripper"], _PART_WORDS["orientation"], "cartesian|pose|eef"])
+_NEVER_RELATIVE = "|".join([_PART_WORDS["gripper"], _PART_WORDS["orientation"], "orientation|euler|cartesian|pose|eef"])
 _EPISODES_COMPARED = 10
 
 
@@ -47,6 +47,7 @@ def split_by_names(part: Part, schema: Schema) -> list[Part]:
 
 def _part_name(dimension: str) -> str | None:
     kind = next((kind for kind, words in _PART_WORDS.items() if re.search(words, dimension)), None)
+    kind = kind or ("joints" if "arm" in dimension else None)  # last, as left_arm_roll is an angle
     side = next((f"{side}_" for side, words in _SIDES.items() if re.search(words, dimension)), "")
     return kind and side + kind
 
@@ -55,7 +56,7 @@ def camera_role(name: str) -> str:
     """One of wrist, head and exterior."""
     if re.search(r"wrist|hand|gripper|(left|right)_arm", name, re.IGNORECASE):
         return "wrist"
-    return "head" if re.search(r"head|ego", name, re.IGNORECASE) else "exterior"
+    return "head" if re.search(r"(?<!over)head|(?<!l)ego", name, re.IGNORECASE) else "exterior"
 
 
 def tracking_parts(dataset: Dataset, robot: Robot) -> list[str]:
