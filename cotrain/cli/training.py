@@ -20,7 +20,6 @@ from cotrain.cli.arguments import (
     recipe_from,
 )
 from cotrain.cli.terminal import say, say_table
-from cotrain.errors import CotrainError
 
 if TYPE_CHECKING:
     from cotrain.recipe.mixture import Mixture
@@ -48,16 +47,20 @@ def fit(
     overrides: Overrides = None,
     embodiment: EmbodimentName = None,
     tokenizer: TokenizerName = None,
-    output: Folder = Path("cotrain-run"),
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The folder to write to; by default a free cotrain-run[-N].")
+    ] = None,
     steps: Steps = 50,
     devices: Annotated[int, typer.Option(min=1, help="GPUs, or processes where there is none.")] = 1,
     resume: Annotated[Path | None, typer.Option(help="A checkpoint to continue from.")] = None,
 ) -> None:
     """Train the small example model on a mixture."""
+    from cotrain.example.runs import check_resumable, run_folder
+
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
-    if resume and not resume.is_file():
-        raise CotrainError(f"{resume}: no such checkpoint. Name a .ckpt file.")
-    _train(mixture, steps, output_of(mixture, output), devices, resume)
+    if resume:
+        check_resumable(resume, mixture, steps)
+    _train(mixture, steps, output_of(mixture, run_folder(output, resume)), devices, resume)
 
 
 def _train(recipe: "Mixture", steps: int, folder: Path, devices: int = 1, resume: Path | None = None) -> None:

@@ -12,6 +12,7 @@ from cotrain.demo.tokenizer import build_tokenizer
 from cotrain.errors import CotrainError
 from cotrain.progress import tracked
 from cotrain.recipe.loading import CONFIGS, load_embodiment, load_mixture
+from cotrain.recipe.mixture import Mixture
 from cotrain.text.prompts import NEGATIVE_PROMPT
 
 log = logging.getLogger(__name__)
@@ -24,8 +25,13 @@ def prepare_demo(folder: Path, *, needs_tokenizer: bool = True) -> Path:
     """Returns the recipe's path."""
     text = (CONFIGS / "mixtures" / "demo.yaml").read_text(encoding="utf-8")
     path = folder / "mix.yaml"
-    is_ours = path.is_file() and path.read_bytes().startswith(text.encode().splitlines()[0])
-    if not is_ours and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    with_own_tokenizer = text.replace(Mixture.model_fields["tokenizer"].default, "./tokenizer")
+    if path.is_file() and path.read_text(encoding="utf-8", errors="replace") not in (text, with_own_tokenizer):
+        raise CotrainError(
+            f"{path}: differs from the demo's recipe, which would replace it. "
+            f"Train on it with `cotrain fit {path}`, or choose another --output."
+        )
+    if not path.is_file() and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CotrainError(
             f"{folder}: holds something other than the demo, which it might overwrite. Choose another --output."
         )
@@ -46,7 +52,7 @@ def prepare_demo(folder: Path, *, needs_tokenizer: bool = True) -> Path:
             *(recipe.tokenizer, _PATIENCE_S),
         )
         build_tokenizer(folder / "tokenizer", prompts)
-        path.write_text(text.replace(recipe.tokenizer, "./tokenizer"), encoding="utf-8")
+        path.write_text(with_own_tokenizer, encoding="utf-8")
     return path
 
 

@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from cotrain import CotrainDataModule, MixtureMonitor, StepCheckpoint
 from cotrain.example.model import Batch, WorldActionModel
+from cotrain.example.runs import CHECKPOINT
 
 _FIXED_SAMPLES = 8
 
@@ -48,7 +49,7 @@ def fit(
         enable_model_summary=False,
     )
     trainer.fit(model, datamodule=data, ckpt_path=resume)
-    trainer.save_checkpoint(checkpoint := folder / "last.ckpt")
+    trainer.save_checkpoint(checkpoint := folder / CHECKPOINT)
     if not trainer.is_global_zero:
         return None
     return Outcome(trainer.global_step, monitor.latest, fixed, loss_before, _loss(model.cpu(), fixed), checkpoint)

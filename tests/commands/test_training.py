@@ -26,6 +26,11 @@ def test_the_demo_mixes_trains_and_draws(cotrain, monkeypatch):
     batch = CotrainDataModule.from_yaml("cotrain-demo/mix.yaml").sample_at(range(16))
     assert set(batch["embodiment_id"].tolist()) == {17, 32, 27, 31}
 
+    recipe = Path("cotrain-demo/mix.yaml")
+    recipe.write_text(edited := recipe.read_text() + "seed: 7\n")
+    assert "differs from the demo's recipe" in cotrain("demo").err
+    assert recipe.read_text() == edited
+
 
 def test_the_demo_keeps_out_of_a_folder_that_is_not_its_own(cotrain):
     Path("mix.yaml").write_text("datasets: [mine]")
@@ -56,6 +61,17 @@ def test_a_resumed_fit_ends_with_the_same_weights(cotrain, tmp_path, recipe_file
     whole, halves = (torch.load(f"{name}/last.ckpt", weights_only=True) for name in ("whole", "halves"))
     assert halves["CotrainDataModule"]["position"] == 12
     torch.testing.assert_close(halves["state_dict"], whole["state_dict"])
+
+
+def test_fit_keeps_an_earlier_run_and_refuses_what_cannot_continue_it(cotrain, tmp_path, recipe_file):
+    path, checkpoint = recipe_file(painted_dataset(tmp_path / "data")), Path("cotrain-run/last.ckpt")
+    cotrain("fit", path, "--steps", 2)
+    first = checkpoint.read_bytes()
+    assert "cotrain-run-2/last.ckpt" in cotrain("fit", path, "--steps", 1).out
+    assert "another run's checkpoint" in cotrain("fit", path, "-o", "cotrain-run").err
+    assert "2 steps already" in cotrain("fit", path, "--steps", 2, "--resume", checkpoint).err
+    assert "max_action_dim 16" in cotrain("fit", path, "max_action_dim=16", "--resume", checkpoint).err
+    assert checkpoint.read_bytes() == first
 
 
 @pytest.mark.parametrize(
