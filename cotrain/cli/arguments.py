@@ -1,5 +1,6 @@
 """The arguments that commands share, and the recipe that they add up to."""
 
+import glob
 import json
 import os
 from pathlib import Path
@@ -43,6 +44,8 @@ def recipe_from(
         *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value),
     ]
     if not source.startswith(HUB_PREFIX) and not os.path.exists(path):  # noqa: PTH110
+        if glob.has_magic(source):
+            return load_mixture({"datasets": [{"path": source}]}, parse_overrides(words))
         raise CotrainError(
             f"{source}: no such file or folder. Give a mixture recipe, a dataset folder or hf://owner/name."
         )
@@ -78,8 +81,9 @@ def parse_overrides(words: list[str]) -> dict[str, Any]:
 
 def writable(path: Path, *datasets: str) -> Path:
     """`path`, with its folder made, unless it lies in one of the datasets."""
+    forms = (os.path.realpath, os.path.abspath)  # a folder of the dataset may be a link to another disk
     for dataset in datasets:
-        if "://" not in dataset and path.resolve().is_relative_to(Path(dataset).resolve()):
+        if "://" not in dataset and any(Path(form(path)).is_relative_to(form(dataset)) for form in forms):
             raise CotrainError(
                 f"{path}: is inside the dataset {dataset}, which cotrain never writes to. Choose another place."
             )
@@ -88,6 +92,14 @@ def writable(path: Path, *datasets: str) -> Path:
 
 
 def output_of(recipe: "Mixture", path: Path) -> Path:
+    """As `writable`, and neither pinned statistics nor a choice of episodes that the recipe reads."""
     from cotrain.loading.selection import members_of
+    from cotrain.serving.saved import PROCESSOR_FILE
 
-    return writable(path, *(member.path for member in members_of(recipe)))
+    files = [file for one in recipe.datasets for file in (one.statistics, one.episodes, one.validation_episodes)]
+    for file in (Path(file) for file in (recipe.statistics.file, *files) if isinstance(file, str)):
+        if path.resolve() == (file / PROCESSOR_FILE if file.is_dir() else file).resolve():
+            raise CotrainError(
+                f"{path}: the recipe reads this file, and writing would replace it. Choose another place."
+            )
+    return writable(path, *(member.path for member in members_of(recipe, allow_empty_globs=True)))

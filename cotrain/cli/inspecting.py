@@ -4,7 +4,7 @@ import json
 import logging
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,11 +16,13 @@ from cotrain.cli.arguments import (
     TokenizerName,
     output_of,
     recipe_from,
-    writable,
 )
 from cotrain.cli.terminal import say, say_table
 from cotrain.errors import CotrainError
 from cotrain.output import write_text
+
+if TYPE_CHECKING:
+    from cotrain.recipe.mixture import Episodes, Mixture
 
 log = logging.getLogger(__name__)
 
@@ -40,16 +42,13 @@ def check(
 ) -> None:
     """Find what would stop training, lose samples or mislead the model. Exits with 1 on errors."""
     from cotrain.loading.threads import worker_count
-    from cotrain.recipe.episode_lists import add_to_episode_lists
+    from cotrain.recipe.episode_lists import write_episode_lists
     from cotrain.tools.check.running import check as run_checks
 
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
-    if bad_episodes:
-        writable(bad_episodes, *(entry.path for entry in mixture.datasets))
+    listed = _listed_already(mixture, output_of(mixture, bad_episodes)) if bad_episodes else {}
     report = run_checks(mixture, deep=deep, workers=worker_count(mixture.num_workers, 1))
     errors, warnings = report.count("error"), report.count("warning")
-    if bad_episodes:
-        add_to_episode_lists(bad_episodes, report.bad_episodes())
     if as_json:
         findings = [asdict(finding) for finding in report.findings]
         say(
@@ -70,7 +69,25 @@ def check(
             )
             say(f"{name}: {', '.join(f'{figures[key]:,} {key}' for key in ('episodes', 'steps', 'windows'))}{clamped}.")
         say(f"{errors} error(s), {warnings} warning(s)." + ("" if deep else " --deep also decodes every frame."))
+    if bad_episodes:
+        write_episode_lists(bad_episodes, listed, report.bad_episodes())
+        say(f"Wrote {bad_episodes}.", error=as_json)
     raise typer.Exit(1 if errors else 0)
+
+
+def _listed_already(recipe: "Mixture", path: Path) -> dict[str, "Episodes"]:
+    """A bare list belongs to the datasets that exclude by it, or else to the only one."""
+    from cotrain.loading.selection import members_of
+    from cotrain.recipe.episode_lists import lists_to_extend
+
+    members = members_of(recipe, allow_empty_globs=True)
+    owners = [
+        member.name
+        for member in members
+        if len(members) == 1
+        or (isinstance(file := member.entry.exclude_episodes, str) and Path(file).resolve() == path.resolve())
+    ]
+    return lists_to_extend(path, [member.names for member in members], bare_list_for=owners)
 
 
 def preview(
@@ -81,7 +98,9 @@ def preview(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="A page (.html), a contact sheet (.png) or a clip (.mp4).")
     ] = Path("look.html"),
-    position: Annotated[int | None, typer.Option(min=0, help="Show the training sample at this position.")] = None,
+    position: Annotated[
+        int | None, typer.Option(min=0, max=10**18, help="Show the training sample at this position.")
+    ] = None,
     clips: Annotated[int, typer.Option(min=1, help="Clips for each dataset.")] = 3,
 ) -> None:
     """Show what the model will see."""
@@ -129,16 +148,19 @@ def stats(
     import numpy as np
 
     from cotrain.loading.corpus import Corpus, statistics_groups
-    from cotrain.statistics.pinned import statistics_json
+    from cotrain.statistics.pinned import holds_statistics, statistics_json
     from cotrain.steps.space import KINDS
     from cotrain.tools.distributions import dimension_labels
 
     mixture = recipe_from(recipe, overrides, embodiment)
+    if output and output_of(mixture, output).exists() and not holds_statistics(output):
+        raise CotrainError(f"{output}: exists, and is not a file of statistics. Choose another --output.")
     corpus = Corpus.open(mixture)
     pairs = zip(corpus.sources, corpus.statistics, strict=True)
     text = statistics_json({source.name: (source.robot.embodiment, numbers) for source, numbers in pairs})
     if output:
-        write_text(output_of(mixture, output), text)
+        write_text(output, text)
+        say(f"Wrote {output}.", error=as_json)
     if as_json:
         say(text)
         return

@@ -46,13 +46,20 @@ def _before_any_command(
     """Feed video-diffusion robot models from a mixture of robot and human video datasets."""
     show_logs()
     for module in modules or []:
-        sys.path.append(str(Path.cwd()))
-        try:
-            importlib.import_module(module.removesuffix(".py"))
-        except ModuleNotFoundError as error:
-            raise CotrainError(
-                f"--import {module}: {error}. Name a module in this folder, or one that is installed."
-            ) from None
+        _import(module)
+
+
+def _import(module: str) -> None:
+    """A file, or a module's name."""
+    path, mend = Path(module), "Name a .py file, or a module that is installed."
+    name = path.name.removesuffix(".py")
+    if not name or name.startswith("."):
+        raise CotrainError(f"--import {module}: is not a module. {mend}")
+    sys.path.append(str(path.parent.absolute()))
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise CotrainError(f"--import {module}: {error}. {mend}") from None
 
 
 def main(arguments: list[str] | None = None) -> None:

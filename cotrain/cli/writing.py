@@ -43,10 +43,13 @@ def export(
     """Write each dataset's processor, and a metadata.json for DreamZero's server."""
     from cotrain.loading.corpus import Corpus
     from cotrain.tools.export import export as write_export
+    from cotrain.tools.export import export_paths
 
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
     corpus = Corpus.open(mixture)
-    for source in corpus.sources:  # a processor's folder has its dataset's name, so it could be that dataset
-        output_of(mixture, output / source.name)
+    for path in export_paths(
+        corpus, output
+    ):  # a processor's folder has its dataset's name, so it could be that dataset
+        output_of(mixture, path)
     for path in write_export(corpus, output):
         say(f"Wrote {path}")

@@ -23,9 +23,18 @@ class Member:
     entry: DatasetEntry
     group: int  # the entry's place in the recipe; a glob gives several members one group
 
+    @property
+    def names(self) -> list[str]:
+        """What a file of episode lists may call it."""
+        return [self.name, Path(self.path).name]
 
-def members_of(recipe: Mixture) -> list[Member]:
-    found = [(group, entry, path) for group, entry in enumerate(recipe.datasets) for path in _paths(entry.path)]
+
+def members_of(recipe: Mixture, *, allow_empty_globs: bool = False) -> list[Member]:
+    found = []
+    for group, entry in enumerate(recipe.datasets):
+        if not (paths := _paths(entry.path)) and not allow_empty_globs:
+            raise CotrainError(f"{entry.path}: matches no folder. Mend the pattern.")
+        found += [(group, entry, path) for path in paths]
     seen: Counter[str] = Counter()
     members = []
     for group, entry, path in found:
@@ -47,11 +56,7 @@ def _paths(pattern: str) -> list[str]:
     literal = next(parent for parent in Path(pattern).parents if os.path.lexists(parent))
     matches = sorted(str(path) for path in literal.glob(str(Path(pattern).relative_to(literal))) if path.is_dir())
     matches = [path for path in matches if not Path(path).name.startswith(".")]
-    if "**" in pattern:
-        matches = [path for path in matches if (Path(path) / "meta").is_dir()]
-    if not matches:
-        raise CotrainError(f"{pattern}: matches no folder. Mend the pattern.")
-    return matches
+    return [path for path in matches if "**" not in pattern or (Path(path) / "meta").is_dir()]
 
 
 def chosen_episodes(member: Member, ids: np.ndarray) -> np.ndarray:
@@ -70,9 +75,12 @@ def held_out_episodes(member: Member, fraction: float, ids: np.ndarray) -> np.nd
 
 def _named(member: Member, key: str, ids: np.ndarray, *, must_exist: bool) -> np.ndarray:
     given = getattr(member.entry, key)
-    items = read_episode_list(Path(given), [member.name, Path(member.path).name]) if isinstance(given, str) else given
+    items = read_episode_list(Path(given), member.names) if isinstance(given, str) else given
     numbers = np.array([item for item in items if isinstance(item, int)], np.int64)
-    if must_exist and len(absent := np.setdiff1d(numbers, ids)):
+    absent = np.setdiff1d(numbers, ids) if must_exist else numbers[:0]
+    if len(absent):  # but an episode that is left out on purpose may stay in other lists
+        absent = absent[~_named(member, "exclude_episodes", absent, must_exist=False)]
+    if len(absent):
         raise CotrainError(
             f"{member.path}: `{key}` names {listing(absent, 8)}, which are not among its episodes in use "
             f"({listing(ids, 8)}). Mend the list."

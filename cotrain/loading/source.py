@@ -142,6 +142,13 @@ class Source:
             )
         )
 
+    def marked_spans(self, *markers: str) -> np.ndarray:
+        """bool [S]: whether a span can give a sample with all these markers, such as "lapa"."""
+        embodiment = self.robot.embodiment
+        return self.spans_where(
+            lambda usable: any(markers_of(embodiment, one) >= set(markers) for one in usable or [Instruction()])
+        )
+
     def tables(self) -> Tables:
         """What enters the statistics."""
         spans = self.reader.index.span_episodes

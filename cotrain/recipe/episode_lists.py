@@ -19,25 +19,41 @@ class _EpisodeFile(Section):
 def read_episode_list(path: Path, names: Sequence[str]) -> Episodes:
     """The list for the first of a dataset's names that has one."""
     lists = _read(path, bare_list_for=names)
-    if (name := next((name for name in names if name in lists), None)) is None:
+    if (name := _listed_name(lists, names)) is None:
         raise CotrainError(f"{path}: has no list for {names[0]!r}, only for {listing(lists)}. Add `{names[0]}: []`.")
     return lists[name]
 
 
-def add_to_episode_lists(path: Path, by_dataset: Mapping[str, Sequence[int]]) -> None:
-    """What the file lists already stays: a recipe that excludes by it hides those episodes from the next check."""
-    lists = _read(path, bare_list_for=list(by_dataset)) if path.exists() else {}
-    for name, episodes in by_dataset.items():
-        lists[name] = tuple(dict.fromkeys([*lists.get(name, ()), *episodes]))
+def lists_to_extend(path: Path, datasets: Sequence[Sequence[str]], bare_list_for: Sequence[str]) -> dict[str, Episodes]:
+    """What the file lists, if it exists, with an entry under the first of each dataset's names."""
+    lists = _read(path, bare_list_for) if path.exists() else {}
+    return lists | {names[0]: lists.get(_listed_name(lists, names) or "", ()) for names in datasets}
+
+
+def write_episode_lists(path: Path, earlier: Mapping[str, Episodes], added: Mapping[str, Sequence[int]]) -> None:
+    """The earlier episodes stay: a recipe that excludes by the file hides them from the next check."""
+    lists = {name: list(dict.fromkeys([*earlier.get(name, ()), *added.get(name, ())])) for name in {**earlier, **added}}
     lines = [f"  {json.dumps(name, ensure_ascii=False)}: {json.dumps(episodes)}" for name, episodes in lists.items()]
     heading = ["# For a dataset's `exclude_episodes` in a recipe.", "version: 1", f"datasets:{'' if lines else ' {}'}"]
     write_text(path, "\n".join([*heading, *lines, ""]))
 
 
+def _listed_name(lists: Mapping[str, Episodes], names: Sequence[str]) -> str | None:
+    return next((name for name in names if name in lists), None)
+
+
 def _read(path: Path, bare_list_for: Sequence[str]) -> dict[str, Episodes]:
     content = read_yaml(path)
-    keys = content if isinstance(content, dict) else {"datasets": dict.fromkeys(bare_list_for, content or [])}
-    stored = _EpisodeFile.parse(keys, path)
+    if not isinstance(content, dict):
+        if content and not bare_list_for:
+            raise CotrainError(
+                f"{path}: lists episodes without saying of which dataset. "
+                "Name the file in that dataset's `exclude_episodes`, or choose another file."
+            )
+        content = {"datasets": dict.fromkeys(bare_list_for, content or [])}
+    elif not isinstance(content.get("datasets"), dict):
+        raise CotrainError(f"{path}: is neither a list of episodes nor lists under `datasets`. Name another file.")
+    stored = _EpisodeFile.parse(content, path)
     if stored.version != 1:
         raise CotrainError(f"{path}: has version {stored.version}, and this cotrain reads 1. Upgrade cotrain.")
     return dict(stored.datasets)

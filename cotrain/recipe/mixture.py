@@ -85,6 +85,8 @@ class DatasetEntry(Section):
     def _is_consistent(self) -> Self:
         if self.weight is not None and self.schedule is not None:
             raise ValueError("`weight` and `schedule` both set the share; keep one")
+        if self.name in ("", ".", ".."):
+            raise ValueError(f"{self.name!r} cannot name the dataset's files; choose another `name`")
         if self.revision is not None and not self.path.startswith("hf://"):
             raise ValueError("`revision` is for a hub dataset; remove it, or use `path: hf://owner/name`")
         return self

@@ -25,6 +25,14 @@ def statistics_json(by_dataset: Mapping[str, tuple[Embodiment, Statistics]]) -> 
     return json.dumps({"format": _FORMAT, "version": 1, "datasets": datasets}, indent=1)
 
 
+def holds_statistics(path: Path) -> bool:
+    """Whether the file is one of `statistics_json`, or empty."""
+    try:
+        return path.is_file() and (not path.stat().st_size or read_json(path).get("format") == _FORMAT)
+    except CotrainError:
+        return False
+
+
 def read_statistics(file: str, dataset: str, embodiment: Embodiment) -> Statistics:
     path = Path(file) / PROCESSOR_FILE if Path(file).is_dir() else Path(file)
     stored = read_json(path)

@@ -10,6 +10,7 @@ from cotrain.statistics.measuring import blocks_of, finite_rows, whole_blocks
 from cotrain.steps.space import Kind
 from cotrain.transforms.motion import MotionCodec
 
+MUCH_CLAMPED = 0.05  # q99 clamps 2% by design
 _MOST_EPISODES = 200
 _MOST_BLOCKS = 8000
 

@@ -13,12 +13,13 @@ from cotrain.output import write_text
 from cotrain.recipe.embodiment import Embodiment, Part
 from cotrain.recipe.robot import Piece
 from cotrain.serving.processor import Processor
+from cotrain.serving.saved import PROCESSOR_FILE
 from cotrain.statistics.measuring import measure
 from cotrain.steps.chain import Chain
 from cotrain.steps.normalizer import PartStatistics, Statistics
 from cotrain.steps.relative import RelativeAction
 from cotrain.steps.space import KINDS, ByPart, Kind
-from cotrain.text.tokenizer import load_tokenizer
+from cotrain.text.tokenizer import FILE_NAME, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -26,30 +27,33 @@ METADATA_FILE = "metadata.json"
 _STATISTICS = ("max", "min", "mean", "std", "q01", "q99")
 
 
-def export(corpus: Corpus, folder: Path) -> list[Path]:
-    """Returns what it wrote."""
-    tokenizer = load_tokenizer(corpus.recipe.tokenizer)
-    written = []
-    for place, source in enumerate(corpus.sources):
-        Processor(corpus.saved_processor(place), tokenizer).save(folder / source.name)
-        written.append(folder / source.name)
+def export_paths(corpus: Corpus, folder: Path) -> list[Path]:
+    """The files that `export` may replace."""
+    own = (PROCESSOR_FILE, FILE_NAME, METADATA_FILE)
+    return [*(folder / source.name / name for source in corpus.sources for name in own), folder / METADATA_FILE]
 
-    groups = statistics_groups(corpus.sources, corpus.recipe)
-    entries = [(group, _metadata(corpus, group)) for group in groups]
-    files: dict[Path, dict[str, Any]] = {folder / METADATA_FILE: {}}
+
+def export(corpus: Corpus, folder: Path) -> list[Path]:
+    """A folder for each dataset, and one metadata.json for the embodiments that have one set of statistics."""
+    tokenizer = load_tokenizer(corpus.recipe.tokenizer)
+    entries = [(group, _metadata(corpus, group)) for group in statistics_groups(corpus.sources, corpus.recipe)]
+    common: dict[str, Any] = {}
     for group, entry in entries:
         tag = entry["embodiment_tag"]
-        rivals = [
-            other for _, other in entries if other["embodiment_tag"] == tag and other != entry and _has_parts(other)
-        ]
-        if not rivals:
-            files[folder / METADATA_FILE][tag] = entry
+        for source in group:
+            Processor(corpus.saved_processor(corpus.place_of(source.name)), tokenizer).save(folder / source.name)
+            write_text(folder / source.name / METADATA_FILE, json.dumps({tag: entry}, indent=2))
+        alike = [other for _, other in entries if other["embodiment_tag"] == tag and _has_parts(other)]
+        if all(other["statistics"] == entry["statistics"] for other in alike):
+            common.setdefault(tag, entry)
         elif _has_parts(entry):
-            log.warning("%r has several sets of statistics, so %s gets a metadata.json of its own.", tag, group[0].name)
-            files |= {folder / source.name / METADATA_FILE: {tag: entry} for source in group}
-    for path, content in files.items():
-        write_text(path, json.dumps(content, indent=2))
-    return [*written, *files]
+            own = folder / group[0].name / METADATA_FILE
+            log.warning("%r has several sets of statistics, so for %s use %s.", tag, group[0].name, own)
+    written = [folder / source.name for source in corpus.sources]
+    if common or (folder / METADATA_FILE).exists():  # or an earlier export's numbers would pass for these
+        write_text(folder / METADATA_FILE, json.dumps(common, indent=2))
+        written.append(folder / METADATA_FILE)
+    return written
 
 
 def _has_parts(entry: dict[str, Any]) -> bool:
@@ -73,10 +77,10 @@ def _metadata(corpus: Corpus, group: list[Source]) -> dict[str, Any]:
         }
         modalities[kind] = {}
         for name, part in parts.items():
-            declared = schema.parts(kind).get(name)
+            described = space[kind].get(name) or schema.parts(kind)[name]
             modalities[kind][name] = {
-                "absolute": declared.absolute if declared else True,
-                "rotation_type": space[kind][name].rotation if name in space[kind] else declared and declared.rotation,
+                "absolute": described.absolute,
+                "rotation_type": described.rotation,
                 "shape": [part["max"].shape[-1]],
                 "continuous": True,
             }

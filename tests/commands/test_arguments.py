@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -45,6 +46,17 @@ def test_an_override_reaches_one_dataset(cotrain, tmp_path):
         (["stats", "robot.yaml"], "this is an embodiment recipe"),
         (["fit", "DATA", "--tokenizer", "./missing"], "tokenizer.json"),
         (["fit", "DATA", "--resume", "missing.ckpt"], "no such checkpoint"),
+        (["fit", "DATA", "--resume", "robot.yaml"], "is not a checkpoint"),
+        (["stats", "DATA", "-o", "robot.yaml"], "is not a file of statistics"),
+        (["stats", "DATA", "-o", "."], "is not a file of statistics"),
+        (["stats", "DATA", "-o", "s.json", "statistics.file=s.json"], "the recipe reads this file"),
+        (["stats", "DATA", "datasets.0.name=.."], "choose another `name`"),
+        (["stats", "nowhere*"], "matches no folder"),
+        (["check", "DATA", "--bad-episodes", "robot.yaml"], "neither a list of episodes"),
+        (["check", "DATA*", "--bad-episodes", "DATA/bad.yaml"], "never writes"),
+        (["init", "DATA", "-o", ".", "--force"], "not a regular file"),
+        (["--import", "./missing.py", "stats", "DATA"], "missing.py"),
+        (["--import", ".", "stats", "DATA"], "is not a module"),
         (["preview", "DATA", "-o", "look.gif"], ".html, .png or .mp4"),
         (["preview", "DATA", "-o", "robot.yaml/look.png"], "robot.yaml"),
         (["preview", "DATA", "-o", "DATA/look.png"], "never writes"),
@@ -62,6 +74,22 @@ def test_bad_input_gets_one_message(cotrain, tmp_path, words, message):
     assert run.err.count("error: ") == 1
     assert message in run.err
     assert sorted(root.rglob("*")) == before
+    assert (tmp_path / "here/robot.yaml").read_text() == "views: [front]"
+
+
+def test_a_linked_folder_is_part_of_its_dataset(cotrain, tmp_path):
+    root = painted_dataset(tmp_path / "data")
+    (root / "videos").symlink_to((root / "videos").rename(tmp_path / "elsewhere"))
+    assert "never writes" in cotrain("stats", root, "-o", root / "videos/statistics.json").err
+
+
+def test_an_output_that_is_a_link_stays_one(cotrain, tmp_path):
+    root, link, target = painted_dataset(tmp_path / "data"), tmp_path / "link.json", tmp_path / "target.json"
+    cotrain("stats", root, "datasets.0.episodes=[0]", "-o", target)
+    link.symlink_to(target)
+    run = cotrain("stats", root, "-o", link, "--json")
+    assert link.is_symlink()
+    assert json.loads(target.read_text()) == run.json
 
 
 def test_names_stay_text_in_the_terminal(cotrain, tmp_path):
@@ -80,5 +108,5 @@ def test_import_registers_a_step(cotrain, tmp_path, recipe_file):
     embodiment = RAW | {"steps": [{"step": "tenfold", "parts": ["state"], "only": "state"}]}
     path = recipe_file({"path": painted_dataset(tmp_path / "data"), "embodiment": embodiment})
     assert "--import MODULE" in cotrain("stats", path).err
-    numbers = cotrain("--import", "my_tenfold", "stats", path, "--json").json["datasets"]["data"]["statistics"]
+    numbers = cotrain("--import", "./my_tenfold.py", "stats", path, "--json").json["datasets"]["data"]["statistics"]
     assert numbers["state"]["state"]["max"][0] == 390

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
 from cotrain.demo.writing import write_dataset
 from tests.painted import FAST, RAW, painted_dataset, painted_episode
@@ -149,3 +150,39 @@ def test_bad_latent_actions_are_errors(cotrain, tmp_path, recipe_file):
 def test_a_missing_tokenizer_is_a_warning(cotrain, tmp_path, recipe_file):
     run = cotrain("check", recipe_file(painted_dataset(tmp_path / "data")), "tokenizer=./missing", "--json")
     assert (run.code, found(run)) == (0, {("warning", "tokenizer"): set()})
+
+
+@pytest.mark.parametrize(("bad_rows", "code"), [(slice(20, 40), "latent_action"), (slice(0, 20), None)])
+def test_a_latent_column_is_judged_in_the_spans_that_use_it(cotrain, tmp_path, recipe_file, bad_rows, code):
+    episode = replace(painted_episode(0, 40), tasks=["walk"] * 20 + ["<LAPA>run"] * 20)
+    episode.columns["lapa_action"] = np.zeros((40, 4))
+    episode.columns["lapa_action"][bad_rows] = 3
+    run = cotrain("check", recipe_file(write_dataset(tmp_path / "data", [episode], encoding=FAST)), "--json")
+    assert [name for severity, name in found(run) if severity == "error"] == ([code] if code else [])
+
+
+def test_an_optional_view_is_an_error_where_training_cannot_do_without_it(cotrain, tmp_path, recipe_file):
+    root = painted_dataset(tmp_path / "data", lengths=[20] * 4, cameras=2)
+    video_of(root, 1).unlink()
+    video_of(root, 2).write_text("version https://git-lfs.github.com/spec/v1")
+    for path in root.rglob("episode_000003.mp4"):
+        path.unlink()
+    views = [{"name": name, "optional": True} for name in ("front", "side")]
+    findings = found(cotrain("check", recipe_file({"path": root, "embodiment": RAW | {"views": views}}), "--json"))
+    assert findings["error", "bad_video"] == {2, 3}
+    assert 1 in findings["warning", "bad_video"]
+
+
+def test_a_bare_list_stays_with_the_dataset_that_uses_it(cotrain, tmp_path, recipe_file):
+    (bad := tmp_path / "bad.yaml").write_text("[0, 1]")
+    one, other = (painted_dataset(tmp_path / name) for name in ("one", "other"))
+    assert "without saying of which" in cotrain("check", recipe_file(one, other), "--bad-episodes", bad).err
+    cotrain("check", recipe_file({"path": one, "exclude_episodes": bad}, other, "missing"), "--bad-episodes", bad)
+    assert yaml.safe_load(bad.read_text())["datasets"] == {"one": [0, 1], "other": [], "missing": []}
+
+
+def test_a_bad_validation_episode_can_be_excluded(cotrain, tmp_path, recipe_file):
+    video_of(root := painted_dataset(tmp_path / "data"), 1).unlink()
+    entry, bad = {"path": root, "validation_episodes": [1, 2]}, tmp_path / "bad.yaml"
+    assert cotrain("check", recipe_file(entry), "--bad-episodes", bad).code == 1
+    assert cotrain("check", recipe_file(entry | {"exclude_episodes": bad})).code == 0

@@ -41,6 +41,23 @@ def test_statistics_kept_per_dataset_get_a_file_each(cotrain, tmp_path, recipe_f
     for rows in (20, 30):
         stored = json.loads(Path(f"out/d{rows}/metadata.json").read_text())
         assert stored["painted"]["statistics"]["state"]["state"]["max"][0] == rows - 1
+    assert not Path("out/metadata.json").exists()
+
+    cotrain("export", recipe_file(*entries), "-o", "out")  # now shared, and nothing of the first export may remain
+    assert len({path.read_text() for path in Path("out").rglob("metadata.json")}) == 1
+
+
+def test_the_export_says_which_parts_are_not_absolute(cotrain, tmp_path, recipe_file):
+    embodiment = SCALED | {"action": [{"name": "action", "column": "action", "absolute": False}]}
+    cotrain("export", recipe_file({"path": painted_dataset(tmp_path / "data"), "embodiment": embodiment}), "-o", "out")
+    modalities = json.loads(Path("out/metadata.json").read_text())["painted"]["modalities"]
+    assert (modalities["state"]["state"]["absolute"], modalities["action"]["action"]["absolute"]) == (True, False)
+
+
+def test_the_export_never_replaces_the_file_that_it_is_pinned_to(cotrain, tmp_path, recipe_file):
+    path = recipe_file({"path": painted_dataset(tmp_path / "data"), "embodiment": SCALED})
+    cotrain("export", path, "-o", "out")
+    assert "the recipe reads this file" in cotrain("export", path, "statistics.file=out/metadata.json", "-o", "out").err
 
 
 def test_a_step_that_dreamzeros_server_lacks_is_named(cotrain, tmp_path, recipe_file):

@@ -40,7 +40,7 @@ def test_the_page_plays_and_keeps_text_as_text(cotrain, browser, tmp_path, recip
     page.on("request", lambda request: requests.append(request.url))
     page.goto(address := Path("look.html").resolve().as_uri())
     videos = page.locator("video").all()
-    assert len(videos) == 3
+    assert len(videos) == 4
     for video in videos:
         has_played = "v => new Promise(done => { v.ontimeupdate = () => v.currentTime > 0 && done(v.videoWidth); v.onerror = () => done(0); v.play().catch(() => done(0)); })"  # noqa: E501
         assert video.evaluate(has_played) == 64
@@ -71,9 +71,9 @@ def test_a_position_shows_that_training_sample(cotrain, tmp_path, recipe_file, s
 
 def test_a_contact_sheet_has_a_row_for_each_clip(cotrain, tmp_path, recipe_file):
     path = recipe_file(painted_dataset(tmp_path / "data"), video={"height": 45, "width": 63})
-    for clips in (1, 3):
+    for clips in (1, 5):
         cotrain("preview", path, "--clips", clips, "-o", f"{clips}.png")
-    assert Image.open("3.png").height == 3 * Image.open("1.png").height
+    assert Image.open("5.png").height == 5 * Image.open("1.png").height  # though there are three episodes
 
 
 def test_without_a_tokenizer_it_warns_and_goes_on(cotrain, tmp_path, recipe_file):

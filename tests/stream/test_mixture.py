@@ -103,7 +103,7 @@ def test_episodes_from_a_file(roots, small_data, tmp_path, text):
         ({"schedule": {0: 1, 50: 0}}, {}, "all zero at position 50"),
         ({"episodes": [9]}, {}, "`episodes` names 9"),
         ({"episodes": [0], "exclude_episodes": [0]}, {}, "episode"),
-        ({"exclude_episodes": [1], "validation_episodes": [1]}, {}, "`validation_episodes` names 1"),
+        ({"episodes": [0, 2], "validation_episodes": [1]}, {}, "`validation_episodes` names 1"),
         ({"validation_episodes": ["0:4"]}, {}, "every episode is held out"),
         ({"path": "nowhere/*"}, {}, "matches no folder"),
     ],

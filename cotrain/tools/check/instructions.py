@@ -1,6 +1,8 @@
 """Checks of a dataset's instructions and markers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+
+import numpy as np
 
 from cotrain.loading.source import Source
 from cotrain.recipe.mixture import Mixture
@@ -8,22 +10,16 @@ from cotrain.text.instructions import Instruction, cleaned
 from cotrain.text.prompts import Prompt, template_of
 from cotrain.text.tokenizer import TEXT_LENGTH, Tokenizer
 from cotrain.tools.check.findings import Finding, Severity
-from cotrain.transforms.assembly import markers_of
 from cotrain.transforms.vectors import LATENT_COLUMNS
 
 
 def check_instructions(source: Source, recipe: Mixture, tokenizer: Tokenizer | None) -> Iterator[Finding]:
     index, embodiment = source.reader.index, source.robot.embodiment
 
-    def where(
-        test: Callable[[list[Instruction]], bool], severity: Severity, code: str, message: str, mend: str
-    ) -> Iterator[Finding]:
-        episodes = set(index.span_episodes[source.spans_where(test)].tolist()) - index.faults.keys()
+    def where(spans: np.ndarray, severity: Severity, code: str, message: str, mend: str) -> Iterator[Finding]:
+        episodes = set(index.span_episodes[spans].tolist()) - index.faults.keys()
         if episodes:
             yield Finding.about(source, episodes, severity, code, message, mend)
-
-    def marked(*kinds: str) -> Callable[[list[Instruction]], bool]:
-        return lambda usable: any(markers_of(embodiment, one) >= set(kinds) for one in usable or [Instruction()])
 
     def is_cut(usable: list[Instruction]) -> bool:
         prompts = (
@@ -32,21 +28,25 @@ def check_instructions(source: Source, recipe: Mixture, tokenizer: Tokenizer | N
         return tokenizer is not None and any(tokenizer.count(prompt) > TEXT_LENGTH for prompt in prompts)
 
     yield from where(
-        lambda usable: not any(one.text for one in usable),
+        source.spans_where(lambda usable: not any(one.text for one in usable)),
         "warning",
         "placeholder_instructions",
         "The instruction is empty or a placeholder, so the default one is used.",
         "Write instructions, or name another source under `instructions` in the embodiment.",
     )
     yield from where(
-        is_cut,
+        source.spans_where(is_cut),
         "warning",
         "cut_prompts",
         f"The prompt is over {TEXT_LENGTH} tokens, so the instruction is cut.",
         "Shorten it.",
     )
     yield from where(
-        marked(*LATENT_COLUMNS), "error", "latent_action", "Marked as both LAPA and DREAM.", "Keep one marker."
+        source.marked_spans(*LATENT_COLUMNS),
+        "error",
+        "latent_action",
+        "Marked as both LAPA and DREAM.",
+        "Keep one marker.",
     )
     flat_width = recipe.window.steps * recipe.max_action_dim
     for kind, name in LATENT_COLUMNS.items():
@@ -57,4 +57,4 @@ def check_instructions(source: Source, recipe: Mixture, tokenizer: Tokenizer | N
             mend = (
                 f"Give it {flat_width} numbers for the whole window, or at most {recipe.max_action_dim} for each step."
             )
-            yield from where(marked(kind), "error", "latent_action", message, mend)
+            yield from where(source.marked_spans(kind), "error", "latent_action", message, mend)

@@ -86,17 +86,17 @@ def check(recipe: Mixture, *, deep: bool, workers: int) -> Report:
 
 def _open_sources(recipe: Mixture, report: Report) -> tuple[list[Source], int]:
     """Those that open, and how many there should be."""
-    entries = []
-    for entry in recipe.datasets:
+    members = members_of(recipe, allow_empty_globs=True)
+    matched = {member.group for member in members}
+    unmatched = [entry for group, entry in enumerate(recipe.datasets) if group not in matched]
+    for entry in unmatched:
         with report.catching("set_up", entry.name, entry.path):
-            members_of(recipe.with_changes(datasets=(entry,)))
-            entries.append(entry)
-    members = members_of(recipe.with_changes(datasets=tuple(entries)))
+            members_of(recipe.with_changes(datasets=(entry,)))  # for its message
     sources = []
     for member in members:
         with report.catching("set_up", member.name, member.path):
             sources.append(Source.open(member, recipe))
-    return sources, len(members) + len(recipe.datasets) - len(entries)
+    return sources, len(members) + len(unmatched)
 
 
 def _check_statistics(group: Sequence[Source], recipe: Mixture, report: Report) -> None:

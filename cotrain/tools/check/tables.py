@@ -1,6 +1,6 @@
 """Checks of a dataset's numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -14,10 +14,9 @@ from cotrain.statistics.summary import Chunks, summarize
 from cotrain.steps.normalizer import PartStatistics, Statistics
 from cotrain.steps.space import KINDS
 from cotrain.tools.check.findings import EXCLUDE, Finding, cause_and_mend
-from cotrain.tools.distributions import Distribution, dimension_labels
+from cotrain.tools.distributions import MUCH_CLAMPED, Distribution, dimension_labels
 from cotrain.transforms.vectors import LATENT_COLUMNS
 
-_MUCH_CLAMPED = 0.05  # q99 clamps 2% by design
 _FAR_OFF = 0.05  # of the range
 
 
@@ -26,6 +25,7 @@ def check_tables(source: Source) -> Iterator[Finding]:
     wanted = [*source.robot.column_widths, *source.latent_columns, *({"timestamp"} & schema.columns.keys())]
     episodes = np.flatnonzero(index.lengths)
     ordinary = set(index.span_episodes[source.ordinary_spans].tolist())
+    marked = {name: source.marked_spans(kind) for kind, name in LATENT_COLUMNS.items() if name in schema.columns}
     drifts: dict[int, float] = {}
     read = source.reader.whole_episodes(episodes, list(dict.fromkeys(wanted)))
     for episode, columns in tracked(read, f"Tables of {source.name}", len(episodes)):
@@ -33,7 +33,7 @@ def check_tables(source: Source) -> Iterator[Finding]:
             yield Finding.about(source, [episode], "error", "bad_table", *cause_and_mend(str(columns)))
             continue
         length = int(index.lengths[episode])
-        yield from _check_values(source, episode, columns, is_ordinary=episode in ordinary)
+        yield from _check_values(source, episode, columns, marked, is_ordinary=episode in ordinary)
         if "timestamp" in columns:
             seconds = columns["timestamp"][:, 0]
             with np.errstate(invalid="ignore"):
@@ -46,14 +46,19 @@ def check_tables(source: Source) -> Iterator[Finding]:
         yield Finding.about(source, drifts, "warning", "clock_drift", message, mend)
 
 
-def _check_values(source: Source, episode: int, columns: Columns, *, is_ordinary: bool) -> Iterator[Finding]:
-    file, length = source.reader.file(episode), int(source.reader.index.lengths[episode])
-    if is_ordinary:
-        finite = finite_rows(source.robot, columns, length)
-    else:
-        finite = np.logical_and.reduce([np.isfinite(columns[name]).all(axis=1) for name in source.latent_columns])
-        if (np.abs(columns.get(LATENT_COLUMNS["lapa"], 0)) > 1).any():
-            message = f"{file}: {LATENT_COLUMNS['lapa']} has values outside [-1, 1]."
+def _check_values(
+    source: Source, episode: int, columns: Columns, marked: Mapping[str, np.ndarray], *, is_ordinary: bool
+) -> Iterator[Finding]:
+    """`marked` holds, by latent column, bool [S]: the spans whose samples take their action from it."""
+    index = source.reader.index
+    file, length = source.reader.file(episode), int(index.lengths[episode])
+    finite = finite_rows(source.robot, columns, length) if is_ordinary else np.ones(length, bool)
+    spans = slice(*np.searchsorted(index.span_episodes, [episode, episode + 1]))
+    for name, is_marked in marked.items():
+        used = is_marked[spans].repeat(np.diff(index.span_starts[spans], append=length))
+        finite &= ~used | np.isfinite(columns[name]).all(axis=1)
+        if name == LATENT_COLUMNS["lapa"] and (np.abs(columns[name][used]) > 1).any():
+            message = f"{file}: {name} has values outside [-1, 1]."
             yield Finding.about(source, [episode], "error", "latent_action", message, "Normalise them.")
     if not finite.all():
         message = f"{file}: NaN or infinity in row(s) {listing(np.flatnonzero(~finite), 6)}."
@@ -110,8 +115,8 @@ def check_normalising(source: Source, statistics: Statistics, spread: list[Distr
         if constant := [label for label, dimension, is_same in labels if is_same and dimension.real]:
             message = f"{len(constant)} {kind} dimension(s) never change: {listing(constant, 8)}."
             yield Finding.about(source, [], "warning", "constant_dimensions", message, "Leave them out of the parts.")
-    if clamped := [f"{one.kind} {one.label} ({one.clamped:.0%})" for one in spread if one.clamped > _MUCH_CLAMPED]:
-        message = f"Normalising clamps over {_MUCH_CLAMPED:.0%} of the values of: {listing(clamped, 8)}."
+    if clamped := [f"{one.kind} {one.label} ({one.clamped:.0%})" for one in spread if one.clamped > MUCH_CLAMPED]:
+        message = f"Normalising clamps over {MUCH_CLAMPED:.0%} of the values of: {listing(clamped, 8)}."
         mend = "Use min_max for those parts, or statistics of this dataset's own (statistics.share: dataset)."
         yield Finding.about(source, [], "warning", "clamped", message, mend)
     if wide := [

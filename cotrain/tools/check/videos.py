@@ -1,6 +1,6 @@
 """Checks of a dataset's cameras."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cotrain.clip import Clip
+from cotrain.datasets.files import LfsPointer
 from cotrain.errors import DataFault
 from cotrain.loading.source import Source
 from cotrain.progress import tracked
@@ -48,6 +49,7 @@ def check_videos(source: Source, *, deep: bool, workers: int) -> Iterator[Findin
         return _look(source, *job, rows=evenly(length, count))
 
     gathered: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+    faulty_cameras: Counter[int] = Counter()
     with ThreadPoolExecutor(max(workers, 1)) as pool:
         results = (
             seen
@@ -56,7 +58,10 @@ def check_videos(source: Source, *, deep: bool, workers: int) -> Iterator[Findin
         )
         for seen, (episode, camera) in zip(tracked(results, f"Videos of {source.name}", len(jobs)), jobs, strict=True):
             if seen.fault:
-                severity: Severity = "warning" if optional[camera] else "error"
+                faulty_cameras[episode] += 1
+                is_last_view = faulty_cameras[episode] == len(optional)
+                goes_black = optional[camera] and not is_last_view and not isinstance(seen.fault, LfsPointer)
+                severity: Severity = "warning" if goes_black else "error"
                 yield Finding.about(source, [episode], severity, "bad_video", *cause_and_mend(str(seen.fault)))
             if seen.adjustment:
                 gathered[

@@ -25,8 +25,10 @@ def examples(corpus: Corpus, clips: int) -> Iterator[Sample]:
         rng = np.random.default_rng([corpus.recipe.seed, dataset])
         starts = source.training if source.training.count else source.validation
         draws = [starts.draw(rng, 1, 1) for _ in range(clips * _TRIES_PER_CLIP if starts.count else 0)]
+        one_each = dict(draws)
+        repeats = [(episode, drawn) for episode, drawn in draws if drawn is not one_each[episode]]
         shown = 0
-        for episode, (start,) in dict(draws).items():
+        for episode, (start,) in [*one_each.items(), *repeats]:
             built = window_sample(
                 corpus, dataset, Excerpt(source, episode), int(start), empty_canvas(corpus.recipe), rng=rng
             )

@@ -13,7 +13,7 @@ from cotrain.loading.corpus import Corpus
 from cotrain.loading.overview import corpus_rows
 from cotrain.loading.source import Source
 from cotrain.text.tokenizer import TEXT_LENGTH, Tokenizer
-from cotrain.tools.distributions import Distribution, distributions
+from cotrain.tools.distributions import MUCH_CLAMPED, Distribution, distributions
 from cotrain.tools.preview.pictures import flags_of, provenance, write_clip
 from cotrain.transforms.assembly import Sample
 
@@ -45,6 +45,7 @@ def render_page(corpus: Corpus, samples: Iterable[Sample], tokenizer: Tokenizer 
         rows=list(zip(rows, shares, strict=True)),
         datasets=datasets,
         limit=TEXT_LENGTH,
+        much_clamped=MUCH_CLAMPED,
     )
 
 
