@@ -1,53 +1,94 @@
 """The fused kernel: colour conversion, crop, antialiased resize, jitter and placement, uint8 to uint8.
 
-`reference.py` is the readable definition of the result. Here every loop runs over one contiguous row, so that the
-compiler vectorises it, and a row stays in the processor's cache from the first stage to the last.
+`reference.py` is the readable definition of the result. Here every loop runs over one contiguous row, so that it
+vectorises, and a row stays in the processor's cache from the first stage to the last. A row holds its red, then its
+green, then its blue.
+
+It is one file because numba notices a change only in the file of the function that it has cached.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy import float32 as f32
+from numpy import int16 as i16
 from numpy import int32 as i32
-from numpy import uint64 as u64
 
 from cotrain.clip import YUV_BITS
 from cotrain.compiling import compiled
+from cotrain.video import lanes
+from cotrain.video.lanes import LANES
 from cotrain.video.look import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, SATURATION
-
-# Resizing along a row needs scattered loads, which do not vectorise. So R, G and B share one 64-bit word, and one
-# multiplication weighs all three: 8 bits of level times 13 bits of weight fill a 21-bit field.
-WEIGHT_BITS = 13
-_FIELD_BITS = 8 + WEIGHT_BITS
-_FIELD_MASK = (1 << _FIELD_BITS) - 1
 
 _GREY_R, _GREY_G, _GREY_B = (f32(weight) for weight in GREY_WEIGHTS)
 _ZERO, _WHITE = f32(0), f32(255)
 _ROUNDING_SLACK = f32(1e-3)  # levels are truncated; 99.99999 must still give 100
+_LINE_BYTES = 64  # of the processor's cache
+_LINE = _LINE_BYTES // 4  # float32
+
+# All but `paint` allocate nothing, so they can do without reference counts, which would cost a fifth of the time.
+# Calls would cost another tenth.
+_compiled = compiled(fastmath=True, _nrt=False, forceinline=True)
 
 
-# The row functions allocate nothing, so they can do without reference counts, which would cost a fifth of the time.
-_compiled = compiled(fastmath=True, _nrt=False)
+class Source(NamedTuple):
+    """How a frame is stored, and the columns to read: the crop's, and perhaps more."""
+
+    height: int
+    width: int
+    yuv: np.ndarray  # int32 [6] from YuvMatrix.fixed_point, or empty for RGB
+    left: int  # even for YUV
+    columns: int  # likewise
+
+
+class Resize(NamedTuple):
+    """To h rows and `width` columns. The columns come in G groups of LANES."""
+
+    first_row: np.ndarray  # int64 [h]: the first source row of each output row
+    row_weights: np.ndarray  # float32 [h, taps]; taps is even
+    width: int
+    first_column: np.ndarray  # int64 [G], from Source.left; above -LANES
+    column_weights: np.ndarray  # float32 [G, band, LANES]: entry [g, k, i] weighs column first_column[g] + k + i
+
+
+class Jitter(NamedTuple):
+    operations: np.ndarray  # int64 [n], in order
+    factors: np.ndarray  # float32 [n]
+
+
+class _Scratch(NamedTuple):
+    pairs: np.ndarray  # int32 [3, columns / 2]: what chroma adds to each channel
+    shifts: np.ndarray  # int16 [3, columns]: the same memory
+    ring: np.ndarray  # uint8 [taps, 3 * columns]: the latest source rows
+    blended: np.ndarray  # float32 [3 * columns], with margins of zeros for the band to reach into
+    picture: np.ndarray  # float32 [h, 3 * G * LANES]
+    levels: np.ndarray  # uint8 [3 * G * LANES]
 
 
 @_compiled
-def _pack(red: int, green: int, blue: int) -> u64:
-    return u64(red) | u64(green) << u64(_FIELD_BITS) | u64(blue) << u64(2 * _FIELD_BITS)
+def _planes(row: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    width = len(row) // 3
+    return row[:width], row[width : 2 * width], row[2 * width :]
 
 
 @_compiled
-def _level(value: int) -> i32:
-    return i32(min(max(i32(value), i32(0)), i32(255)))
+def _level(value: int) -> i16:
+    return i16(min(max(i16(value), i16(0)), i16(255)))
 
 
 @_compiled
-def _clamp(value: f32, top: f32) -> f32:
-    value = value if value > _ZERO else _ZERO
-    return value if value < top else top
+def _min(one: f32, other: f32) -> f32:
+    return one if one < other else other
 
 
 @_compiled
-def _pack_rgb_row(rgb: np.ndarray, packed: np.ndarray) -> None:
-    for x in range(len(rgb) // 3):
-        packed[x] = _pack(rgb[3 * x], rgb[3 * x + 1], rgb[3 * x + 2])
+def _max(one: f32, other: f32) -> f32:
+    return one if one > other else other
+
+
+@_compiled
+def _clamp(value: f32) -> f32:
+    return _min(_max(value, _ZERO), _WHITE)
 
 
 @_compiled
@@ -57,8 +98,15 @@ def _twice(value: int) -> i32:
 
 
 @_compiled
+def _split_rgb_row(rgb: np.ndarray, row: np.ndarray) -> None:
+    red, green, blue = _planes(row)
+    for x in range(len(red)):
+        red[x], green[x], blue[x] = rgb[3 * x], rgb[3 * x + 1], rgb[3 * x + 2]
+
+
+@_compiled
 def _spread_chroma(u: np.ndarray, v: np.ndarray, yuv: np.ndarray, pairs: np.ndarray) -> None:
-    """Fill pairs [3, W / 2] with what chroma adds to each channel. Two rows and two columns of luma share it."""
+    """Two rows and two columns of luma share the result."""
     v_red, u_green, v_green, u_blue = yuv[2], yuv[3], yuv[4], yuv[5]
     red, green, blue = pairs[0], pairs[1], pairs[2]
     for x in range(len(u)):
@@ -69,47 +117,29 @@ def _spread_chroma(u: np.ndarray, v: np.ndarray, yuv: np.ndarray, pairs: np.ndar
 
 
 @_compiled
-def _pack_yuv_row(luma: np.ndarray, shifts: np.ndarray, yuv: np.ndarray, packed: np.ndarray) -> None:
-    black, gain = yuv[0], yuv[1]
-    red, green, blue = shifts[0], shifts[1], shifts[2]
+def _convert_yuv_row(luma: np.ndarray, shifts: np.ndarray, yuv: np.ndarray, row: np.ndarray) -> None:
+    black, gain = i16(yuv[0]), i16(yuv[1])
+    red, green, blue = _planes(row)
+    to_red, to_green, to_blue = shifts[0], shifts[1], shifts[2]
     for x in range(len(luma)):
-        y = i32((luma[x] - black) * gain) >> YUV_BITS
-        packed[x] = _pack(_level(y + red[x]), _level(y + green[x]), _level(y + blue[x]))
+        # The high half of a 16-bit product, which is one instruction.
+        y = i16(i32(i16((luma[x] - black) << (16 - YUV_BITS)) * gain) >> 16)
+        red[x], green[x], blue[x] = _level(y + to_red[x]), _level(y + to_green[x]), _level(y + to_blue[x])
 
 
 @_compiled
-def _resize_row(packed: np.ndarray, first: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
-    """Enlarging takes two taps, and halving four.
-
-    The weights sum to one, so the first pixel needs none: the others add their differences from it. A negative
-    difference borrows from the next field, and the sum pays it back.
-    """
-    second = weights[1]
-    if len(weights) == 2:
-        for x in range(len(sums)):
-            base = packed[first[x]]
-            sums[x] = (base << u64(WEIGHT_BITS)) + (packed[first[x] + u64(1)] - base) * second[x]
+def _read_row(frame: np.ndarray, source: Source, y: int, is_first: bool, scratch: _Scratch) -> None:
+    """Into the ring, as RGB."""
+    at, row = y * source.width + source.left, scratch.ring[y % len(scratch.ring)]
+    if len(source.yuv) == 0:
+        _split_rgb_row(frame[3 * at : 3 * (at + source.columns)], row)
         return
-    third, fourth = weights[2], weights[3]
-    for x in range(len(sums)):
-        at = first[x]
-        base = packed[at]
-        near = (packed[at + u64(1)] - base) * second[x] + (packed[at + u64(2)] - base) * third[x]
-        sums[x] = (base << u64(WEIGHT_BITS)) + near + (packed[at + u64(3)] - base) * fourth[x]
-    for tap in range(4, len(weights)):
-        further, shifted = weights[tap], packed[tap:]
-        for x in range(len(sums)):
-            sums[x] += (shifted[first[x]] - packed[first[x]]) * further[x]
-
-
-@_compiled
-def _unpack_row(sums: np.ndarray, row: np.ndarray) -> None:
-    width = len(sums)
-    red, green, blue = row[:width], row[width : 2 * width], row[2 * width :]
-    for x in range(width):
-        red[x] = i32(sums[x] & u64(_FIELD_MASK))
-        green[x] = i32(sums[x] >> u64(_FIELD_BITS) & u64(_FIELD_MASK))
-        blue[x] = i32(sums[x] >> u64(2 * _FIELD_BITS))
+    if is_first or y % 2 == 0:
+        area, half = source.height * source.width, source.columns // 2
+        u = area + (y // 2 * source.width + source.left) // 2
+        v = u + area // 4
+        _spread_chroma(frame[u : u + half], frame[v : v + half], source.yuv, scratch.pairs)
+    _convert_yuv_row(frame[at : at + source.columns], scratch.shifts, source.yuv, row)
 
 
 @_compiled
@@ -120,77 +150,102 @@ def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, row: np.ndarr
         a, b = weights[tap], weights[tap + 1]
         if tap == 0:
             for x in range(len(row)):
-                row[x] = a * upper[x] + b * lower[x]
+                row[x] = a * f32(upper[x]) + b * f32(lower[x])
         else:
             for x in range(len(row)):
-                row[x] += a * upper[x] + b * lower[x]
+                row[x] += a * f32(upper[x]) + b * f32(lower[x])
+
+
+@_compiled
+def _blend_columns(blended: np.ndarray, columns: int, resize: Resize, band: int, row: np.ndarray) -> None:
+    """Neighbouring outputs draw on neighbouring inputs, so a few shifted loads stand in for scattered ones."""
+    groups = len(resize.first_column)
+    for group in range(groups):
+        red = green = blue = lanes.zeros()
+        for shift in range(band):
+            weights = lanes.load(resize.column_weights, (group * band + shift) * LANES)
+            at = _LINE + resize.first_column[np.uint64(group)] + shift
+            red = lanes.add_product(red, weights, lanes.load(blended, at))
+            green = lanes.add_product(green, weights, lanes.load(blended, at + columns))
+            blue = lanes.add_product(blue, weights, lanes.load(blended, at + 2 * columns))
+        lanes.store(row, group * LANES, red)
+        lanes.store(row, (groups + group) * LANES, green)
+        lanes.store(row, (2 * groups + group) * LANES, blue)
+
+
+@_compiled
+def _resize_row(blended: np.ndarray, columns: int, resize: Resize, row: np.ndarray) -> None:
+    band = resize.column_weights.shape[1]
+    if band == 3:  # a slight crop of a view of the slot's size: the usual case, and a constant unrolls
+        _blend_columns(blended, columns, resize, 3, row)
+    else:
+        _blend_columns(blended, columns, resize, band, row)
 
 
 @_compiled
 def _scale_row(row: np.ndarray, factor: f32, offset: f32) -> None:
     for x in range(len(row)):
-        row[x] = _clamp(row[x] * factor + offset, _WHITE)
+        row[x] = _clamp(row[x] * factor + offset)
 
 
 @_compiled
-def _saturate_row(red: np.ndarray, green: np.ndarray, blue: np.ndarray, factor: f32) -> None:
+def _saturate_row(row: np.ndarray, factor: f32) -> None:
+    red, green, blue = _planes(row)
     for x in range(len(red)):
         r, g, b = red[x], green[x], blue[x]
         grey = (_GREY_R * r + _GREY_G * g + _GREY_B * b) * (f32(1) - factor)
-        red[x] = _clamp(r * factor + grey, _WHITE)
-        green[x] = _clamp(g * factor + grey, _WHITE)
-        blue[x] = _clamp(b * factor + grey, _WHITE)
+        red[x], green[x], blue[x] = _clamp(r * factor + grey), _clamp(g * factor + grey), _clamp(b * factor + grey)
 
 
 @_compiled
-def _turn_hue_row(red: np.ndarray, green: np.ndarray, blue: np.ndarray, turns: f32) -> None:
-    """A turn of hue keeps the largest and smallest channel. Hue is held times chroma, which saves the division."""
-    sixths = f32(6) * (turns - np.floor(turns))
+def _turn_hue_row(row: np.ndarray, turns: f32) -> None:
+    """For a sixth of a turn at most. The largest and the smallest level stay, and each channel slides between them.
+
+    A channel that rests at one of them has first to use up its distance from the middle level.
+    """
+    red, green, blue = _planes(row)
+    sixths = f32(6) * turns
     for x in range(len(red)):
         r, g, b = red[x], green[x], blue[x]
-        high = r if r > g else g
-        high = high if high > b else b
-        low = r if r < g else g
-        low = low if low < b else b
-        chroma = high - low
-        two, four, circle = f32(2) * chroma, f32(4) * chroma, f32(6) * chroma
-        hue = (g - b if r == high else two + b - r if g == high else four + r - g) + sixths * chroma
-        hue += circle if hue < _ZERO else -circle if hue >= circle else _ZERO
-        red[x] = low + _clamp(abs(hue - two - chroma) - chroma, chroma)
-        green[x] = low + _clamp(two - abs(hue - two), chroma)
-        blue[x] = low + _clamp(two - abs(hue - four), chroma)
+        lower, upper = _min(r, g), _max(r, g)
+        low, middle, high = _min(lower, b), _max(lower, _min(upper, b)), _max(upper, b)
+        slide = sixths * (high - low)
+        rising, falling = middle - slide, middle + slide
+        red[x] = _min(_max(f32(2) * r - (falling if g > b else rising), low), high)
+        green[x] = _min(_max(f32(2) * g - (falling if b > r else rising), low), high)
+        blue[x] = _min(_max(f32(2) * b - (falling if r > g else rising), low), high)
 
 
 @_compiled
-def _jitter_row(row: np.ndarray, operation: int, factor: f32, mean_grey: f32) -> None:
-    width = len(row) // 3
-    if operation == BRIGHTNESS:
-        _scale_row(row, factor, _ZERO)
-    elif operation == CONTRAST:
-        _scale_row(row, factor, (f32(1) - factor) * mean_grey)
-    elif operation == SATURATION:
-        _saturate_row(row[:width], row[width : 2 * width], row[2 * width :], factor)
-    else:
-        _turn_hue_row(row[:width], row[width : 2 * width], row[2 * width :], factor)
+def _jitter_row(row: np.ndarray, jitter: Jitter, mean_grey: f32) -> None:
+    for index in range(len(jitter.operations)):
+        operation, factor = jitter.operations[index], jitter.factors[index]
+        if operation == BRIGHTNESS:
+            _scale_row(row, factor, _ZERO)
+        elif operation == CONTRAST:
+            _scale_row(row, factor, (f32(1) - factor) * mean_grey)
+        elif operation == SATURATION:
+            _saturate_row(row, factor)
+        else:
+            _turn_hue_row(row, factor)
 
 
 @_compiled
 def _grey_sum(row: np.ndarray) -> f32:
-    width = len(row) // 3
-    red, green, blue = row[:width], row[width : 2 * width], row[2 * width :]
+    red, green, blue = _planes(row)
     total = _ZERO
-    for x in range(width):
+    for x in range(len(red)):
         total += _GREY_R * red[x] + _GREY_G * green[x] + _GREY_B * blue[x]
     return total
 
 
 @_compiled
-def _write_row(row: np.ndarray, repeat: int, levels: np.ndarray, out: np.ndarray) -> None:
-    width = len(row) // 3
+def _write_row(row: np.ndarray, width: int, levels: np.ndarray, out: np.ndarray) -> None:
+    """Each pixel once, or twice if `out` has room for that."""
     for x in range(len(row)):
         levels[x] = i32(row[x] + _ROUNDING_SLACK)
-    red, green, blue = levels[:width], levels[width : 2 * width], levels[2 * width :]
-    if repeat == 1:
+    red, green, blue = _planes(levels)
+    if len(out) == 3 * width:
         for x in range(width):
             out[3 * x], out[3 * x + 1], out[3 * x + 2] = red[x], green[x], blue[x]
     else:
@@ -200,73 +255,89 @@ def _write_row(row: np.ndarray, repeat: int, levels: np.ndarray, out: np.ndarray
             out[6 * x + 2] = out[6 * x + 5] = blue[x]
 
 
+@_compiled
+def _start_picture(frame: np.ndarray, source: Source, resize: Resize, jitter: Jitter, scratch: _Scratch) -> f32:
+    """Resize, and apply jitter that needs no mean. Returns the mean grey; what pads a row is black."""
+    height, taps = resize.row_weights.shape
+    blended = scratch.blended[_LINE : _LINE + 3 * source.columns]
+    unread, grey = -1, 0.0
+    for y in range(height):
+        first, row = resize.first_row[y], scratch.picture[y]
+        for source_row in range(max(unread, first), min(first + taps, source.height)):
+            _read_row(frame, source, source_row, source_row != unread, scratch)
+            unread = source_row + 1
+        _blend_rows(scratch.ring, first, resize.row_weights[y], blended)
+        _resize_row(scratch.blended, source.columns, resize, row)
+        _jitter_row(row, jitter, _ZERO)
+        grey += _grey_sum(row)
+    return f32(grey / (height * resize.width))
+
+
+@_compiled
+def _finish_picture(
+    scratch: _Scratch, width: int, jitter: Jitter, mean_grey: f32, rows: np.ndarray, start: int, stop: int
+) -> None:
+    for y in range(len(rows)):
+        ahead = rows[min(y + 2, len(rows) - 1)]  # the canvas is never in the cache, and a write would wait for it
+        for at in range(start, stop, _LINE_BYTES):
+            lanes.prefetch(ahead, at)
+        _jitter_row(scratch.picture[y], jitter, mean_grey)
+        _write_row(scratch.picture[y], width, scratch.levels, rows[y, start:stop])
+
+
+@_compiled
+def _copy_picture(rows: np.ndarray, copies: np.ndarray, start: int, stop: int) -> None:
+    for y in range(len(rows)):
+        row, copy = rows[y, start:stop], copies[y, start:stop]
+        for x in range(len(row)):
+            copy[x] = row[x]
+
+
+@compiled()
+def _aligned_zeros(size: int) -> np.ndarray:
+    """float32, from the start of a cache line."""
+    memory = np.zeros(size + _LINE, np.float32)
+    start = -(np.int64(memory.ctypes.data) // 4) % _LINE
+    return memory[start : start + size]
+
+
 @compiled(fastmath=True)
 def paint(
     pixels: np.ndarray,  # uint8 [stored, bytes], as in Clip
     order: np.ndarray,  # int64 [T]
-    height: int,
-    width: int,
-    yuv: np.ndarray,  # int32 [6] from YuvMatrix.fixed_point, or empty for RGB
-    first_row: np.ndarray,  # int64 [h]: the first source row of each output row, crop included
-    row_weights: np.ndarray,  # float32 [h, taps], summing to 2 ** -WEIGHT_BITS; taps is even
-    first_column: np.ndarray,  # uint64 [w]
-    column_weights: np.ndarray,  # uint64 [taps, w], summing to 2 ** WEIGHT_BITS; taps is even
-    operations: np.ndarray,  # int64 [n]: the jitter, in order
-    factors: np.ndarray,  # float32 [n]
+    source: Source,
+    resize: Resize,
+    jitter: Jitter,
     canvas: np.ndarray,  # uint8 [T, H, 3 * W], written in place
     top: int,
     left: int,
     repeat: int,  # 1, or 2 to double each pixel in width
 ) -> None:
     """Draw one camera's frames into their rectangle of the canvas."""
-    out_height, taps = row_weights.shape
-    out_width = len(first_column)
-    area, half = height * width, width // 2
-    packed = np.zeros(width + len(column_weights), np.uint64)
-    pairs = np.empty((3, half), np.int32)
-    shifts = pairs.view(np.int16)
-    sums = np.empty(out_width, np.uint64)
-    ring = np.zeros((taps, 3 * out_width), np.float32)  # the latest source rows, resized in width
-    picture = np.empty((out_height, 3 * out_width), np.float32)  # each row holds its red, then green, then blue
-    levels = np.empty(3 * out_width, np.uint8)
-    start, stop = 3 * left, 3 * (left + out_width * repeat)
+    height, taps = resize.row_weights.shape
+    groups, band, _ = resize.column_weights.shape
+    pairs = np.empty((3, source.columns // 2), np.int32)
+    scratch = _Scratch(
+        pairs,
+        pairs.view(np.int16),
+        np.zeros((taps, 3 * source.columns), np.uint8),
+        _aligned_zeros(_LINE + 3 * source.columns + band + LANES),
+        _aligned_zeros(height * 3 * groups * LANES).reshape(height, -1),
+        np.empty(3 * groups * LANES, np.uint8),
+    )
+    start, stop = 3 * left, 3 * (left + resize.width * repeat)
 
     # Contrast needs the whole frame's mean, so it and all that follows it wait for a second pass.
-    early = 0
-    while early < len(operations) and operations[early] != CONTRAST:
-        early += 1
+    split = 0
+    while split < len(jitter.operations) and jitter.operations[split] != CONTRAST:
+        split += 1
+    early = Jitter(jitter.operations[:split], jitter.factors[:split])
+    late = Jitter(jitter.operations[split:], jitter.factors[split:])
 
     for t in range(len(order)):
+        rows = canvas[t, top : top + height]
         if t and order[t] == order[t - 1]:
-            for y in range(top, top + out_height):
-                source, target = canvas[t - 1, y, start:stop], canvas[t, y, start:stop]
-                for x in range(len(target)):
-                    target[x] = source[x]
-            continue
-        frame = pixels[order[t]]
-        unread, chroma_row, grey = 0, -1, 0.0
-        for y in range(out_height):
-            for source_row in range(max(unread, first_row[y]), min(first_row[y] + taps, height)):
-                if len(yuv) == 0:
-                    _pack_rgb_row(frame[3 * source_row * width : 3 * (source_row + 1) * width], packed)
-                else:
-                    if chroma_row != source_row // 2:
-                        chroma_row = source_row // 2
-                        u = area + chroma_row * half
-                        v = u + area // 4
-                        _spread_chroma(frame[u : u + half], frame[v : v + half], yuv, pairs)
-                    _pack_yuv_row(frame[source_row * width : (source_row + 1) * width], shifts, yuv, packed)
-                _resize_row(packed, first_column, column_weights, sums)
-                _unpack_row(sums, ring[source_row % taps])
-                unread = source_row + 1
-            row = picture[y]
-            _blend_rows(ring, first_row[y], row_weights[y], row)
-            for index in range(early):
-                _jitter_row(row, operations[index], factors[index], _ZERO)
-            grey += _grey_sum(row)
-        mean_grey = f32(grey / (out_height * out_width))
-        for y in range(out_height):
-            row = picture[y]
-            for index in range(early, len(operations)):
-                _jitter_row(row, operations[index], factors[index], mean_grey)
-            _write_row(row, repeat, levels, canvas[t, top + y, start:stop])
+            _copy_picture(canvas[t - 1, top : top + height], rows, start, stop)
+        else:
+            mean_grey = _start_picture(pixels[order[t]], source, resize, early, scratch)
+            _finish_picture(scratch, resize.width, late, mean_grey, rows, start, stop)

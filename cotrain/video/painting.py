@@ -5,37 +5,30 @@ from functools import lru_cache
 import numpy as np
 
 from cotrain.clip import Clip
-from cotrain.video import kernel
 from cotrain.video.geometry import Box, Placement
+from cotrain.video.kernel import Jitter, Resize, Source, paint
+from cotrain.video.lanes import LANES
 from cotrain.video.look import Look
 
 _RGB = np.empty(0, np.int32)
+_WHOLE_VECTORS = 64  # columns
 
 
 def paint_clip(clip: Clip, placement: Placement, look: Look, canvas: np.ndarray) -> None:
     """Write the clip into `placement.target` of a contiguous uint8 canvas [T, H, W, 3]."""
-    source, target = placement.source, placement.target
-    first_row, row_weights = _row_taps(source.height, target.height)
-    first_column, column_weights = _column_taps(source.width, target.width // placement.repeat)
-    pixels = clip.pixels.view()
-    pixels.flags.writeable = False  # numba would compile again for each kind of array
-    kernel.paint(
-        pixels,
-        np.ascontiguousarray(clip.order, np.int64),
-        clip.height,
-        clip.width,
-        clip.yuv.fixed_point() if clip.yuv else _RGB,
-        first_row + source.top,
-        row_weights,
-        first_column + np.uint64(source.left),
-        column_weights,
+    crop, target = placement.source, placement.target
+    source, width = _source_of(clip, crop), target.width // placement.repeat
+    first_row, row_weights = _row_taps(crop.height, target.height)
+    first_column, column_weights = _column_bands(crop.width, width)
+    resize = Resize(first_row + crop.top, row_weights, width, first_column + crop.left - source.left, column_weights)
+    jitter = Jitter(
         np.array([operation for operation, _ in look.jitter], np.int64),
         np.array([factor for _, factor in look.jitter], np.float32),
-        canvas.reshape(*canvas.shape[:2], -1),
-        target.top,
-        target.left,
-        placement.repeat,
     )
+    pixels, order = clip.pixels.view(), np.ascontiguousarray(clip.order, np.int64)
+    pixels.flags.writeable = False  # numba would compile again for each kind of array
+    rows = canvas.reshape(*canvas.shape[:2], -1)
+    paint(pixels, order, source, resize, jitter, rows, target.top, target.left, placement.repeat)
 
 
 def to_rgb(clip: Clip) -> np.ndarray:
@@ -44,6 +37,13 @@ def to_rgb(clip: Clip) -> np.ndarray:
     frames = np.empty((len(clip), clip.height, clip.width, 3), np.uint8)
     paint_clip(clip, Placement(whole, whole), Look(), frames)
     return frames
+
+
+def _source_of(clip: Clip, crop: Box) -> Source:
+    """A few columns more than the crop's cost less than the ragged end of a vectorised loop."""
+    columns = min(clip.width, -(-(crop.width + 1) // _WHOLE_VECTORS) * _WHOLE_VECTORS)
+    left = min(crop.left // 2 * 2, clip.width - columns)
+    return Source(clip.height, clip.width, clip.yuv.fixed_point() if clip.yuv else _RGB, left, columns)
 
 
 def _triangle_taps(size: int, new_size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -60,12 +60,17 @@ def _triangle_taps(size: int, new_size: int) -> tuple[np.ndarray, np.ndarray]:
 @lru_cache(maxsize=256)
 def _row_taps(size: int, new_size: int) -> tuple[np.ndarray, np.ndarray]:
     first, weights = _triangle_taps(size, new_size)
-    return first, (weights / (1 << kernel.WEIGHT_BITS)).astype(np.float32)
+    return first, weights.astype(np.float32)
 
 
 @lru_cache(maxsize=256)
-def _column_taps(size: int, new_size: int) -> tuple[np.ndarray, np.ndarray]:
+def _column_bands(size: int, new_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The same weights, laid out as `Resize` describes."""
     first, weights = _triangle_taps(size, new_size)
-    # Rounding the running sum keeps each total exact, so flat colour stays flat.
-    whole = np.diff(np.rint(weights.cumsum(axis=1) * (1 << kernel.WEIGHT_BITS)), axis=1, prepend=0)
-    return first.astype(np.uint64), np.ascontiguousarray(whole.T, np.uint64)
+    group, lane = np.divmod(np.arange(new_size), LANES)
+    starts = np.minimum.reduceat(first - lane, np.arange(0, new_size, LANES))
+    outputs, taps = np.nonzero(weights)
+    shifts = (first - lane - starts[group])[outputs] + taps
+    band = np.zeros((len(starts), shifts.max() + 1, LANES), np.float32)
+    band[group[outputs], shifts, lane[outputs]] = weights[outputs, taps]
+    return starts, band

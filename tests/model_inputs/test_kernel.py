@@ -1,6 +1,7 @@
 """The fused kernel against its definition in torch."""
 
-from itertools import permutations
+from dataclasses import replace
+from itertools import permutations, product
 
 import av
 import numpy as np
@@ -8,8 +9,8 @@ import pytest
 import torch
 
 from cotrain.clip import Clip, YuvMatrix
-from cotrain.video.geometry import Box, Placement
-from cotrain.video.look import JITTER_RANGES, Look
+from cotrain.video.geometry import Box, Placement, place
+from cotrain.video.look import HUE, JITTER_RANGES, Look
 from cotrain.video.painting import paint_clip, to_rgb
 from cotrain.video.reference import render
 
@@ -45,6 +46,36 @@ def test_kernel_is_within_two_levels_of_torch(kind):
         assert np.abs(canvas[:, target.rows, target.columns] - expected).max() <= 2, (placement, look)
         canvas[:, target.rows, target.columns] = 77
         assert (canvas == 77).all()
+
+
+@pytest.mark.parametrize(("height", "width"), [(180, 320), (480, 640), (96, 96), (720, 1280)])
+@pytest.mark.parametrize("corner", [(0, 0), (0.4, 0.45), (0.99, 0.99)])
+def test_real_camera_sizes_and_crops(height, width, corner):
+    rng = np.random.default_rng(0)
+    clip, look = noise(rng, "yuv", height, width), replace(Look.draw(rng), corner=corner)
+    placement = place(height, width, Box(0, 0, 176, 320), repeat=1, mode="center_crop", crop=0.95, look=look)
+    canvas = np.empty((3, 176, 320, 3), np.uint8)
+    paint_clip(clip, placement, look, canvas)
+    assert np.abs(canvas - render(torch.from_numpy(to_rgb(clip)), placement, look).numpy().astype(int)).max() <= 2
+
+
+def test_narrow_crops_of_wide_frames():
+    rng = np.random.default_rng(0)
+    clip = noise(rng, "yuv", 4, 202)
+    frames, canvas = torch.from_numpy(to_rgb(clip)), np.empty((3, 4, 21, 3), np.uint8)
+    for width in (1, 62, 63, 64, 65, 128, 201):
+        for left in range(203 - width):
+            placement = Placement(Box(0, left, 4, width), Box(0, 0, 4, 21))
+            paint_clip(clip, placement, Look(), canvas)
+            assert np.abs(canvas - render(frames, placement, Look()).numpy().astype(int)).max() <= 1, placement
+
+
+@pytest.mark.parametrize("turns", [*JITTER_RANGES[HUE], -1 / 6, 1 / 6])
+def test_hue_on_colours_with_equal_channels(turns):
+    frames = np.array(list(product([0, 1, 100, 101, 254, 255], repeat=3)), np.uint8).reshape(1, 6, 36, 3)
+    whole, look, canvas = Placement(*[Box(0, 0, 6, 36)] * 2), Look(jitter=((HUE, turns),)), np.empty_like(frames)
+    paint_clip(Clip.from_rgb(frames), whole, look, canvas)
+    assert np.abs(canvas - render(torch.from_numpy(frames), whole, look).numpy().astype(int)).max() <= 1
 
 
 def test_yuv_gives_the_pixels_that_pyav_gives():
