@@ -1,6 +1,7 @@
 """Decoded frames of one camera, as the reading layer hands them to the painter."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -16,6 +17,7 @@ class YuvMatrix:
     blue_weight: float  # Kb
     full_range: bool
 
+    @cached_property
     def fixed_point(self) -> np.ndarray:
         """int32 [6]: black level, then the gains of Y, V in red, U in green, V in green and U in blue.
 

@@ -73,7 +73,9 @@ def allocate_frames(place: object, count: int, frame_bytes: int) -> np.ndarray:
     memory = mmap.mmap(-1, count * frame_bytes, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # a kernel without huge pages is only slower
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8).reshape(count, frame_bytes)
+    pixels = np.frombuffer(memory, np.uint8)
+    pixels[:: mmap.PAGESIZE] = 0  # takes the page faults now, while NumPy has let go of the GIL
+    return pixels.reshape(count, frame_bytes)
 
 
 def _read_packets(path: Path, stream: VideoStream, timeline: Timeline, wanted: list[int]) -> Packets:

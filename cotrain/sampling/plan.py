@@ -47,6 +47,7 @@ class Plan:
         self._starts, self._shares, self._sampling, self._seed = starts, shares, sampling, seed
         self.lanes = lanes
         self._deal_offset = int(self._generator(_DEAL).integers(2**32))
+        self._latest: dict[int, tuple[tuple[int, int], Visit]] = {}  # by lane: each window would draw it again
 
     def turn(self, position: int) -> Turn:
         lanes, windows = self.lanes, self._sampling.windows_per_visit
@@ -61,16 +62,23 @@ class Plan:
 
     def visit(self, turn: Turn, attempt: int = 0) -> Visit:
         """Attempts above 0 are the chain of stand-ins for bad data, all from the same dataset."""
+        lane, key = turn.first_position % self.lanes, (turn.visit, attempt)
+        latest = self._latest.get(lane)
+        if latest is None or latest[0] != key:
+            latest = self._latest[lane] = key, self._drawn(turn, attempt)
+        return latest[1]
+
+    def sample_generator(self, position: int) -> np.random.Generator:
+        """For the sample's instruction and augmentation."""
+        return self._generator(_SAMPLE, position)
+
+    def _drawn(self, turn: Turn, attempt: int) -> Visit:
         fraction = float(golden_fraction(turn.visit + self._deal_offset))
         dataset = self._shares.pick(max(turn.first_position, 0), fraction)
         rng = self._generator(_VISIT, attempt, turn.visit)
         return Visit(
             dataset, *self._starts[dataset].draw(rng, self._sampling.windows_per_visit, self._sampling.tile_steps)
         )
-
-    def sample_generator(self, position: int) -> np.random.Generator:
-        """For the sample's instruction and augmentation."""
-        return self._generator(_SAMPLE, position)
 
     def _generator(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))

@@ -26,6 +26,7 @@ class Instruction:
     markers: frozenset[str] = frozenset()  # of "lapa", "dream" and "cotrain"
 
     @classmethod
+    @lru_cache(maxsize=4096)
     def read(cls, text: str) -> Self:
         rest = _first_of_spelt_list(_MARKERS.sub("", text))  # a marker may stand before the list
         is_placeholder = " ".join(regex.findall(r"[^\p{P}\s|~^+=<>`$]+", rest.lower())) in _PLACEHOLDERS

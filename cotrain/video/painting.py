@@ -43,7 +43,7 @@ def _source_of(clip: Clip, crop: Box) -> Source:
     """A few columns more than the crop's cost less than the ragged end of a vectorised loop."""
     columns = min(clip.width, -(-(crop.width + 1) // _WHOLE_VECTORS) * _WHOLE_VECTORS)
     left = min(crop.left // 2 * 2, clip.width - columns)
-    return Source(clip.height, clip.width, clip.yuv.fixed_point() if clip.yuv else _RGB, left, columns)
+    return Source(clip.height, clip.width, clip.yuv.fixed_point if clip.yuv else _RGB, left, columns)
 
 
 def _triangle_taps(size: int, new_size: int) -> tuple[np.ndarray, np.ndarray]:
