@@ -7,15 +7,18 @@ The peers need an environment of their own, with FFmpeg's libraries on the machi
 
 import os
 import time
+from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-from running import bench, last_json, parser, spread
+from running import bench, in_turns, last_json, parser, spread
 from workloads import WORKLOADS, build
 
 # Makes glibc keep freed memory, which spares float32 pipelines most of their page faults.
 KEEP_FREED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+SEEDS = count()  # each run of a peer draws other windows
 
 
 def write_ms() -> float:
@@ -26,39 +29,37 @@ def write_ms() -> float:
     return 1000 * (time.process_time() - began) / len(canvases)
 
 
+def peer_ms(python: str, contender: str, root: Path, samples: int, variables: dict[str, str]) -> float:
+    command = [python, Path(__file__).with_name("peers.py"), contender, root, samples, next(SEEDS)]
+    return last_json(command, os.environ | variables | {"HF_HUB_OFFLINE": "1"})["cpu_ms_per_sample"]
+
+
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--peers", default=".venv-peers/bin/python", help="the peers' Python")
-    arguments.add_argument("--peer-samples", type=int, default=5, help="in each repeat")
+    arguments.add_argument("--peer-samples", type=int, default=8, help="in each repeat")
     given = arguments.parse_args()
     for name in ("h264", "av1", "av1_vga"):
         root = build(name, given.footage, given.folder)
-        results = {}
-        for contender in ("lerobot", "float32"):
-            for allocator, variables in (("as shipped", {}), ("keeping freed memory", KEEP_FREED)):
-                command = [
-                    given.peers,
-                    Path(__file__).with_name("peers.py"),
-                    contender,
-                    root,
-                    given.peer_samples,
-                    given.repeats,
-                ]
-                results[f"{contender}, {allocator}"] = last_json(
-                    command, os.environ | variables | {"HF_HUB_OFFLINE": "1"}
-                )
+        peers = {
+            f"{contender}, {allocator}": partial(peer_ms, given.peers, contender, root, given.peer_samples, variables)
+            for contender in ("lerobot", "float32")
+            for allocator, variables in (("as shipped", {}), ("keeping freed memory", KEEP_FREED))
+        }
+        own = {
+            label: partial(bench, root, given.tokenizer, f"sampling.windows_per_visit={windows}", samples=samples)
+            for label, windows, samples in (("cotrain", 16, 512), ("cotrain, 1 window a visit", 1, 64))
+        }
+        results = in_turns(peers | own, given.repeats)
         shipped, kept = (
-            min(median(times) for label, times in results.items() if word in label) for word in ("shipped", "keeping")
+            min(median(results[label]) for label in peers if word in label) for word in ("shipped", "keeping")
         )
 
         print(f"\n{WORKLOADS[name].title}: CPU ms a sample, as median (least to most) of {given.repeats}")
-        for label, times in results.items():
-            print(f"  {label:32} {spread(times)}")
-        for label, windows, samples in (("cotrain", 16, 512), ("cotrain, 1 window a visit", 1, 64)):
-            runs = [
-                bench(root, given.tokenizer, f"sampling.windows_per_visit={windows}", samples=samples)
-                for _ in range(given.repeats)
-            ]
+        for label in peers:
+            print(f"  {label:32} {spread(results[label])}")
+        for label in own:
+            runs = results[label]
             times = [run["cpu_ms_per_sample"] for run in runs]
             ours = median(times)
             ratios = f"{shipped / ours:.1f} times less than the faster peer; {kept / ours:.1f} if it keeps memory"

@@ -1,18 +1,21 @@
-"""How much the loader's threads slow a training loop that keeps Python busy, with a core to spare.
+"""How much the loader slows a training loop that keeps Python busy, with a core to spare.
 
-A step is a fixed amount of work, sized to last as long as one GPU's step (4.5 samples a second). It is timed with
-the loader feeding it, waiting for data included, against the same steps with no loader.
+A step is a fixed amount of work, sized to last as long as one GPU's step (4.5 samples a second). Short stretches of
+steps with and without the loader take turns, so that the drifting speed of a shared machine cancels out. Waiting for
+data is included.
 """
 
 import time
 
+import numpy as np
 import torch
-from running import parser, spread
+from running import parser
 from workloads import build
 
 from cotrain import CotrainDataModule
 
-STEPS = 48
+FED_STEPS = 4
+SETTLING_STEPS = 1  # unfed, so that work which the last fed step set off is charged too
 
 
 def pure_python(rounds: int) -> None:
@@ -29,35 +32,43 @@ def small_torch_calls(rounds: int) -> None:
         values = values.mul(1.0)
 
 
-def seconds(work, rounds: int, batches=None) -> float:
-    began = time.perf_counter()
-    for _ in range(STEPS):
-        if batches:
+def stretch(work, rounds: int, batches=None) -> tuple[float, float]:
+    """Seconds in all, and those in which the loop's thread was not running."""
+    wall, cpu = time.perf_counter(), time.thread_time()
+    for step in range(FED_STEPS + SETTLING_STEPS):
+        if batches and step < FED_STEPS:
             next(batches)
         work(rounds)
-    return time.perf_counter() - began
+    wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
+    return wall, wall - cpu
 
 
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--samples-per-second", type=float, default=4.5)
+    arguments.add_argument("--workload", default="h264", choices=("h264", "av1"))
+    arguments.set_defaults(repeats=64)  # 256 samples: one whole round of visits
     given = arguments.parse_args()
     torch.set_num_threads(1)
-    entry = {"path": build("h264", given.footage, given.folder), "embodiment": "oxe_droid"}
+    entry = {"path": build(given.workload, given.footage, given.folder), "embodiment": "oxe_droid"}
     batches = iter(
         CotrainDataModule(datasets=[entry], tokenizer=given.tokenizer, batches_per_epoch=10**6).train_dataloader()
     )
     for _ in range(64):
         next(batches)
     for work in (small_torch_calls, pure_python):
-        time.sleep(1)
-        rounds = round(10_000 * STEPS / seconds(work, 10_000) / given.samples_per_second)
-        slowdowns = []
-        for _ in range(given.repeats):
-            time.sleep(1)  # lets the loader fill its queue and fall idle
-            alone = seconds(work, rounds)
-            slowdowns.append(100 * (seconds(work, rounds, batches) / alone - 1))
-        print(f"{work.__name__}: slower by {spread(slowdowns, 1)} percent", flush=True)
+        time.sleep(1)  # lets the loader fill its queue and fall idle
+        rounds = round(100_000 * (FED_STEPS + SETTLING_STEPS) / stretch(work, 100_000)[0] / given.samples_per_second)
+        alone, fed = np.array(
+            [(stretch(work, rounds), stretch(work, rounds, batches)) for _ in range(given.repeats)]
+        ).transpose(1, 2, 0)
+        slower, stalled = 100 * (fed - alone) / (alone[0].mean() * FED_STEPS / (FED_STEPS + SETTLING_STEPS))
+        error = slower.std() / len(slower) ** 0.5
+        print(
+            f"{work.__name__}: slower by {slower.mean():.1f}% (standard error {error:.1f}), "
+            f"of which {stalled.mean():.1f} points are spent waiting for the GIL or for data",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -71,9 +71,9 @@ def with_float32(dataset: LeRobotDataset, samples: int, rng: np.random.Generator
     return decoding + cpu_seconds() - began
 
 
-def main(contender: str, root: str, samples: str, repeats: str) -> None:
+def main(contender: str, root: str, samples: str, seed: str) -> None:
     torch.set_num_threads(1)  # as in a DataLoader's worker
-    torch.manual_seed(0)
+    torch.manual_seed(int(seed))
     info = json.loads((Path(root) / "meta/info.json").read_text())
     steps = {key: FRAME_STEPS for key, feature in info["features"].items() if feature["dtype"] == "video"}
     steps |= {"action": ACTION_STEPS, "observation.state": STATE_STEPS}
@@ -85,9 +85,9 @@ def main(contender: str, root: str, samples: str, repeats: str) -> None:
         video_backend="torchcodec",
         return_uint8=True,
     )
-    run, rng = {"lerobot": with_lerobot, "float32": with_float32}[contender], np.random.default_rng(0)
+    run, rng = {"lerobot": with_lerobot, "float32": with_float32}[contender], np.random.default_rng(int(seed))
     run(dataset, 1, rng)
-    print(json.dumps([1000 * run(dataset, int(samples), rng) / int(samples) for _ in range(int(repeats))]))
+    print(json.dumps({"cpu_ms_per_sample": 1000 * run(dataset, int(samples), rng) / int(samples)}))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import json
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 
@@ -34,6 +35,12 @@ def bench(root: Path, tokenizer: str, *overrides: str, samples: int = 512) -> di
     """`cotrain bench` at batch size 4, and otherwise at the defaults."""
     options = ["--embodiment", "oxe_droid", "--tokenizer", tokenizer, "--samples", samples, "--json", "batch_size=4"]
     return last_json([sys.executable, "-m", "cotrain", "bench", root, *options, *overrides])
+
+
+def in_turns(contenders: dict[str, Callable[[], object]], repeats: int) -> dict[str, list]:
+    """Each one's results. They take turns, so that a shared machine's slow spells fall on all alike."""
+    rounds = [{name: run() for name, run in contenders.items()} for _ in range(repeats)]
+    return {name: [results[name] for results in rounds] for name in contenders}
 
 
 def spread(values: list[float], digits: int = 0) -> str:

@@ -3,12 +3,13 @@
 import json
 import sys
 import time
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import median
 
 import psutil
-from running import bench, last_json, parser, spread
+from running import bench, in_turns, last_json, parser, spread
 from workloads import build, build_many_episodes, build_many_files
 
 PARTS = ("threads", "lengths", "flat", "episodes")
@@ -61,14 +62,18 @@ def main() -> None:
     arguments.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     given = arguments.parse_args()
 
-    def runs(workload: str, *overrides: str) -> list[dict]:
-        return [
-            bench(build(workload, given.footage, given.folder), given.tokenizer, *overrides)
-            for _ in range(given.repeats)
-        ]
+    def runs(*settings: str) -> list[list[dict]]:
+        """Each setting is a workload, and overrides after it."""
+        contenders = {}
+        for setting in settings:
+            workload, *overrides = setting.split()
+            contenders[setting] = partial(
+                bench, build(workload, given.footage, given.folder), given.tokenizer, *overrides
+            )
+        return list(in_turns(contenders, given.repeats).values())
 
     if "threads" in given.parts:
-        one, two = (runs("h264", f"num_workers={workers}") for workers in (1, 2))
+        one, two = runs("h264 num_workers=1", "h264 num_workers=2")
         slow, fast = ([run["samples_per_second"] for run in group] for group in (one, two))
         print(
             f"Samples a second: {spread(slow, 1)} on one thread, {spread(fast, 1)} on two: "
@@ -77,8 +82,8 @@ def main() -> None:
         print(f"First batch, seconds: {spread([run['first_batch_s'] for run in two], 2)}", flush=True)
     if "lengths" in given.parts:
         pairs = {
-            "Episodes ten times as long": (runs("h264_short"), runs("h264_long")),
-            "The last episodes of hour-long files": (runs("av1"), runs("av1_hour", "datasets.0.episodes=['168:204']")),
+            "Episodes ten times as long": runs("h264_short", "h264_long"),
+            "The last episodes of hour-long files": runs("av1", "av1_hour datasets.0.episodes=['168:204']"),
         }
         for title, pair in pairs.items():
             for key in ("cpu_ms_per_sample", "peak_memory_mb"):
