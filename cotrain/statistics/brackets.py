@@ -47,9 +47,9 @@ class Brackets:
         ranks = np.stack([np.floor(places), np.ceil(places)], axis=1).reshape(-1)
         for (column, target), bracket in zip(self._open_targets, self._bracket_of, strict=True):
             self._low[column, target], self._high[column, target] = self._around(ranks[target], column, bracket)
-        with np.errstate(over="ignore", invalid="ignore"):
-            least_range = self._interpolated(self._low)[:, -1:] - self._interpolated(self._high)[:, :1]
-            too_wide = self._high - self._low > TOLERANCE * np.fmax(least_range, 0)
+        low, high = self._low / 2, self._high / 2  # a whole range could overflow
+        least_range = self._interpolated(low)[:, -1:] - self._interpolated(high)[:, :1]
+        too_wide = high - low > TOLERANCE * np.maximum(least_range, 0)
         if too_wide.any():
             self._start_pass(too_wide)
         return not too_wide.any()

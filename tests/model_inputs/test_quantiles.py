@@ -87,7 +87,7 @@ def test_a_small_stream_stays_exact_beside_one_that_does_not_fit():
 
 
 def test_values_near_the_largest_float_end_the_search():
-    rows = np.random.default_rng(0).uniform(-1, 1, (ROWS, 1)) * 8e307
+    rows = np.random.default_rng(0).uniform(-1, 1, (ROWS, 1)) * 1.79e308
     with np.errstate(all="ignore"):  # the variance overflows, which the normaliser refuses
         summary = summarize(lambda: (("x", chunk) for chunk in np.array_split(rows, 37)), 1e4)["x"]
-    assert summary["q90"][0] == pytest.approx(np.quantile(rows, 0.9), abs=1e-3 * 1.6e308)
+    assert summary["q90"][0] == pytest.approx(np.quantile(rows, 0.9), abs=3.5e305)
