@@ -109,7 +109,7 @@ def test_a_rank_plans_as_much_in_a_large_world_as_in_a_small_one(monkeypatch):
                 plan.visit(plan.turn(position))
         return len(made)
 
-    assert generators_made(8) == generators_made(1024) == 1 + 64
+    assert generators_made(8) == generators_made(1024) == 1 + 2 * 3  # two lanes, and three visits in each
 
 
 @pytest.mark.parametrize("tile_steps", [128, 7])
