@@ -53,13 +53,16 @@ def _import(module: str) -> None:
     """A file, or a module's name."""
     path, mend = Path(module), "Name a .py file, or a module that is installed."
     name = path.name.removesuffix(".py")
-    if not name or name.startswith("."):
-        raise CotrainError(f"--import {module}: is not a module. {mend}")
+    is_file = path.suffix == ".py"
+    if not name or name.startswith(".") or (is_file and ("." in name or not path.is_file())):
+        raise CotrainError(f"--import {module}: is not a module that Python can import. {mend}")
     sys.path.append(str(path.parent.absolute()))
     try:
-        importlib.import_module(name)
+        origin = getattr(importlib.import_module(name), "__file__", None)
     except ModuleNotFoundError as error:
         raise CotrainError(f"--import {module}: {error}. {mend}") from None
+    if is_file and not (origin and path.samefile(origin)):
+        raise CotrainError(f"--import {module}: another module is called {name!r} already. Rename the file.")
 
 
 def main(arguments: list[str] | None = None) -> None:

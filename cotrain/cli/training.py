@@ -48,7 +48,7 @@ def fit(
     embodiment: EmbodimentName = None,
     tokenizer: TokenizerName = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The folder to write to; by default a free cotrain-run[-N].")
+        Path | None, typer.Option("--output", "-o", help="By default the resumed run's, or a free cotrain-run[-N].")
     ] = None,
     steps: Steps = 50,
     devices: Annotated[int, typer.Option(min=1, help="GPUs, or processes where there is none.")] = 1,

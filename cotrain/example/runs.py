@@ -14,11 +14,13 @@ CHECKPOINT = "last.ckpt"
 
 
 def run_folder(chosen: Path | None, resume: Path | None) -> Path:
-    """Never one whose checkpoint is another run's."""
+    """Never one whose checkpoint would be lost. By default a resumed run stays where it is."""
 
     def is_free(folder: Path) -> bool:
-        return not (folder / CHECKPOINT).exists() or bool(resume and folder.samefile(resume.parent))
+        return not (folder / CHECKPOINT).exists() or bool(resume and resume.samefile(folder / CHECKPOINT))
 
+    if chosen is None and resume and resume.name == CHECKPOINT:
+        return resume.parent
     if chosen is None:
         names = chain(["cotrain-run"], (f"cotrain-run-{number}" for number in count(2)))
         return next(filter(is_free, map(Path, names)))

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,11 +22,7 @@ class Member:
     path: str
     entry: DatasetEntry
     group: int  # the entry's place in the recipe; a glob gives several members one group
-
-    @property
-    def names(self) -> list[str]:
-        """What a file of episode lists may call it."""
-        return [self.name, Path(self.path).name]
+    names: tuple[str, ...]  # what a file of episode lists may call it: its name, or its folder's if that is no other's
 
 
 def members_of(recipe: Mixture, *, allow_empty_globs: bool = False) -> list[Member]:
@@ -36,7 +32,8 @@ def members_of(recipe: Mixture, *, allow_empty_globs: bool = False) -> list[Memb
             raise CotrainError(f"{entry.path}: matches no folder. Mend the pattern.")
         found += [(group, entry, path) for path in paths]
     seen: Counter[str] = Counter()
-    members = []
+    named = []
+    paths_called: dict[str, set[str]] = defaultdict(set)
     for group, entry, path in found:
         own = Path(os.path.normpath(path)).name
         name = own if entry.name is None else entry.name if path == entry.path else f"{entry.name}-{own}"
@@ -45,8 +42,13 @@ def members_of(recipe: Mixture, *, allow_empty_globs: bool = False) -> list[Memb
             seen[name] += 1
             name = f"{name}-{seen[name]}"
         seen[name] += 1
-        members.append(Member(name, path, entry, group))
-    return members
+        named.append((name, own, path, entry, group))
+        paths_called[name].add(path)
+        paths_called[own].add(path)
+    return [
+        Member(name, path, entry, group, (name, own) if len(paths_called[own]) == 1 else (name,))
+        for name, own, path, entry, group in named
+    ]
 
 
 def _paths(pattern: str) -> list[str]:

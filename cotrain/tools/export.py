@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cotrain.datasets.json_files import read_json
 from cotrain.errors import CotrainError, listing
 from cotrain.loading.corpus import Corpus, statistics_groups
 from cotrain.loading.source import Source
@@ -37,6 +38,7 @@ def export(corpus: Corpus, folder: Path) -> list[Path]:
     """A folder for each dataset, and one metadata.json for the embodiments that have one set of statistics."""
     tokenizer = load_tokenizer(corpus.recipe.tokenizer)
     entries = [(group, _metadata(corpus, group)) for group in statistics_groups(corpus.sources, corpus.recipe)]
+    _refuse_to_drop_others(folder / METADATA_FILE, {entry["embodiment_tag"] for _, entry in entries})
     common: dict[str, Any] = {}
     for group, entry in entries:
         tag = entry["embodiment_tag"]
@@ -44,16 +46,24 @@ def export(corpus: Corpus, folder: Path) -> list[Path]:
             Processor(corpus.saved_processor(corpus.place_of(source.name)), tokenizer).save(folder / source.name)
             write_text(folder / source.name / METADATA_FILE, json.dumps({tag: entry}, indent=2))
         alike = [other for _, other in entries if other["embodiment_tag"] == tag and _has_parts(other)]
-        if all(other["statistics"] == entry["statistics"] for other in alike):
-            common.setdefault(tag, entry)
+        if all(other == entry for other in alike):
+            common[tag] = entry
         elif _has_parts(entry):
             own = folder / group[0].name / METADATA_FILE
-            log.warning("%r has several sets of statistics, so for %s use %s.", tag, group[0].name, own)
+            log.warning("%r has several sets of statistics or cameras, so for %s use %s.", tag, group[0].name, own)
     written = [folder / source.name for source in corpus.sources]
     if common or (folder / METADATA_FILE).exists():  # or an earlier export's numbers would pass for these
         write_text(folder / METADATA_FILE, json.dumps(common, indent=2))
         written.append(folder / METADATA_FILE)
     return written
+
+
+def _refuse_to_drop_others(path: Path, tags: set[str]) -> None:
+    if path.exists() and (others := read_json(path).keys() - tags):
+        raise CotrainError(
+            f"{path}: holds {listing(sorted(others))}, which this export would drop. "
+            "Move the file, or choose another --output."
+        )
 
 
 def _has_parts(entry: dict[str, Any]) -> bool:

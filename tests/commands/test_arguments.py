@@ -56,6 +56,7 @@ def test_an_override_reaches_one_dataset(cotrain, tmp_path):
         (["check", "DATA*", "--bad-episodes", "DATA/bad.yaml"], "never writes"),
         (["init", "DATA", "-o", ".", "--force"], "not a regular file"),
         (["--import", "./missing.py", "stats", "DATA"], "missing.py"),
+        (["--import", "json.py", "stats", "DATA"], "another module is called 'json'"),
         (["--import", ".", "stats", "DATA"], "is not a module"),
         (["preview", "DATA", "-o", "look.gif"], ".html, .png or .mp4"),
         (["preview", "DATA", "-o", "robot.yaml/look.png"], "robot.yaml"),
@@ -69,6 +70,7 @@ def test_bad_input_gets_one_message(cotrain, tmp_path, words, message):
     root = painted_dataset(tmp_path / "data")
     before = sorted(root.rglob("*"))
     (tmp_path / "here/robot.yaml").write_text("views: [front]")
+    (tmp_path / "here/json.py").touch()
     run = cotrain(*(word.replace("DATA", str(root)) for word in words))
     assert run.code == 1
     assert run.err.count("error: ") == 1

@@ -186,3 +186,10 @@ def test_a_bad_validation_episode_can_be_excluded(cotrain, tmp_path, recipe_file
     entry, bad = {"path": root, "validation_episodes": [1, 2]}, tmp_path / "bad.yaml"
     assert cotrain("check", recipe_file(entry), "--bad-episodes", bad).code == 1
     assert cotrain("check", recipe_file(entry | {"exclude_episodes": bad})).code == 0
+
+
+def test_datasets_with_one_folder_name_keep_their_own_lists(cotrain, tmp_path, recipe_file):
+    (bad := tmp_path / "bad.yaml").write_text("datasets: {data: [1]}")
+    roots = [painted_dataset(tmp_path / parent / "data") for parent in "ab"]
+    cotrain("check", recipe_file(*roots), "--bad-episodes", bad)
+    assert yaml.safe_load(bad.read_text())["datasets"] == {"data": [1], "data-2": []}

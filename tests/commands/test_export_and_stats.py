@@ -54,10 +54,13 @@ def test_the_export_says_which_parts_are_not_absolute(cotrain, tmp_path, recipe_
     assert (modalities["state"]["state"]["absolute"], modalities["action"]["action"]["absolute"]) == (True, False)
 
 
-def test_the_export_never_replaces_the_file_that_it_is_pinned_to(cotrain, tmp_path, recipe_file):
+def test_the_export_replaces_neither_pinned_statistics_nor_another_robots(cotrain, tmp_path, recipe_file):
     path = recipe_file({"path": painted_dataset(tmp_path / "data"), "embodiment": SCALED})
     cotrain("export", path, "-o", "out")
     assert "the recipe reads this file" in cotrain("export", path, "statistics.file=out/metadata.json", "-o", "out").err
+    Path("out/metadata.json").write_text(other := '{"other_robot": {}}')
+    assert "holds other_robot" in cotrain("export", path, "-o", "out").err
+    assert Path("out/metadata.json").read_text() == other
 
 
 def test_a_step_that_dreamzeros_server_lacks_is_named(cotrain, tmp_path, recipe_file):

@@ -57,7 +57,7 @@ def test_a_resumed_fit_ends_with_the_same_weights(cotrain, tmp_path, recipe_file
     )
     cotrain("fit", path, "--steps", 6, "-o", "whole")
     cotrain("fit", path, "--steps", 3, "-o", "halves")
-    cotrain("fit", path, "--steps", 6, "-o", "halves", "--resume", "halves/last.ckpt")
+    cotrain("fit", path, "--steps", 6, "--resume", "halves/last.ckpt")
     whole, halves = (torch.load(f"{name}/last.ckpt", weights_only=True) for name in ("whole", "halves"))
     assert halves["CotrainDataModule"]["position"] == 12
     torch.testing.assert_close(halves["state_dict"], whole["state_dict"])
@@ -71,6 +71,8 @@ def test_fit_keeps_an_earlier_run_and_refuses_what_cannot_continue_it(cotrain, t
     assert "another run's checkpoint" in cotrain("fit", path, "-o", "cotrain-run").err
     assert "2 steps already" in cotrain("fit", path, "--steps", 2, "--resume", checkpoint).err
     assert "max_action_dim 16" in cotrain("fit", path, "max_action_dim=16", "--resume", checkpoint).err
+    (copy := checkpoint.with_name("earlier.ckpt")).write_bytes(first)
+    assert "cotrain-run-3/last.ckpt" in cotrain("fit", path, "--steps", 3, "--resume", copy).out
     assert checkpoint.read_bytes() == first
 
 
