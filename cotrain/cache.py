@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 
-_FORMAT = 2  # raise this when a cached result would come out differently
+_FORMAT = 3  # raise this when a cached result would come out differently
 _CHECKSUM_BYTES = 16
 
 

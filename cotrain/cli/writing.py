@@ -47,9 +47,7 @@ def export(
 
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
     corpus = Corpus.open(mixture)
-    for path in export_paths(
-        corpus, output
-    ):  # a processor's folder has its dataset's name, so it could be that dataset
+    for path in export_paths(corpus, output):  # a folder has its dataset's name, so it could be that dataset
         output_of(mixture, path)
     for path in write_export(corpus, output):
         say(f"Wrote {path}")
