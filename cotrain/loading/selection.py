@@ -10,7 +10,7 @@ import numpy as np
 
 from cotrain.errors import CotrainError, listing
 from cotrain.recipe.episode_lists import read_episode_list
-from cotrain.recipe.mixture import DatasetEntry, Mixture
+from cotrain.recipe.mixture import DatasetEntry, Episodes, Mixture
 from cotrain.sampling.golden import golden_fraction
 
 
@@ -64,30 +64,41 @@ def _paths(pattern: str) -> list[str]:
 def chosen_episodes(member: Member, ids: np.ndarray) -> np.ndarray:
     """bool, like `ids`."""
     entry = member.entry
-    wanted = np.ones(len(ids), bool) if entry.episodes is None else _named(member, "episodes", ids, must_exist=True)
-    return wanted & ~_named(member, "exclude_episodes", ids, must_exist=False)
+    wanted = np.ones(len(ids), bool) if entry.episodes is None else _named(member, "episodes", ids)
+    return wanted & ~_among(_listed(member, "exclude_episodes"), ids)
 
 
 def held_out_episodes(member: Member, fraction: float, ids: np.ndarray) -> np.ndarray:
     """bool, like `ids`. By fraction it depends on an episode's number alone, so adding episodes moves none."""
     if member.entry.validation_episodes is not None:
-        return _named(member, "validation_episodes", ids, must_exist=True)
+        return _named(member, "validation_episodes", ids)
     return golden_fraction(ids + 1) < fraction
 
 
-def _named(member: Member, key: str, ids: np.ndarray, *, must_exist: bool) -> np.ndarray:
-    given = getattr(member.entry, key)
-    items = read_episode_list(Path(given), member.names) if isinstance(given, str) else given
-    numbers = np.array([item for item in items if isinstance(item, int)], np.int64)
-    absent = np.setdiff1d(numbers, ids) if must_exist else numbers[:0]
-    if len(absent):  # but an episode that is left out on purpose may stay in other lists
-        absent = absent[~_named(member, "exclude_episodes", absent, must_exist=False)]
-    if len(absent):
+def _named(member: Member, key: str, ids: np.ndarray) -> np.ndarray:
+    """As `_among`, for a list whose episodes must be there, unless they are left out on purpose."""
+    items = _listed(member, key)
+    absent = np.setdiff1d(_numbers(items), ids)
+    if len(absent := absent[~_among(_listed(member, "exclude_episodes"), absent)]):
         raise CotrainError(
             f"{member.path}: `{key}` names {listing(absent, 8)}, which are not among its episodes in use "
             f"({listing(ids, 8)}). Mend the list."
         )
-    named = np.isin(ids, numbers)
+    return _among(items, ids)
+
+
+def _listed(member: Member, key: str) -> Episodes:
+    given: Episodes | str = getattr(member.entry, key)
+    return read_episode_list(Path(given), member.names) if isinstance(given, str) else given
+
+
+def _numbers(items: Episodes) -> np.ndarray:
+    return np.array([item for item in items if isinstance(item, int)], np.int64)
+
+
+def _among(items: Episodes, ids: np.ndarray) -> np.ndarray:
+    """bool, like `ids`."""
+    named = np.isin(ids, _numbers(items))
     for start, stop in (map(int, item.split(":")) for item in items if isinstance(item, str)):
         named |= (ids >= start) & (ids < stop)
     return named
