@@ -45,6 +45,11 @@ class Corpus:
         for source in sources:
             for note in source.notes:
                 log.warning("%s: %s", source.name, note)
+            if source.training.short_spans:
+                log.warning(
+                    "%s: %d episode(s) or instruction span(s) are too short for a window and are %s.",
+                    *(source.name, source.training.short_spans, source.shape.fate_of_short),
+                )
             if source.reader.index.faults:
                 first = next(iter(source.reader.index.faults.values()))
                 log.warning(

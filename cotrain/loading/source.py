@@ -19,6 +19,7 @@ from cotrain.recipe.robot import Robot
 from cotrain.robots.binding import bind
 from cotrain.robots.inference import infer_embodiment
 from cotrain.sampling.windows import Starts, WindowShape
+from cotrain.spacing import evenly
 from cotrain.statistics.measuring import Tables
 from cotrain.steps.chain import Chain
 from cotrain.steps.normalizer import dimension_modes
@@ -65,11 +66,6 @@ class Source:
         shape = WindowShape.of(recipe.window, dataset.schema.fps / robot.steps_per_second)
         training, validation = Starts.of(index, ~held_out, shape), Starts.of(index, held_out, shape)
 
-        if training.short_spans:
-            fate = "left out" if recipe.window.short == "drop" else "padded"
-            notes.append(
-                f"{training.short_spans} episode(s) or instruction span(s) are too short for a window and are {fate}."
-            )
         if recipe.validation.fraction and member.entry.validation_episodes is None and not held_out.any():
             notes.append("validation.fraction holds out none of its episodes. Raise it, or list `validation_episodes`.")
         source = cls(member, dataset, reader, robot, chain, held_out, training, validation, (*dataset.notes, *notes))
@@ -95,7 +91,7 @@ class Source:
     def frame_sizes(self) -> dict[str, FrameSize]:
         """By camera, from the first of a few episodes that can be read. A required camera with none is an error."""
         filled = np.flatnonzero(self.reader.index.lengths)
-        probes = np.unique(filled[np.linspace(0, len(filled) - 1, _CAMERA_PROBES).round().astype(int)]).tolist()
+        probes = filled[evenly(len(filled), _CAMERA_PROBES)].tolist()
         sizes = {}
         for view, camera in zip(self.robot.embodiment.listed_views, self.robot.cameras, strict=True):
             faults: list[DataFault] = []

@@ -32,6 +32,14 @@ class WindowShape:
         gaps = np.diff(self.offsets[:: self.window.frame_stride])
         return max(1, int(gaps[0])) if (gaps == gaps[0]).all() else 1
 
+    @property
+    def fate_of_short(self) -> str:
+        return "left out" if self.window.short == "drop" else "padded"
+
+    def start_ends(self, index: EpisodeIndex) -> np.ndarray:
+        """int64 [S]: one past each span's last start of a whole window; not past its first row if it is too short."""
+        return np.minimum(index.span_stops - self.last_block, index.lengths[index.span_episodes] - self.offsets[-1])
+
     def rows(self, start: int, span_stop: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         """int64 and bool [A + 1]: each step's row, repeating the last real one, and whether it is real.
 
@@ -60,7 +68,7 @@ class Starts:
         """`chosen` is bool [E]."""
         keep = chosen[index.span_episodes]
         episodes, firsts, stops = index.span_episodes[keep], index.span_starts[keep], index.span_stops[keep]
-        ends = np.minimum(stops - shape.last_block, index.lengths[episodes] - shape.offsets[-1])
+        ends = shape.start_ends(index)[keep]
         short = ends <= firsts
         ends = np.where(short, firsts + (shape.window.short != "drop"), ends)
         steps, counts = stops - firsts, ends - firsts

@@ -6,6 +6,7 @@ import numpy as np
 
 from cotrain.errors import DataFault
 from cotrain.loading.source import Source
+from cotrain.spacing import evenly
 from cotrain.statistics.measuring import blocks_of, finite_rows, whole_blocks
 from cotrain.steps.space import Kind
 from cotrain.transforms.motion import MotionCodec
@@ -70,8 +71,3 @@ def dimension_labels(source: Source, kind: Kind) -> list[str]:
         ]
         labels += [f"{name}[{at}]" + (f" {own[at]}" if len(own) == part.width else "") for at in range(part.width)]
     return labels
-
-
-def evenly(count: int, most: int) -> np.ndarray:
-    """int64: up to `most` places in `count`, from the first to the last."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

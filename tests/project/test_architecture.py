@@ -8,7 +8,7 @@ from cotrain.recipe.loading import builtin_embodiments
 PACKAGE = Path(cotrain.__file__).parent
 # Each may import only those before it.
 LAYERS = [
-    *("errors", "limits", "progress", "compiling", "cache", "output", "clip"),
+    *("errors", "limits", "spacing", "progress", "compiling", "cache", "output", "clip"),
     *("recipe", "datasets", "sampling", "steps", "video", "text", "transforms", "robots", "serving", "statistics"),
     *("loading", "training", "example", "tools", "demo", "cli", "__main__"),
 ]

@@ -25,6 +25,7 @@ from cotrain.datasets.storage import Folder
 from cotrain.datasets.tables import column_of, is_numeric, is_text, numbers_of, row_batches, with_table
 from cotrain.errors import CotrainError, DataFault, StorageFault, listing
 from cotrain.recipe.robot import Piece
+from cotrain.spacing import evenly
 
 _PROBES = 16
 _VOTES = 3
@@ -35,11 +36,6 @@ _INDEX_COLUMN = re.compile(rf"task_index|{SUBTASK_COLUMN}|annotation\..*")
 class _Column(NamedTuple):
     kind: pa.DataType
     width: int | None  # None unless it is numeric
-
-
-def spread(count: int) -> list[int]:
-    """The episodes to look at, from first to last."""
-    return np.unique(np.linspace(0, count - 1, _PROBES).round().astype(int)).tolist()
 
 
 def probe(folder: Folder, info: Info, modality: Modality, catalogue: Catalogue) -> tuple[Schema, frozenset[str]]:
@@ -77,7 +73,7 @@ def _probe_tables(folder: Folder, catalogue: Catalogue, declared: Container[str]
     """What most of a few tables agree on, so that an odd one is a fault of its own and not of all the others."""
     faults = []
     tables: list[dict[str, _Column]] = []
-    for name in dict.fromkeys(catalogue.file_name(episode) for episode in spread(len(catalogue.ids))):
+    for name in dict.fromkeys(catalogue.file_name(episode) for episode in evenly(len(catalogue.ids), _PROBES)):
         try:
             tables.append(_probe_table(folder.path(name)))
         except (LfsPointer, StorageFault):
@@ -140,7 +136,7 @@ def _cameras(
         elif key not in in_tables and not catalogue.has_videos(key):
             unusable[key] = "neither a column of pictures nor a video file is listed for it"
         elif key not in in_tables:
-            names = [catalogue.file_name(episode, key) for episode in spread(len(catalogue.ids))]
+            names = [catalogue.file_name(episode, key) for episode in evenly(len(catalogue.ids), _PROBES)]
             if not any(map(folder.has, names)):
                 unusable[key] = f"no video at {folder.root / names[0]}"
     usable = [key for key in declared if key not in unusable]

@@ -62,15 +62,11 @@ def check(recipe: Mixture, *, deep: bool, workers: int) -> Report:
             "windows": source.training.count,
         }
         mend = "Nothing is needed, if that is as meant."
-        report.findings += [
-            Finding.about(source, [], "warning", "adjusted", note, mend)
-            for note in source.notes
-            if "too short" not in note
-        ]
+        report.findings += [Finding.about(source, [], "warning", "adjusted", note, mend) for note in source.notes]
         checks: list[Iterator[Finding]] = [
             check_tables(source),
             check_videos(source, deep=deep, workers=workers),
-            check_windows(source, recipe),
+            check_windows(source),
             check_instructions(source, recipe, tokenizer),
             check_stored_quantiles(source, recipe),
         ]

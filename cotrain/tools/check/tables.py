@@ -65,14 +65,13 @@ def _check_values(
         yield Finding.about(source, [episode], "error", "not_finite", message, EXCLUDE)
 
 
-def check_windows(source: Source, recipe: Mixture) -> Iterator[Finding]:
+def check_windows(source: Source) -> Iterator[Finding]:
     index, shape = source.reader.index, source.shape
-    starts, episodes = index.span_starts, index.span_episodes
-    short = (starts + shape.last_block >= index.span_stops) | (starts + shape.offsets[-1] >= index.lengths[episodes])
+    episodes, short = index.span_episodes, shape.start_ends(index) <= index.span_starts
     if short.any():
         message = (
             f"{short.sum()} of {len(short)} episodes or instruction spans are too short for a window of "
-            f"{shape.offsets[-1] + 1} rows, and are {'left out' if recipe.window.short == 'drop' else 'padded'}."
+            f"{shape.offsets[-1] + 1} rows, and are {shape.fate_of_short}."
         )
         yield Finding.about(
             source, episodes[short], "warning", "short_episodes", message, "Lower window.blocks for whole windows."

@@ -12,8 +12,8 @@ from cotrain.datasets.files import LfsPointer
 from cotrain.errors import DataFault
 from cotrain.loading.source import Source
 from cotrain.progress import tracked
+from cotrain.spacing import evenly
 from cotrain.tools.check.findings import EXCLUDE, Finding, Severity, cause_and_mend
-from cotrain.tools.distributions import evenly
 from cotrain.video.geometry import Box, Placement
 from cotrain.video.look import Look
 from cotrain.video.painting import paint_clip

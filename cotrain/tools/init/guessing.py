@@ -12,7 +12,7 @@ from cotrain.recipe.embodiment import Part
 from cotrain.recipe.loading import builtin_embodiments, load_embodiment
 from cotrain.recipe.robot import Robot, gather
 from cotrain.robots.binding import bind
-from cotrain.tools.distributions import evenly
+from cotrain.spacing import evenly
 
 _SIDES = {"left": r"left|^l[_.]", "right": r"right|^r[_.]"}
 _PART_WORDS = {  # the first that matches a dimension's name
