@@ -1,13 +1,15 @@
 """Batches for video-diffusion robot models, from a mixture of robot and human video datasets.
 
-- `CotrainDataModule`: the mixture, for Lightning or a loop of your own.
+- `CotrainStream`: the mixture's batches, for a loop of your own.
+- `CotrainDataModule`: the same, for Lightning.
 - `CotrainDataset`: its samples as a plain torch dataset.
 - `DreamTransform` and `CotrainCollator`: model inputs from bare arrays.
 - `Processor`: the same transforms for serving, forward and inverse.
 - `MixtureMonitor` and `StepCheckpoint`: Lightning callbacks.
-- `CotrainError`: every error that a user can mend.
+- `CotrainError`: every error that a user can fix.
 
-`cotrain.steps` has what it takes to write a step. Every other module is internal.
+`cotrain.steps` has what it takes to write a step, and `cotrain.formats` a dataset format. Every
+other module is internal.
 """
 
 from importlib import import_module
@@ -16,13 +18,14 @@ from typing import TYPE_CHECKING, Any
 from cotrain.errors import CotrainError
 
 if TYPE_CHECKING:
-    from cotrain.loading.dataset import CotrainDataset
+    from cotrain.integrations.lightning.checkpoints import StepCheckpoint
+    from cotrain.integrations.lightning.datamodule import CotrainDataModule
+    from cotrain.integrations.lightning.monitor import MixtureMonitor
+    from cotrain.integrations.torch_dataset import CotrainDataset
+    from cotrain.samples.collator import CotrainCollator
+    from cotrain.serving.dream_transform import DreamTransform
     from cotrain.serving.processor import Processor
-    from cotrain.training.checkpoints import StepCheckpoint
-    from cotrain.training.datamodule import CotrainDataModule
-    from cotrain.training.monitor import MixtureMonitor
-    from cotrain.transforms.collator import CotrainCollator
-    from cotrain.transforms.dream import DreamTransform
+    from cotrain.stream.stream import CotrainStream
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +33,7 @@ __all__ = [
     "CotrainDataModule",
     "CotrainDataset",
     "CotrainError",
+    "CotrainStream",
     "DreamTransform",
     "MixtureMonitor",
     "Processor",
@@ -38,13 +42,14 @@ __all__ = [
 
 # Imported on first use, so that `import cotrain` loads neither torch nor Lightning.
 _HOMES = {
-    "CotrainCollator": "transforms.collator",
-    "CotrainDataModule": "training.datamodule",
-    "CotrainDataset": "loading.dataset",
-    "DreamTransform": "transforms.dream",
-    "MixtureMonitor": "training.monitor",
+    "CotrainCollator": "samples.collator",
+    "CotrainDataModule": "integrations.lightning.datamodule",
+    "CotrainDataset": "integrations.torch_dataset",
+    "CotrainStream": "stream.stream",
+    "DreamTransform": "serving.dream_transform",
+    "MixtureMonitor": "integrations.lightning.monitor",
     "Processor": "serving.processor",
-    "StepCheckpoint": "training.checkpoints",
+    "StepCheckpoint": "integrations.lightning.checkpoints",
 }
 
 

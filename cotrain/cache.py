@@ -14,11 +14,13 @@ import filelock
 import numpy as np
 import platformdirs
 
+from cotrain.output import write_atomically
+
 log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 
-_FORMAT = 3  # raise this when a cached result would come out differently
+_FORMAT = 5  # raise this when a cached result would come out differently
 _CHECKSUM_BYTES = 16
 
 
@@ -71,16 +73,9 @@ def _write(path: Path, arrays: Arrays) -> None:
     partial = path.with_suffix(".partial")  # one name will do under the lock, and a killed writer's file gets reused
     np.savez(archive := io.BytesIO(), **arrays)  # type: ignore[arg-type]
     try:
-        with partial.open("wb") as file:
-            file.write(archive.getbuffer())
-            file.write(_checksum(archive.getbuffer()))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        write_atomically(path, archive.getbuffer(), _checksum(archive.getbuffer()), by_way_of=partial)
     except OSError as error:
         _warn_unwritable(str(cache_folder()), error.strerror or str(error))
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def _checksum(content: memoryview) -> bytes:

@@ -1,19 +1,59 @@
-"""The errors that a user can mend. Each message names the place, the cause and the mend."""
+"""The errors that a user can fix. Each message says where, what is wrong, and what to do."""
 
+import copy
 import difflib
 import textwrap
 from collections.abc import Iterable
+from typing import Any, Self
 
 
 class CotrainError(Exception):
-    """Bad input of any kind: a recipe, a dataset, a tokenizer, an observation or a checkpoint."""
+    """Bad input of any kind: a recipe, a dataset, a tokenizer, an observation or a checkpoint.
+
+    Attributes:
+        cause: Where, and what is wrong.
+        advice: What to do about it. The message is the cause and then the advice.
+        file: The path or address of the file at fault, or None.
+        dataset: The dataset's name in the mixture, or None.
+        episode: The dataset's own number for the episode, or None.
+    """
+
+    def __init__(
+        self,
+        cause: object = "",
+        advice: str = "",
+        *,
+        file: object = None,
+        line: int | None = None,
+        dataset: str | None = None,
+        episode: int | None = None,
+    ) -> None:
+        where = "" if file is None else f"{file}, line {line}: " if line else f"{file}: "
+        self.cause, self.advice = f"{where}{cause}", advice
+        self.file, self.dataset, self.episode = None if file is None else str(file), dataset, episode
+        super().__init__(str(self))
+
+    def __str__(self) -> str:
+        gap = " " if self.advice and not self.cause.endswith("\n") else ""
+        return f"{self.cause}{gap}{self.advice}"
+
+    def about(self, **fields: Any) -> Self:
+        """A copy with these attributes set."""
+        error = copy.copy(self)
+        vars(error).update(fields)
+        error.args = (str(error),)
+        return error
+
+    def within(self, context: object, **fields: Any) -> Self:
+        """As `about`, with the message starting from `context`."""
+        return self.about(cause=f"{context}: {self.cause}", **fields)
 
 
 class DataFault(CotrainError):
-    """One file of a dataset cannot give what was asked of it. Training replaces the sample and goes on."""
+    """A file of a dataset is absent, or its bytes are wrong. Training replaces the sample and goes on."""
 
 
-class StorageFault(DataFault):
+class Outage(CotrainError):
     """The storage kept failing to deliver a file, which may itself be sound."""
 
 

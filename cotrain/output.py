@@ -1,4 +1,4 @@
-"""Write a file that a user asked for."""
+"""Write files whole or not at all, so that a kill leaves the old one as it was."""
 
 import os
 from contextlib import suppress
@@ -7,17 +7,27 @@ from pathlib import Path
 from cotrain.errors import CotrainError
 
 
+def write_atomically(path: Path, *chunks: bytes | memoryview, by_way_of: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with by_way_of.open("wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        by_way_of.replace(path)
+    except OSError:
+        with suppress(OSError):
+            by_way_of.unlink()
+        raise
+
+
 def write_text(path: Path, text: str) -> None:
-    """All or nothing, so that a kill leaves the old file whole."""
+    """A file that a user asked for."""
     target = Path(os.path.realpath(path))  # a link stays a link
     if target.exists() and not target.is_file():
-        raise CotrainError(f"{path}: is not a regular file. Name a file to write.")
+        raise CotrainError("is not a regular file.", "Name a file to write.", file=path)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-        partial.replace(target)
+        write_atomically(target, text.encode(errors="backslashreplace"), by_way_of=partial)
     except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
-        raise CotrainError(f"{path}: cannot be written ({error.strerror}). Choose another place.") from None
+        raise CotrainError(f"cannot be written ({error.strerror}).", "Choose another path.", file=path) from None

@@ -4,5 +4,5 @@ import numpy as np
 
 
 def evenly(count: int, most: int) -> np.ndarray:
-    """int64: up to `most` places in `count`, from the first to the last."""
+    """int64: up to `most` indices below `count`, from the first to the last."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

@@ -47,14 +47,18 @@ def recipe_from(
         if glob.has_magic(source):
             return load_mixture({"datasets": [{"path": source}]}, parse_overrides(words))
         raise CotrainError(
-            f"{source}: no such file or folder. Give a mixture recipe, a dataset folder or hf://owner/name."
+            f"{source}: no such file or folder.", "Give a mixture recipe, a dataset folder or hf://owner/name."
         )
     if path.is_file():
         keys = read_yaml(path)
         if isinstance(keys, dict) and "datasets" not in keys and keys.keys() & {"views", "state", "action", "extends"}:
-            raise CotrainError(f"{source}: this is an embodiment recipe. Give the dataset, with --embodiment {source}.")
+            raise CotrainError(
+                f"{source}: this is an embodiment recipe.", f"Give the dataset, with --embodiment {source}."
+            )
         if embodiment:
-            raise CotrainError(f"--embodiment is for a bare dataset. In {source}, give each dataset its `embodiment`.")
+            raise CotrainError(
+                "--embodiment is for a bare dataset.", f"In {source}, give each dataset its `embodiment`."
+            )
     return load_mixture(source, parse_overrides(words))
 
 
@@ -66,16 +70,16 @@ def parse_overrides(words: list[str]) -> dict[str, Any]:
     for word in words:
         key, equals, value = word.partition("=")
         if not equals or not key:
-            raise CotrainError(f"{word!r} is not an override. Write KEY=VALUE, such as batch_size=4.")
+            raise CotrainError(f"{word!r} is not an override.", "Write KEY=VALUE, such as batch_size=4.")
         *sections, last = key.split(".")
-        place = changes
+        level = changes
         for section in sections:
-            place = place.setdefault(section, {})
-            if not isinstance(place, dict):
+            level = level.setdefault(section, {})
+            if not isinstance(level, dict):
                 raise CotrainError(
-                    f"{word!r} changes a part of {section!r}, which another override replaces. Keep one."
+                    f"{word!r} changes a part of {section!r}, which another override replaces.", "Keep one."
                 )
-        place[last] = parse_yaml(value, f"override {key}")
+        level[last] = parse_yaml(value, f"override {key}")
     return changes
 
 
@@ -85,7 +89,7 @@ def writable(path: Path, *datasets: str) -> Path:
     for dataset in datasets:
         if "://" not in dataset and any(Path(form(path)).is_relative_to(form(dataset)) for form in forms):
             raise CotrainError(
-                f"{path}: is inside the dataset {dataset}, which cotrain never writes to. Choose another place."
+                f"is inside the dataset {dataset}, which cotrain never writes to.", "Choose another path.", file=path
             )
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
@@ -93,13 +97,13 @@ def writable(path: Path, *datasets: str) -> Path:
 
 def output_of(recipe: "Mixture", path: Path) -> Path:
     """As `writable`, and neither pinned statistics nor a choice of episodes that the recipe reads."""
-    from cotrain.loading.selection import members_of
-    from cotrain.serving.saved import PROCESSOR_FILE
+    from cotrain.artifacts.processor import PROCESSOR_FILE
+    from cotrain.mixture.entries import resolve_entries
 
     files = [file for one in recipe.datasets for file in (one.statistics, one.episodes, one.validation_episodes)]
     for file in (Path(file) for file in (recipe.statistics.file, *files) if isinstance(file, str)):
         if path.resolve() == (file / PROCESSOR_FILE if file.is_dir() else file).resolve():
             raise CotrainError(
-                f"{path}: the recipe reads this file, and writing would replace it. Choose another place."
+                "the recipe reads this file, and writing would replace it.", "Choose another path.", file=path
             )
-    return writable(path, *(member.path for member in members_of(recipe, allow_empty_globs=True)))
+    return writable(path, *(entry.path for entry in resolve_entries(recipe, allow_empty_globs=True)))

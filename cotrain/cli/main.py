@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from cotrain import __version__
-from cotrain.cli import inspecting, training, writing
+from cotrain.cli import check, preview, stats, training, writing
 from cotrain.cli.terminal import say, show_logs
 from cotrain.errors import CotrainError
 
@@ -17,9 +17,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for command in (
     training.demo,
     writing.init,
-    inspecting.check,
-    inspecting.preview,
-    inspecting.stats,
+    check.check,
+    preview.preview,
+    stats.stats,
     training.fit,
     training.bench,
     writing.export,
@@ -51,18 +51,18 @@ def _before_any_command(
 
 def _import(module: str) -> None:
     """A file, or a module's name."""
-    path, mend = Path(module), "Name a .py file, or a module that is installed."
+    path, fix = Path(module), "Name a .py file, or a module that is installed."
     name = path.name.removesuffix(".py")
     is_file = path.suffix == ".py"
     if not name or name.startswith(".") or (is_file and ("." in name or not path.is_file())):
-        raise CotrainError(f"--import {module}: is not a module that Python can import. {mend}")
+        raise CotrainError(f"--import {module}: is not a module that Python can import.", fix)
     sys.path.append(str(path.parent.absolute()))
     try:
         origin = getattr(importlib.import_module(name), "__file__", None)
     except ModuleNotFoundError as error:
-        raise CotrainError(f"--import {module}: {error}. {mend}") from None
+        raise CotrainError(f"--import {module}: {error}.", fix) from None
     if is_file and not (origin and path.samefile(origin)):
-        raise CotrainError(f"--import {module}: another module is called {name!r} already. Rename the file.")
+        raise CotrainError(f"--import {module}: another module is called {name!r} already.", "Rename the file.")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -74,5 +74,5 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:  # input files have their own messages, so this is an output
         if error.filename is None:
             raise
-        say(f"error: {error.filename}: {error.strerror}. Choose another place.", colour="red", error=True)
+        say(f"error: {error.filename}: {error.strerror}. Choose another path.", colour="red", error=True)
         sys.exit(1)

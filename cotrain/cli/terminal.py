@@ -18,7 +18,7 @@ def say(text: str = "", *, colour: str | None = None, error: bool = False) -> No
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
-    from cotrain.loading.overview import as_text
+    from cotrain.mixture.overview import as_text
 
     say(as_text(rows))
 

@@ -113,9 +113,13 @@ def bench(
         [
             [
                 "Samples a second",
-                f"{speed.samples_per_second:.1f}, over {speed.samples} samples with {speed.workers} threads",
+                f"{speed.samples_per_second:.1f}, over {speed.samples} samples with {speed.workers} workers",
             ],
-            ["CPU time a sample", f"{speed.cpu_ms_per_sample:.1f} ms"],
+            [
+                "CPU time a sample",
+                f"{speed.cpu_ms_per_sample:.1f} ms, of which "
+                f"{speed.training_process_cpu_ms_per_sample:.1f} in the training process",
+            ],
             ["First batch", f"{speed.first_batch_s:.1f} s, set-up included"],
             ["Peak memory", f"{speed.peak_memory_mb:,.0f} MiB"],
         ]

@@ -22,7 +22,7 @@ def init(
     from cotrain.tools.init.drafting import draft_embodiment
 
     if os.path.lexists(output) and not force:
-        raise CotrainError(f"{output}: exists already. Choose another --output, or add --force to overwrite it.")
+        raise CotrainError("exists already.", "Choose another --output, or add --force to overwrite it.", file=output)
     dataset = os.path.expanduser(dataset)  # noqa: PTH111 - Path.expanduser raises on an unknown user
     draft = draft_embodiment(dataset)
     write_text(writable(output, dataset), draft.text)
@@ -41,13 +41,13 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")] = Path("cotrain-export"),
 ) -> None:
     """Write each dataset's processor, and a metadata.json for DreamZero's server."""
-    from cotrain.loading.corpus import Corpus
+    from cotrain.mixture.mixture import BoundMixture
     from cotrain.tools.export import export as write_export
     from cotrain.tools.export import export_paths
 
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
-    corpus = Corpus.open(mixture)
-    for path in export_paths(corpus, output):  # a folder has its dataset's name, so it could be that dataset
+    bound = BoundMixture.open(mixture)
+    for path in export_paths(bound, output):  # a folder has its dataset's name, so it could be that dataset
         output_of(mixture, path)
-    for path in write_export(corpus, output):
+    for path in write_export(bound, output):
         say(f"Wrote {path}")

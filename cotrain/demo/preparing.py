@@ -28,12 +28,13 @@ def prepare_demo(folder: Path, *, needs_tokenizer: bool = True) -> Path:
     with_own_tokenizer = text.replace(Mixture.model_fields["tokenizer"].default, "./tokenizer")
     if path.is_file() and path.read_text(encoding="utf-8", errors="replace") not in (text, with_own_tokenizer):
         raise CotrainError(
-            f"{path}: differs from the demo's recipe, which would replace it. "
-            f"Train on it with `cotrain fit {path}`, or choose another --output."
+            "differs from the demo's recipe, which would replace it.",
+            f"Train on it with `cotrain fit {path}`, or choose another --output.",
+            file=path,
         )
     if not path.is_file() and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CotrainError(
-            f"{folder}: holds something other than the demo, which it might overwrite. Choose another --output."
+            "holds something other than the demo, which it might overwrite.", "Choose another --output.", file=folder
         )
     folder.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")

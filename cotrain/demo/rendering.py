@@ -7,9 +7,8 @@ import numpy as np
 
 from cotrain.demo.scene import BLOCKS, METAL, SKIN, Arm, film
 from cotrain.demo.writing import Episode, write_dataset
-from cotrain.recipe.embodiment import Embodiment, Instance
-from cotrain.transforms.vectors import LATENT_COLUMNS
-from cotrain.video.encoding import Encoding
+from cotrain.media.encoding import Encoding
+from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Embodiment, Instance
 
 TASKS = {colour: f"Wave at the {colour} block." for colour in BLOCKS}
 _EPISODES, _ROWS = 4, 140
@@ -48,6 +47,6 @@ def _episode(joints: list[int], cameras: list[str], instance: Instance, rng: np.
     }
     poses = np.concatenate([values for arm in arms for values in (arm.joints, arm.opening)], axis=1).astype(np.float32)
     columns = {"observation.state": poses[:-1], "action": poses[1:]} if joints else {}  # an action is the next pose
-    if instance in LATENT_COLUMNS:
-        columns[LATENT_COLUMNS[instance]] = np.tanh(10 * np.diff(poses, axis=0))
+    if instance in PSEUDO_ACTION_COLUMNS:
+        columns[PSEUDO_ACTION_COLUMNS[instance]] = np.tanh(10 * np.diff(poses, axis=0))
     return Episode(videos, columns, [TASKS[block]] * _ROWS)

@@ -26,26 +26,29 @@ def run_folder(chosen: Path | None, resume: Path | None) -> Path:
         return next(filter(is_free, map(Path, names)))
     if not is_free(chosen):
         raise CotrainError(
-            f"{chosen}: holds another run's checkpoint. "
-            f"Continue it with --resume {chosen / CHECKPOINT}, or choose another --output."
+            "holds another run's checkpoint.",
+            f"Continue it with --resume {chosen / CHECKPOINT}, or choose another --output.",
+            file=chosen,
         )
     return chosen
 
 
 def check_resumable(path: Path, recipe: Mixture, steps: int) -> None:
     if not path.is_file():
-        raise CotrainError(f"{path}: no such checkpoint. Name a .ckpt file.")
+        raise CotrainError("no such checkpoint.", "Name a .ckpt file.", file=path)
     try:
         checkpoint = torch.load(path, "cpu", weights_only=True, mmap=True)
         weights, done = checkpoint["state_dict"], checkpoint["global_step"]
     except (OSError, RuntimeError, pickle.UnpicklingError, LookupError, TypeError):
-        raise CotrainError(f"{path}: is not a checkpoint of `cotrain fit`. Name a run's {CHECKPOINT}.") from None
+        raise CotrainError("is not a checkpoint of `cotrain fit`.", f"Name a run's {CHECKPOINT}.", file=path) from None
     try:
         WorldActionModel(recipe.max_state_dim, recipe.max_action_dim).load_state_dict(weights)
     except RuntimeError:
         raise CotrainError(
-            f"{path}: its weights do not fit the example model at max_state_dim {recipe.max_state_dim} and "
-            f"max_action_dim {recipe.max_action_dim}. Use the widths that it was trained with."
+            f"its weights do not fit the example model at max_state_dim {recipe.max_state_dim} and "
+            f"max_action_dim {recipe.max_action_dim}.",
+            "Use the widths that it was trained with.",
+            file=path,
         ) from None
     if done >= steps:
-        raise CotrainError(f"{path}: has taken {done} steps already. Raise --steps, which counts them too.")
+        raise CotrainError(f"has taken {done} steps already.", "Raise --steps, which counts them too.", file=path)

@@ -35,6 +35,9 @@ Rotation = Literal[
 ]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
+# A pseudo-action is one that a model supplied for a video. By kind of instance, the column that holds it.
+PSEUDO_ACTION_COLUMNS = {"lapa": "lapa_action", "dream": "dream_actions"}
+
 
 class Slot(Section):
     """A rectangle, in fractions of the canvas."""
@@ -74,7 +77,7 @@ class Lookup(Section):
     """Something to find in a dataset by name."""
 
     name: Annotated[str, Field(min_length=1)]
-    """A name from modality.json, or a column."""
+    """A name that the dataset declares, or a column."""
     aliases: tuple[str, ...] = ()
     """Other names to try, in order."""
     optional: bool = False
@@ -93,7 +96,7 @@ class View(Lookup):
     rotate: Literal[0, 90, 180, 270] = 0
     """Degrees clockwise, after the flip."""
     slot: Slot | None = None
-    """Its place under `layout: custom`."""
+    """Where it goes under `layout: custom`."""
 
 
 class FoundViews(Section):
@@ -112,14 +115,14 @@ class ColumnSlice(Section):
     slice: tuple[NonNegativeInt, PositiveInt] | None = None
     """Start and end, the end excluded; by default the whole column."""
     column_width: PositiveInt | None = None
-    """Match only where the column is this wide and the dataset has no modality.json."""
+    """Match only where the column is this wide and the dataset declares no parts."""
 
 
 class Part(Section):
     """A named group of state or action dimensions."""
 
     name: Annotated[str, Field(min_length=1)]
-    """Without `column`, also the name to find in modality.json or among the columns."""
+    """Without `column`, also the name to find among the dataset's declared parts or its columns."""
     column: str | None = None
     slice: tuple[NonNegativeInt, PositiveInt] | None = None
     """Start and end in `column`, the end excluded; by default the whole column."""
@@ -128,9 +131,9 @@ class Part(Section):
     width: PositiveInt | None = None
     """If given, any other width is an error."""
     rotation: Rotation | None = None
-    """How the part spells a rotation; by default as modality.json says."""
+    """How the part spells a rotation; by default as the dataset declares."""
     absolute: bool | None = None
-    """False for deltas and velocities; by default from modality.json and the names."""
+    """False for deltas and velocities; by default from what the dataset declares, and the names."""
 
     @model_validator(mode="after")
     def _slice_needs_column(self) -> Self:
@@ -166,7 +169,7 @@ def _views_kind(given: Any) -> str:
 
 
 ListedViews = Annotated[tuple[Annotated[View, _or_text(View, "name")], ...], Field(min_length=1), Tag("<listed>")]
-Parts = tuple[Annotated[Part, _or_text(Part, "name")], ...]
+PartList = tuple[Annotated[Part, _or_text(Part, "name")], ...]
 
 
 class Embodiment(Section):
@@ -188,8 +191,8 @@ class Embodiment(Section):
     """A template holding {instruction}; by default worded from the layout and the views."""
     instructions: tuple[Annotated[Lookup, _or_text(Lookup, "name")], ...] = ()
     """Where the text is; training draws among several. By default found in the dataset."""
-    state: Parts = ()
-    action: Parts = ()
+    state: PartList = ()
+    action: PartList = ()
     steps: tuple[Annotated[StepEntry, _or_text(StepEntry, "step")], ...] = ()
     """Applied in order, before normalising."""
     normalize: Annotated[Normalization, _or_text(Normalization, "default")] = Normalization()

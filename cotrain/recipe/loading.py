@@ -18,6 +18,9 @@ HUB_PREFIX = "hf://"
 _PACKAGE = Path(__file__).parent.parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, or clone
 
+# An override of one of these replaces the other.
+_ALTERNATIVES = (("batch_size", "global_batch_size"), ("batches_per_epoch", "passes_per_epoch"))
+
 MixtureLike = Mixture | Mapping[str, Any] | str | os.PathLike[str]
 EmbodimentLike = Embodiment | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -40,12 +43,14 @@ def _embodiment_keys(source: Any, base: Path, depth: int) -> tuple[dict[str, Any
         origin = path = _embodiment_file(source, base)
         source, base = {"name": path.stem, **_read_mapping(path)}, path.parent
     if not isinstance(source, dict):
-        raise CotrainError(f"embodiment: {source!r} is not a built-in name, a file or a mapping. Give one of those.")
+        raise CotrainError(f"embodiment: {source!r} is not a built-in name, a file or a mapping.", "Give one of those.")
     keys = {key: value for key, value in source.items() if key != "extends"}
     if source.get("extends") is None:
         return keys, origin
     if depth > limits.RECIPE_DEPTH:
-        raise CotrainError(f"{origin}: `extends` goes round in a circle. Make it end at a recipe that extends nothing.")
+        raise CotrainError(
+            f"{origin}: `extends` goes round in a circle.", "Make it end at a recipe that extends nothing."
+        )
     return {**_embodiment_keys(source["extends"], base, depth + 1)[0], **keys}, origin
 
 
@@ -56,8 +61,8 @@ def _embodiment_file(name: str, base: Path) -> Path:
     path = Path(_absolute(name, base))
     if not os.path.isfile(path):  # noqa: PTH113 - unlike Path.is_file, this never raises
         raise CotrainError(
-            f"embodiment {name!r} is not a built-in, and {path} is not a file. "
-            f"Did you mean {nearest(name, builtins)!r}? Built-ins: {listing(builtins)}."
+            f"embodiment {name!r} is not a built-in, and {path} is not a file.",
+            f"Did you mean {nearest(name, builtins)!r}? Built-ins: {listing(builtins)}.",
         )
     return path
 
@@ -83,12 +88,12 @@ def load_mixture(source: MixtureLike | None, overrides: Mapping[str, Any] | None
         # What is replaced outright may name files and variables that exist only on another machine.
         keys = {key: value for key, value in keys.items() if isinstance(changes.get(key, {}), dict)}
         keys = _anchored({key: value for key, value in keys.items() if not _is_empty_section(key, value)}, base)
-        for one, other in (("batch_size", "global_batch_size"), ("global_batch_size", "batch_size")):
+        for one, other in (order for pair in _ALTERNATIVES for order in (pair, pair[::-1])):
             if changes.get(one) is not None:
                 keys.pop(other, None)
         keys = _anchored(_merged(keys, changes, "") if changes else keys, Path.cwd())
     except CotrainError as error:
-        raise CotrainError(f"{origin}: {error}") from None
+        raise error.within(origin) from None
     return Mixture.parse(keys, origin)
 
 
@@ -101,24 +106,24 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     keys = read_yaml(path)
     if not isinstance(keys, dict):
         raise CotrainError(
-            f"{path}: a recipe is a mapping of keys, but this file holds {repr(keys)[:60]}. See the docs."
+            f"a recipe is a mapping of keys, but this file holds {repr(keys)[:60]}.", "See the docs.", file=path
         )
     return keys
 
 
-def _merged(keys: Any, changes: Any, place: str) -> Any:
+def _merged(keys: Any, changes: Any, prefix: str) -> Any:
     """Sections merge key by key, and {1: ...} changes the second item of a list. Anything else is replaced."""
-    if not isinstance(changes, dict) or place.endswith(".schedule"):
+    if not isinstance(changes, dict) or prefix.endswith(".schedule"):
         return changes
     if isinstance(keys, list) and all(str(key).isdigit() for key in changes):
         items = list(keys)
         for key, change in changes.items():
             if int(key) >= len(items):
-                raise CotrainError(f"{place[1:]}.{key}: there are only {len(items)} entries. Count from 0.")
-            items[int(key)] = _merged(items[int(key)], change, f"{place}.{key}")
+                raise CotrainError(f"{prefix[1:]}.{key}: there are only {len(items)} entries.", "Count from 0.")
+            items[int(key)] = _merged(items[int(key)], change, f"{prefix}.{key}")
         return items
     keys = keys if isinstance(keys, dict) else {}
-    return {**keys, **{key: _merged(keys.get(key), change, f"{place}.{key}") for key, change in changes.items()}}
+    return {**keys, **{key: _merged(keys.get(key), change, f"{prefix}.{key}") for key, change in changes.items()}}
 
 
 def _anchored(keys: dict[str, Any], base: Path) -> dict[str, Any]:
@@ -161,13 +166,13 @@ def _absolute(text: str, base: Path) -> str:
 def _expanded(text: str) -> str:
     def value(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
-            raise CotrainError(f"{text!r} needs the environment variable {match[1]}, which is not set. Export it.")
+            raise CotrainError(f"{text!r} needs the environment variable {match[1]}, which is not set.", "Export it.")
         return os.environ[match[1]]
 
     if "\0" in text:
-        raise CotrainError(f"{text!r} holds a NUL character. Remove it.")
+        raise CotrainError(f"{text!r} holds a NUL character.", "Remove it.")
     try:
         os.fsencode(text)
     except UnicodeEncodeError as error:
-        raise CotrainError(f"{text!a} cannot be a file name in {error.encoding}. Set PYTHONUTF8=1.") from None
+        raise CotrainError(f"{text!a} cannot be a file name in {error.encoding}.", "Set PYTHONUTF8=1.") from None
     return re.sub(r"\$\{(\w+)\}", value, text)

@@ -46,6 +46,7 @@ EmbodimentOrName = Annotated[
     Discriminator(lambda given: "<name>" if isinstance(given, str) else "<inline>"),
 ]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
+Order = Literal["passes", "visits"]
 EmbodimentId = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -138,12 +139,14 @@ class Video(Section):
 
 
 class Sampling(Section):
-    """How much decoding samples share."""
+    """The order of the samples, and how much decoding they share."""
 
+    order: Order = "passes"
+    """`passes` shuffles each dataset pass by pass; `visits` draws with replacement. Unset, a checkpoint's is kept."""
     windows_per_visit: Annotated[int, Field(ge=1, le=4096)] = 16
     """Windows drawn from one decoded stretch; 1 makes them independent."""
     lanes: Literal["auto"] | Count = "auto"
-    """Visits in progress over all ranks; `auto` is the smallest multiple of the global batch from 16 up."""
+    """Visits in progress over all ranks; `auto` puts the windows of a visit 16 optimizer steps apart."""
     tile_steps: Count = 96
     """The most starts that one visit draws from."""
 
@@ -156,7 +159,7 @@ class Validation(Section):
     """For each dataset; more are thinned evenly."""
 
 
-class Statistics(Section):
+class StatisticsSettings(Section):
     """Where the normaliser's numbers come from."""
 
     share: Literal["embodiment", "dataset"] = "embodiment"
@@ -213,18 +216,20 @@ class Mixture(SampleFormat):
     global_batch_size: Count | None = None
     """In place of `batch_size`: over all ranks."""
     batches_per_epoch: PositiveInt = 1000
+    passes_per_epoch: PositiveFloat | None = None
+    """In place of `batches_per_epoch`: an epoch has this many samples for each step of the datasets."""
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 42
     num_workers: Literal["auto"] | Annotated[int, Field(ge=0, le=1024)] = "auto"
-    """Loader threads for each rank; 0 loads in the training thread. Never changes the stream."""
-    visit_memory_mb: NonNegativeFloat = 1280
-    """The budget for decoded frames on each rank. A tight one costs time and never changes the stream."""
+    """Worker processes for each rank; 0 loads in the training thread. Never changes the stream."""
+    visit_memory_mb: Literal["auto"] | NonNegativeFloat = "auto"
+    """For decoded frames on each rank; `auto` is a quarter of its memory. Never changes the stream."""
     pin_memory: Literal["auto"] | bool = "auto"
     """`auto` pins batches when training on CUDA."""
     has_real_action_as_column: bool = False
     """Shape `has_real_action` as [B, 1], which DreamZero's unmodified loss needs above batch size 1."""
     sampling: Sampling = Sampling()
     validation: Validation = Validation()
-    statistics: Statistics = Statistics()
+    statistics: StatisticsSettings = StatisticsSettings()
     on_error: OnError = OnError()
     allow_changed_resume: bool = False
     """Go on from a checkpoint although the recipe or a dataset has changed."""
@@ -233,6 +238,8 @@ class Mixture(SampleFormat):
     def _is_consistent(self) -> Self:
         if self.batch_size is not None and self.global_batch_size is not None:
             raise ValueError("`batch_size` and `global_batch_size` both set the batch; keep one")
+        if self.passes_per_epoch is not None and "batches_per_epoch" in self.model_fields_set:
+            raise ValueError("`batches_per_epoch` and `passes_per_epoch` both set the epoch; keep one")
         weighted = [entry.path for entry in self.datasets if entry.weight is not None or entry.schedule is not None]
         if weighted and self.size_temperature is not None:
             raise ValueError(f"`size_temperature` sets every share, but {weighted[0]} has its own weight; keep one")
@@ -243,17 +250,22 @@ class Mixture(SampleFormat):
         """Samples in one rank's batch."""
         if self.global_batch_size is not None and self.global_batch_size % world_size:
             raise CotrainError(
-                f"global_batch_size {self.global_batch_size} cannot be shared evenly among {world_size} ranks. "
-                "Use a multiple of the number of ranks."
+                f"global_batch_size {self.global_batch_size} cannot be shared evenly among {world_size} ranks.",
+                "Use a multiple of the number of ranks.",
             )
         size = self.global_batch_size // world_size if self.global_batch_size else self.batch_size or 1
         size_bytes = size * self.window.frames * self.video.height * self.video.width * 3
         if size_bytes > limits.BATCH_BYTES:
             raise CotrainError(
                 f"A batch of {size} would hold {size_bytes >> 30} GiB of images, past the limit of "
-                f"{limits.BATCH_BYTES >> 30} GiB. Lower the batch size, `video` or `window`."
+                f"{limits.BATCH_BYTES >> 30} GiB.",
+                "Lower the batch size, `video` or `window`.",
             )
         return size
+
+    def samples_per_batch(self, world_size: int) -> int:
+        """Over all ranks."""
+        return self.global_batch_size or self.rank_batch_size(world_size) * world_size
 
     @property
     def sample_format(self) -> SampleFormat:

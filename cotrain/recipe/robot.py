@@ -1,27 +1,13 @@
 """An embodiment as it was found in one dataset: every name resolved, nothing left to look up."""
 
 import zlib
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Collection
 
 from cotrain.recipe.embodiment import Embodiment
+from cotrain.recipe.pieces import Piece
 from cotrain.recipe.section import Section
 
 _FREE_IDS = range(64, 1024)  # above DreamZero's own
-
-
-class Piece(NamedTuple):
-    """Some of a column's numbers."""
-
-    column: str
-    start: int
-    stop: int
-
-    @property
-    def width(self) -> int:
-        return self.stop - self.start
 
 
 class Robot(Section):
@@ -36,14 +22,6 @@ class Robot(Section):
     """Of the columns that the parts come from, in the dataset's order."""
     steps_per_second: float
     """The rate of the actions in a sample."""
-
-
-def gather(parts: Mapping[str, tuple[Piece, ...]], columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Cut parts [..., width] out of columns [..., column width]."""
-    return {
-        name: np.concatenate([columns[column][..., start:stop] for column, start, stop in pieces], axis=-1)
-        for name, pieces in parts.items()
-    }
 
 
 def stable_id(identity: str, taken: Collection[int] = ()) -> int:

@@ -36,14 +36,14 @@ class Section(BaseModel):
         except ValidationError as error:
             raise CotrainError(f"{origin}: {explain(error)}") from None
         except CotrainError as error:
-            raise CotrainError(f"{origin}: {error}") from None
+            raise error.within(origin) from None
 
     def with_changes(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
 
 def explain(error: ValidationError, most: int = 8) -> str:
-    """A line for each problem, with the place as a dotted key."""
+    """A line for each problem, starting with its dotted key."""
     # A list whose only item is wrong is also reported as too short, which would mislead.
     problems = [problem for problem in error.errors() if problem["type"] != "too_short"] or error.errors()
     lines = list(dict.fromkeys(_explain_one(problem) for problem in problems))
@@ -52,15 +52,15 @@ def explain(error: ValidationError, most: int = 8) -> str:
 
 
 def _explain_one(problem: ErrorDetails) -> str:
-    # Pydantic puts the branch of a union into the place; users did not write that.
+    # Pydantic puts the branch of a union into the key; users did not write that.
     branches = ("str", "int", "float", "bool", "constrained-int", "constrained-str")
     keys = [str(key) for key in problem["loc"] if key not in branches and not set(str(key)) & set("[<")]
-    place = f"{'.'.join(keys)}: " if keys else ""
+    where = f"{'.'.join(keys)}: " if keys else ""
     if problem["type"] == "missing":
-        return f"{place}this key is required; add it"
+        return f"{where}this key is required; add it"
     if problem["type"] == "value_error":
-        return place + problem["msg"].removeprefix("Value error, ")
-    return f"{place}{problem['msg'].replace('Input should', 'should')}, but is {repr(problem['input'])[:80]}"
+        return where + problem["msg"].removeprefix("Value error, ")
+    return f"{where}{problem['msg'].replace('Input should', 'should')}, but is {repr(problem['input'])[:80]}"
 
 
 def plain(value: Any) -> Any:

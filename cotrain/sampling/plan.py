@@ -1,97 +1,103 @@
-"""The stream as a pure function of position.
+"""The stream as a pure function of position: what the two orders have in common.
 
-Positions are dealt to lanes in turn. A lane makes one visit at a time: it picks a dataset and a stretch of one
-episode, and gives several windows from it, so that they share the decoding.
+Positions are dealt to lanes in turn. A lane makes one visit at a time: it gives several windows of one dataset that
+lie close together, so that they share their decoding.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from cotrain.recipe.mixture import Sampling
-from cotrain.sampling.golden import golden_fraction
+from cotrain.recipe.mixture import Order, Sampling
 from cotrain.sampling.shares import Shares
 from cotrain.sampling.windows import Starts
 
-_FEWEST_LANES = 16
-_DEAL, _VISIT, _SAMPLE = range(3)  # keep the generators apart
+STEPS_APART = 16  # optimizer steps; closer windows of one visit measurably slow learning
+DEAL, VISIT, SAMPLE, PASS = range(4)  # keep the generators apart
 
 
-def lane_count(setting: int | str, global_batch_size: int) -> int:
-    """`auto` is a multiple of the global batch, so that a batch holds different visits and a rank keeps its lanes."""
-    if isinstance(setting, int):
-        return setting
-    return -(-_FEWEST_LANES // global_batch_size) * global_batch_size
+def lane_count(order: Order, global_batch_size: int, accumulation: int = 1) -> int:
+    """For `lanes: auto`: a multiple of the global batch, so that a rank keeps its lanes."""
+    if order == "passes":
+        return STEPS_APART * global_batch_size * accumulation
+    return -(-16 // global_batch_size) * global_batch_size
 
 
 @dataclass(frozen=True)
 class Turn:
-    """A position's place in its visit."""
+    """Where a position is in its visit."""
 
     visit: int  # visits are numbered in the order in which they start
-    slot: int  # which of the visit's windows
+    nth: int  # which of the visit's windows
     first_position: int  # below 0 for a visit that the stream joins midway
-    last_position: int
 
 
 @dataclass(frozen=True)
 class Visit:
+    """Lists with an item for each window."""
+
     dataset: int
-    episode: int  # a place in the dataset's index
-    starts: np.ndarray  # int64 [windows_per_visit]
+    episodes: list[int]  # as the dataset's index counts them
+    starts: list[int]
+    stretches: list[int]  # equal for windows that are read together
 
 
-class Plan:
+@dataclass(frozen=True)
+class Pick:
+    """The window at a position, and those that share its stretch of the episode."""
+
+    dataset: int
+    episode: int
+    starts: list[int]  # its own, and then those of the stretch's windows that are still to come
+    stretch: tuple[int, ...]  # equal for windows that are read together
+    last_position: int  # of the stretch
+
+
+class Plan(ABC):
     def __init__(self, starts: Sequence[Starts], shares: Shares, sampling: Sampling, *, seed: int, lanes: int) -> None:
-        self._starts, self._shares, self._sampling, self._seed = starts, shares, sampling, seed
-        self.lanes = lanes
-        self._deal_offset = int(self._generator(_DEAL).integers(2**32))
-        self._latest: dict[int, tuple[tuple[int, int], Visit]] = {}  # by lane: each window would draw it again
+        self._starts, self._shares, self._seed = starts, shares, seed
+        self._tile_steps = sampling.tile_steps
+        self.lanes, self.windows_per_visit = lanes, sampling.windows_per_visit
+        self._latest: dict[tuple[int, bool], tuple[tuple[int, int], Visit]] = {}  # or each window would work it out
 
-    def turn(self, position: int) -> Turn:
-        lanes, windows = self.lanes, self._sampling.windows_per_visit
-        round_, lane = divmod(position, lanes)
-        # Lanes are staggered, so that visits do not end together and each rank's decoding is spread out.
-        cohort = lane % windows
-        delay = cohort * max(1, windows // lanes)
-        lap, slot = divmod(round_ - delay + windows, windows)
-        earlier_lanes = cohort * (lanes // windows) + min(cohort, lanes % windows) + lane // windows
-        first = position - slot * lanes
-        return Turn(lap * lanes + earlier_lanes, slot, first, first + (windows - 1) * lanes)
+    @abstractmethod
+    def turn(self, position: int) -> Turn: ...
 
-    def visit(self, turn: Turn, attempt: int = 0) -> Visit:
+    @abstractmethod
+    def passes(self, position: int) -> np.ndarray:
+        """float64 [datasets]: how many passes over each the samples before `position` amount to."""
+
+    @abstractmethod
+    def _planned(self, turn: Turn) -> Visit: ...
+
+    def pick(self, position: int, attempt: int = 0) -> Pick:
         """Attempts above 0 are the chain of stand-ins for bad data, all from the same dataset."""
-        lane, key = turn.first_position % self.lanes, (turn.visit, attempt)
-        latest = self._latest.get(lane)
-        if latest is None or latest[0] != key:
-            latest = self._latest[lane] = key, self._drawn(turn, attempt)
-        return latest[1]
+        turn = self.turn(position)
+        visit = self._visit(turn, attempt)
+        stretch = visit.stretches[turn.nth]
+        together = [nth for nth in range(turn.nth, self.windows_per_visit) if visit.stretches[nth] == stretch]
+        starts, last = [visit.starts[nth] for nth in together], turn.first_position + together[-1] * self.lanes
+        return Pick(visit.dataset, visit.episodes[turn.nth], starts, (turn.visit, attempt, stretch), last)
 
     def sample_generator(self, position: int) -> np.random.Generator:
         """For the sample's instruction and augmentation."""
-        return self._generator(_SAMPLE, position)
+        return self._generator(SAMPLE, position)
 
-    def _drawn(self, turn: Turn, attempt: int) -> Visit:
-        fraction = float(golden_fraction(turn.visit + self._deal_offset))
-        dataset = self._shares.pick(max(turn.first_position, 0), fraction)
-        rng = self._generator(_VISIT, attempt, turn.visit)
-        return Visit(
-            dataset, *self._starts[dataset].draw(rng, self._sampling.windows_per_visit, self._sampling.tile_steps)
-        )
+    def _visit(self, turn: Turn, attempt: int) -> Visit:
+        lane, key = (turn.first_position % self.lanes, attempt > 0), (turn.visit, attempt)
+        latest = self._latest.get(lane)
+        if latest is None or latest[0] != key:
+            visit = self._drawn(self._visit(turn, 0).dataset, turn, attempt) if attempt else self._planned(turn)
+            latest = self._latest[lane] = key, visit
+        return latest[1]
+
+    def _drawn(self, dataset: int, turn: Turn, attempt: int) -> Visit:
+        """At random, with replacement."""
+        rng, windows = self._generator(VISIT, attempt, turn.visit), self.windows_per_visit
+        episode, starts = self._starts[dataset].draw(rng, windows, self._tile_steps)
+        return Visit(dataset, [episode] * windows, starts.tolist(), [0] * windows)
 
     def _generator(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))
-
-
-def rank_positions(position: int, rank: int, batch_size: int) -> range:
-    """A rank's slice of the global batch that starts at `position`."""
-    return range(position + rank * batch_size, position + (rank + 1) * batch_size)
-
-
-def evaluation_batches(count: int, rank: int, world_size: int, batch_size: int) -> list[range]:
-    """A rank's batches of `count` items. Ranks get equally many, as even in size as can be; some may be empty."""
-    batches = -(-count // (world_size * batch_size)) * world_size
-    return [
-        range(-(-at * count // batches), -(-(at + 1) * count // batches)) for at in range(rank, batches, world_size)
-    ]

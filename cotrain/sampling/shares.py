@@ -24,14 +24,16 @@ class Shares:
         weights = np.stack(columns, axis=1)
         if not weights.any(axis=1).all():
             where = f" at position {positions[~weights.any(axis=1)][0]:.0f}" if len(positions) > 1 else ""
-            raise CotrainError(f"The weights of {', '.join(names)} are all zero{where}. Give one a `weight` above 0.")
+            raise CotrainError(
+                f"The weights of {', '.join(names)} are all zero{where}.", "Give one a `weight` above 0."
+            )
         return cls(positions, weights / weights.max())
 
     def at(self, position: float) -> np.ndarray:
         """float64 [datasets], summing to 1."""
-        place = float(np.interp(position, self.positions, np.arange(len(self.positions))))
-        before, after = self.weights[int(place)], self.weights[int(np.ceil(place))]
-        weights = before + (after - before) * (place % 1)
+        knot = float(np.interp(position, self.positions, np.arange(len(self.positions))))
+        before, after = self.weights[int(knot)], self.weights[int(np.ceil(knot))]
+        weights = before + (after - before) * (knot % 1)
         return weights / weights.sum()
 
     def pick(self, position: int, fraction: float) -> int:

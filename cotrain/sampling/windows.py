@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from cotrain.datasets.index import EpisodeIndex
+from cotrain.formats.index import EpisodeIndex
 from cotrain.recipe.mixture import Window
 
 
@@ -33,7 +33,7 @@ class WindowShape:
         return max(1, int(gaps[0])) if (gaps == gaps[0]).all() else 1
 
     @property
-    def fate_of_short(self) -> str:
+    def short_treatment(self) -> str:
         return "left out" if self.window.short == "drop" else "padded"
 
     def start_ends(self, index: EpisodeIndex) -> np.ndarray:
@@ -55,7 +55,7 @@ class Starts:
     """The valid starts of some of a dataset's episodes, as S spans that each have at least one."""
 
     shape: WindowShape
-    episodes: np.ndarray  # int64 [S]: places in the index
+    episodes: np.ndarray  # int64 [S]: as the index counts them
     firsts: np.ndarray  # int64 [S]: the first start
     ends: np.ndarray  # int64 [S]: one past the last start
     step_totals: np.ndarray  # int64 [S]: the running total of the spans' steps
@@ -126,7 +126,15 @@ class Starts:
             for span, nth in zip(spans, within, strict=True)
         ]
 
+    def by_phase(self, span: int) -> np.ndarray:
+        """int64: a span's starts, up one phase of the frame stride and down the next, so neighbours share frames."""
+        starts, period = np.arange(self.firsts[span], self.ends[span]), self.shape.frame_period
+        phases = [starts[phase::period][:: (-1) ** phase] for phase in range(min(period, len(starts)))]
+        return self._unbarred(span, np.concatenate(phases))
+
     def _valid(self, span: int) -> np.ndarray:
-        starts = np.arange(self.firsts[span], self.ends[span])
+        return self._unbarred(span, np.arange(self.firsts[span], self.ends[span]))
+
+    def _unbarred(self, span: int, starts: np.ndarray) -> np.ndarray:
         barred = self.barred.get(int(self.episodes[span]))
         return starts if barred is None else starts[~np.isin(starts, barred)]

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from cotrain.arrays import as_finite, as_numpy, as_pictures
 from cotrain.errors import CotrainError, listing
-from cotrain.recipe.robot import Robot, gather
+from cotrain.recipe.pieces import gather
+from cotrain.recipe.robot import Robot
 from cotrain.text.instructions import is_label
-from cotrain.transforms.arrays import as_finite, as_numpy, as_pictures
 
 _INDICES = ("index", "task_index", "episode_index", "frame_index")
 
@@ -35,7 +36,9 @@ def read_observations(given: dict[str, Any], robot: Robot, frames_per_block: int
     size, frames = _with_axes(first, 5, batched).shape[:2]
     if any(clip is not None and clip.shape[:2] != (size, frames) for clip in clips):
         given_shapes = listing(list(array.shape) for array in pictures if array is not None)
-        raise CotrainError(f"The cameras have the shapes {given_shapes}. Pass the same samples and frames from each.")
+        raise CotrainError(
+            f"The cameras have the shapes {given_shapes}.", "Pass the same samples and frames from each."
+        )
     state = {name: _with_axes(part, 3, batched) for name, part in state.items()}
     shapes = {part.shape[:2] for part in state.values()}
     # Several states for one clip are its blocks. If the frames do not bear that out, the batch sizes disagree.
@@ -46,7 +49,8 @@ def read_observations(given: dict[str, Any], robot: Robot, frames_per_block: int
     if len(shapes) > 1 or not fits:
         raise CotrainError(
             f"The pictures are {size} sample(s) of {frames} frame(s), but the state has the leading axes "
-            f"{listing(sorted(shapes))}. Pass one state for each sample, or say which is meant with `batched`."
+            f"{listing(sorted(shapes))}.",
+            "Pass one state for each sample, or say which is meant with `batched`.",
         )
     columns = [_for_each_sample(text, key, size, batched) for key, text in texts.items()]
     tasks = [[column[sample] for column in columns] for sample in range(size)]
@@ -64,7 +68,9 @@ def read_state(given: dict[str, Any], robot: Robot) -> dict[str, np.ndarray]:
         elif f"state.{name}" in given:
             state[name] = _vectors(given[f"state.{name}"], f"state.{name}", sum(piece.width for piece in pieces))
         else:
-            raise CotrainError(f"The observation has no {listing(columns)}; it has: {listing(given)}. Add the state.")
+            raise CotrainError(
+                f"The observation has no {listing(columns)}; it has: {listing(given)}.", "Add the state."
+            )
         as_finite(state[name], f"state part {name!r}")
     return state
 
@@ -82,7 +88,9 @@ def _texts(given: dict[str, Any], robot: Robot) -> dict[str, Any]:
 def _for_each_sample(text: Any, key: str, size: int, batched: bool) -> list[Any]:
     texts = list(text) if isinstance(text, list | tuple) and (batched or len(text) > 1) else [text] * size
     if len(texts) != size:
-        raise CotrainError(f"`{key}` lists {len(texts)} instructions for {size} sample(s). Pass one, or one for each.")
+        raise CotrainError(
+            f"`{key}` lists {len(texts)} instructions for {size} sample(s).", "Pass one, or one for each."
+        )
     return texts
 
 
@@ -90,7 +98,7 @@ def _aligned(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """With the same leading axes. Those of length 1 may be missing, as [1] is one scalar or a batch of one."""
     leading = [values.shape[:-1] for values in columns.values()]
     if len({tuple(length for length in shape if length != 1) for shape in leading}) > 1:
-        raise CotrainError(f"{listing(columns)} differ in their leading axes. Pass the same samples in each.")
+        raise CotrainError(f"{listing(columns)} differ in their leading axes.", "Pass the same samples in each.")
     return {name: values.reshape(*max(leading, key=len), -1) for name, values in columns.items()}
 
 
@@ -100,7 +108,7 @@ def _vectors(value: Any, key: str, width: int) -> np.ndarray:
         array = array[..., None]
     if array.shape[-1:] != (width,) or array.ndim > 3 or not array.size:
         raise CotrainError(
-            f"{key}: shape {list(array.shape)}, but in training it was {width} wide. Pass the whole column."
+            f"{key}: shape {list(array.shape)}, but in training it was {width} wide.", "Pass the whole column."
         )
     return array
 
@@ -111,10 +119,10 @@ def _pictures(given: dict[str, Any], robot: Robot) -> list[np.ndarray | None]:
         keys = (camera, f"video.{view.name}") if camera else ()
         key = next((key for key in keys if given.get(key) is not None), None)
         if key is None and not view.optional:
-            raise CotrainError(f"The observation has no {camera!r}; it has: {listing(given)}. Add that camera.")
+            raise CotrainError(f"The observation has no {camera!r}; it has: {listing(given)}.", "Add that camera.")
         pictures.append(as_pictures(given[key], key, (3, 4, 5)) if key else None)
     if all(array is None for array in pictures):
-        raise CotrainError(f"The observation has no camera. Add one of: {listing(filter(None, robot.cameras))}.")
+        raise CotrainError("The observation has no camera.", f"Add one of: {listing(filter(None, robot.cameras))}.")
     return pictures
 
 
@@ -130,7 +138,7 @@ def _indices(given: dict[str, Any], size: int) -> dict[str, np.ndarray]:
     for key in filter(given.__contains__, _INDICES):
         values = as_numpy(given[key], key).astype(np.int64)
         if values.size % size:
-            raise CotrainError(f"{key}: {values.size} value(s) for {size} samples. Pass one for each.")
+            raise CotrainError(f"{key}: {values.size} value(s) for {size} samples.", "Pass one for each.")
         values = values.reshape(size, -1)
         indices[key] = values if key == "frame_index" else values[:, 0]
     return indices

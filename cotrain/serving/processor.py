@@ -9,19 +9,21 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from cotrain.clip import Clip
+from cotrain.arrays import as_finite, as_numpy, flattened
+from cotrain.artifacts.checkpoint import stored_processor
+from cotrain.artifacts.processor import PROCESSOR_FILE, SavedProcessor
+from cotrain.artifacts.versions import check_version
 from cotrain.errors import CotrainError, listing
+from cotrain.media.clip import Clip
 from cotrain.output import write_text
-from cotrain.serving.checkpoint import stored_processor
+from cotrain.render.canvas import paint_canvas
+from cotrain.samples.assembly import Inputs, assemble, picture_keys
+from cotrain.samples.collator import Batch, CotrainCollator
+from cotrain.samples.layout import split_canvas
 from cotrain.serving.observation import read_observations, read_state
-from cotrain.serving.saved import PROCESSOR_FILE, SavedProcessor, check_version
+from cotrain.steps.codec import MotionCodec
 from cotrain.text.instructions import choose_instruction
 from cotrain.text.tokenizer import FILE_NAME, Tokenizer, load_tokenizer
-from cotrain.transforms.arrays import as_finite, as_numpy, flattened
-from cotrain.transforms.assembly import Inputs, assemble
-from cotrain.transforms.collator import Batch, CotrainCollator
-from cotrain.transforms.motion import MotionCodec
-from cotrain.video.canvas import split_canvas
 
 
 class Processor:
@@ -61,14 +63,12 @@ class Processor:
         images = np.empty((size, frames, video.height, video.width, 3), np.uint8)
         samples = []
         for index, candidates in enumerate(seen.tasks):
-            inputs = Inputs(
-                clips=[None if clip is None else Clip.from_rgb(clip[index]) for clip in seen.clips],
-                frame_mask=np.ones(frames, bool),
-                instruction=choose_instruction(candidates, None),
-                state=self._codec.encode_state({name: part[index] for name, part in seen.state.items()}, blocks),
-                action=None,
-            )
-            sample = assemble(self._robot.embodiment, self._format, inputs, None, images[index], self._saved.view_count)
+            state = self._codec.encode_state({name: part[index] for name, part in seen.state.items()}, blocks)
+            inputs = Inputs(choose_instruction(candidates, None), state, action=None)
+            sample, scene = assemble(self._robot.embodiment, self._format, inputs, None)
+            clips = [None if clip is None else Clip.from_rgb(clip[index]) for clip in seen.clips]
+            shown = paint_canvas(scene, clips, images[index])
+            sample |= picture_keys(images[index], np.ones(frames, bool), shown, self._saved.view_count)
             samples.append(sample | {key: values[index] for key, values in seen.indices.items()})
         return self._collator(samples, images=torch.from_numpy(images))
 
@@ -82,7 +82,9 @@ class Processor:
         given = as_finite(predicted, "predicted")
         width, horizon = len(self._codec.normalizers["action"].real), self._format.window.block_steps
         if not 1 <= given.ndim <= 3 or not given.size or given.shape[-1] < width:
-            raise CotrainError(f"predicted: shape {list(given.shape)}. Pass [B, steps, width], at least {width} wide.")
+            raise CotrainError(
+                f"predicted: shape {list(given.shape)}.", f"Pass [B, steps, width], at least {width} wide."
+            )
         action = given[(None,) * (3 - given.ndim)]
         size, steps = action.shape[:2]
         blocks = -(-steps // horizon)
@@ -95,11 +97,13 @@ class Processor:
         is_relative = any(dimension.relative for dimension in self._codec.chain.output.dimensions("action"))
         if (is_relative or not is_finite) and any(np.isnan(part).any() for part in state.values()):
             raise CotrainError(
-                f"Decoding {blocks} block(s) of {horizon} steps needs the raw state at the start of each. "
-                "Pass the observation, with the state as [B, blocks, width] for several blocks."
+                f"Decoding {blocks} block(s) of {horizon} steps needs the raw state at the start of each.",
+                "Pass the observation, with the state as [B, blocks, width] for several blocks.",
             )
         if not is_finite:
-            raise CotrainError("predicted: does not decode to finite numbers. Check for a rotation that is all zero.")
+            raise CotrainError(
+                "predicted: does not decode to finite numbers.", "Check for a rotation that is all zero."
+            )
         return {
             name: part.reshape(size, -1, part.shape[-1])[:, :steps].reshape(*given.shape[:-1], -1)
             for name, part in parts.items()
@@ -112,7 +116,7 @@ class Processor:
         """
         if missing := self._robot.action.keys() - parts.keys():
             raise CotrainError(
-                f"flat_action: the part(s) {listing(sorted(missing))} are missing. Pass what `decode` gave."
+                f"flat_action: the part(s) {listing(sorted(missing))} are missing.", "Pass what `decode` gave."
             )
         used = {piece.column for pieces in self._robot.action.values() for piece in pieces}
         leading = np.shape(parts[next(iter(self._robot.action))])[:-1]
@@ -125,7 +129,7 @@ class Processor:
             values, ends = as_numpy(parts[name], name), np.cumsum([piece.width for piece in pieces]).tolist()
             if values.shape != (*leading, ends[-1]):
                 raise CotrainError(
-                    f"{name}: shape {list(values.shape)}, not {[*leading, ends[-1]]}. Pass what `decode` gave."
+                    f"{name}: shape {list(values.shape)}, not {[*leading, ends[-1]]}.", "Pass what `decode` gave."
                 )
             for (column, start, stop), value in zip(pieces, np.split(values, ends[:-1], axis=-1), strict=True):
                 columns[column][..., start:stop] = value
@@ -135,7 +139,9 @@ class Processor:
         """A generated canvas [..., H, W, 3] or [..., 3, H, W], of any size, as named views [..., h, w, 3]."""
         array = as_numpy(canvas, "canvas")
         if array.ndim < 3 or 3 not in (array.shape[-1], array.shape[-3]):
-            raise CotrainError(f"canvas: shape {list(array.shape)}. Pass pictures that end in [H, W, 3] or [3, H, W].")
+            raise CotrainError(
+                f"canvas: shape {list(array.shape)}.", "Pass pictures that end in [H, W, 3] or [3, H, W]."
+            )
         return split_canvas(self._robot.embodiment, array if array.shape[-1] == 3 else np.moveaxis(array, -3, -1))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -152,13 +158,13 @@ class Processor:
             stored = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise CotrainError(
-                f"{path}: cannot be read ({error}). Name a folder that `Processor.save` wrote."
+                f"cannot be read ({error}).", "Name a folder that `Processor.save` wrote.", file=path
             ) from None
         return cls._restored(stored, load_tokenizer(path.parent), path)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: str | os.PathLike[str] | Mapping[str, Any], dataset: int | str = 0) -> Self:
-        """From a Lightning checkpoint, as a file or loaded. `dataset` is a place in the mixture, or a name."""
+        """From a Lightning checkpoint, as a file or loaded. `dataset` is an index in the mixture, or a name."""
         origin = "checkpoint" if isinstance(checkpoint, Mapping) else checkpoint
         return cls._restored(*stored_processor(checkpoint, dataset, origin), origin)
 
@@ -169,7 +175,7 @@ class Processor:
         try:
             return cls(saved, tokenizer)
         except CotrainError as error:
-            raise CotrainError(f"{origin}: {error}") from None
+            raise error.within(origin) from None
 
     def _block_states(self, observation: Mapping[str, Any] | None, size: int, blocks: int) -> dict[str, np.ndarray]:
         """Parts [size * blocks, width]: the latest states. NaN where not given, so that any use of them shows."""
@@ -181,7 +187,7 @@ class Processor:
                 part = part.reshape(1, -1, spec.width) if size == 1 else part.reshape(-1, 1, spec.width)
             if len(part) not in (1, size):
                 raise CotrainError(
-                    f"The prediction is a batch of {size}, but the state of {len(part)}. Pass the same samples."
+                    f"The prediction is a batch of {size}, but the state of {len(part)}.", "Pass the same samples."
                 )
             latest = part[:, -blocks:] if part.shape[1] >= blocks else np.nan
             states[name] = np.broadcast_to(latest, (size, blocks, spec.width)).reshape(-1, spec.width)

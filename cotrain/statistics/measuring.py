@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from cotrain.cache import Arrays, cached, digest, from_array, to_array
-from cotrain.datasets.protocol import Columns, Reader
-from cotrain.errors import CotrainError, DataFault, StorageFault, listing
+from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.formats.protocol import Columns
+from cotrain.formats.reader import Reader
 from cotrain.progress import tracked
-from cotrain.recipe import mixture
-from cotrain.recipe.robot import Robot, gather
+from cotrain.recipe.mixture import StatisticsSettings
+from cotrain.recipe.pieces import gather
+from cotrain.recipe.robot import Robot
 from cotrain.statistics.summary import Chunks, Summary, summarize
 from cotrain.steps.chain import Chain
 from cotrain.steps.normalizer import Statistics
@@ -20,20 +22,20 @@ _BLOCKS_AT_ONCE = 256  # few enough to stay in the processor's cache
 
 
 @dataclass(frozen=True)
-class Tables:
+class StatisticsInput:
     """One dataset's part in a set of statistics."""
 
     name: str
     reader: Reader
     robot: Robot
     chain: Chain
-    episodes: np.ndarray  # int64: places in the index
+    episodes: np.ndarray  # int64: as the index counts them
     block_offsets: np.ndarray  # int64 [H]: the rows of a block's steps
 
 
-def measure(group: Sequence[Tables], settings: mixture.Statistics) -> tuple[Statistics, list[str]]:
+def measure(group: Sequence[StatisticsInput], settings: StatisticsSettings) -> tuple[Statistics, list[str]]:
     """Statistics pooled over datasets with one output space, and notes on what was left out of them."""
-    key = digest(settings.per_horizon, settings.memory_mb, *(part for tables in group for part in _identity(tables)))
+    key = digest(settings.per_horizon, settings.memory_mb, *(part for data in group for part in _identity(data)))
     arrays = cached("statistics", key, lambda: _compute(group, settings))
     summaries: dict[str, Summary] = {}
     for name, values in arrays.items():
@@ -63,31 +65,28 @@ def whole_blocks(finite: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return anchors if finite.all() else anchors[finite[anchors[:, None] + offsets].all(axis=1)]
 
 
-def _identity(tables: Tables) -> list[object]:
-    robot = tables.robot
-    steps = [(type(step).__module__, type(step).__qualname__, step.model_dump_json()) for step in tables.chain.steps]
+def _identity(data: StatisticsInput) -> list[object]:
+    robot = data.robot
+    steps = [(type(step).__module__, type(step).__qualname__, step.model_dump_json()) for step in data.chain.steps]
     # A step's code is part of the key by way of what it does, so that editing a step of one's own is noticed.
     return [
-        tables.reader.index.files_digest,
-        tables.episodes,
-        tables.block_offsets,
+        data.reader.index.files_digest,
+        data.episodes,
+        data.block_offsets,
         robot.state,
         robot.action,
         steps,
-        repr(tables.chain.spaces),
-        *tables.chain.trial_values(),
+        repr(data.chain.spaces),
+        *data.chain.trial_values(),
     ]
 
 
-def _compute(group: Sequence[Tables], settings: mixture.Statistics) -> Arrays:
+def _compute(group: Sequence[StatisticsInput], settings: StatisticsSettings) -> Arrays:
     left_out: dict[str, dict[str, set[int]]] = {}
-    # Once one large block has been freed, glibc keeps smaller ones for reuse. Until then it hands each chunk's
-    # memory back to the system, and faulting it in again costs twice as much as the arithmetic.
-    np.empty(16 * 2**20, np.uint8)
 
     def read() -> Chunks:
-        for tables in group:
-            yield from _chunks(tables, settings.per_horizon, left_out.setdefault(tables.name, {}))
+        for data in group:
+            yield from _chunks(data, settings.per_horizon, left_out.setdefault(data.name, {}))
 
     summaries = summarize(read, settings.memory_mb * 2**20)
     notes = [
@@ -99,37 +98,39 @@ def _compute(group: Sequence[Tables], settings: mixture.Statistics) -> Arrays:
     return arrays | {"left_out": to_array({"notes": notes})}
 
 
-def _chunks(tables: Tables, per_horizon: bool, left_out: dict[str, set[int]]) -> Iterator[tuple[str, np.ndarray]]:
-    robot, chain, index = tables.robot, tables.chain, tables.reader.index
+def _chunks(
+    data: StatisticsInput, per_horizon: bool, left_out: dict[str, set[int]]
+) -> Iterator[tuple[str, np.ndarray]]:
+    robot, chain, index = data.robot, data.chain, data.reader.index
     relative = _relative(chain.output)
-    episodes = tables.reader.whole_episodes(tables.episodes, list(robot.column_widths))
-    for episode, columns in tracked(episodes, f"Statistics of {tables.name}", len(tables.episodes)):
-        if isinstance(columns, StorageFault):  # not a property of the data, so not to be cached
-            raise columns
+    episodes = data.reader.whole_episodes(data.episodes, list(robot.column_widths))
+    for episode, columns in tracked(episodes, f"Statistics of {data.name}", len(data.episodes)):
         if isinstance(columns, DataFault):
             left_out.setdefault("The unreadable tables", set()).add(int(index.ids[episode]))
             continue
         finite = finite_rows(robot, columns, int(index.lengths[episode]))
-        for name, rows in _streams(tables, columns, finite, relative, per_horizon):
+        for name, rows in _streams(data, columns, finite, relative, per_horizon):
             if not (finite.all() and np.isfinite(rows).all()):
                 left_out.setdefault("The rows with NaN or infinity", set()).add(int(index.ids[episode]))
                 rows = rows[np.isfinite(rows).all(axis=1)]
             yield name, rows
 
 
-def _streams(tables: Tables, columns: Columns, finite: np.ndarray, relative: np.ndarray, per_horizon: bool) -> Chunks:
+def _streams(
+    data: StatisticsInput, columns: Columns, finite: np.ndarray, relative: np.ndarray, per_horizon: bool
+) -> Chunks:
     """State and action row by row; then what depends on the block's state, over every whole block."""
-    robot, chain, space = tables.robot, tables.chain, tables.chain.output
+    robot, chain, space = data.robot, data.chain, data.chain.output
     rows = chain.forward(blocks_of(robot, columns, np.flatnonzero(finite), np.zeros(1, np.int64)))
     if space.state:
         yield "state", space.join("state", rows.state)
     if not relative.all():
         yield "action", space.join("action", rows.action)[:, 0, ~relative]
-    anchors = whole_blocks(finite, tables.block_offsets) if relative.any() else np.empty(0, np.int64)
+    anchors = whole_blocks(finite, data.block_offsets) if relative.any() else np.empty(0, np.int64)
     for start in range(0, len(anchors), _BLOCKS_AT_ONCE):
         some = anchors[start : start + _BLOCKS_AT_ONCE]
-        near = {name: values[some[0] : some[-1] + tables.block_offsets[-1] + 1] for name, values in columns.items()}
-        blocks = chain.forward(blocks_of(robot, near, some - some[0], tables.block_offsets))
+        near = {name: values[some[0] : some[-1] + data.block_offsets[-1] + 1] for name, values in columns.items()}
+        blocks = chain.forward(blocks_of(robot, near, some - some[0], data.block_offsets))
         values = space.join("action", blocks.action)
         values = values if relative.all() else values.compress(relative, axis=-1)
         yield "relative", values.reshape(len(some), -1) if per_horizon else values.reshape(-1, values.shape[-1])
@@ -139,7 +140,7 @@ def _relative(space: Space) -> np.ndarray:
     return np.array([dimension.relative for dimension in space.dimensions("action")], bool)
 
 
-def _by_part(summaries: dict[str, Summary], group: Sequence[Tables], horizon: int | None) -> Statistics:
+def _by_part(summaries: dict[str, Summary], group: Sequence[StatisticsInput], horizon: int | None) -> Statistics:
     space = group[0].chain.output
     relative = _relative(space)
     needed = {"state": bool(space.state), "action": not relative.all(), "relative": relative.any()}
@@ -150,8 +151,8 @@ def _by_part(summaries: dict[str, Summary], group: Sequence[Tables], horizon: in
             else "no row is readable and finite"
         )
         raise CotrainError(
-            f"{listing(tables.name for tables in group)}: there are no statistics, as {cause}. "
-            "Run `cotrain check`; lower window.block_steps; or pin them with `statistics.file`."
+            f"{listing(data.name for data in group)}: there are no statistics, as {cause}.",
+            "Run `cotrain check`; lower window.block_steps; or pin them with `statistics.file`.",
         )
     parts: dict[Kind, dict[str, Summary]] = {kind: {name: {} for name in space[kind]} for kind in ("state", "action")}
     for key, values in summaries.get("state", {}).items():

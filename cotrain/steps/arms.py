@@ -26,7 +26,7 @@ class _ArmLayout(TwoSidedStep):
     def bind(self, space: Space) -> Space:
         widths = dict(self.widths())
         if len(widths) < len(self.widths()):
-            raise CotrainError("one part is named twice. Give each arm's joints and gripper a part of their own.")
+            raise CotrainError("one part is named twice.", "Give each arm's joints and gripper a part of their own.")
         result = space
         for kind in self.kinds:
             fitted = {}
@@ -70,16 +70,18 @@ class _ArmLayout(TwoSidedStep):
     def _check(name: str, found: int, width: int) -> None:
         most, what = (2, "finger columns") if width == 1 else (_MOST_JOINTS, "joints")
         if found > most:
-            raise CotrainError(f"{name!r} is {found} wide, but an arm has at most {most} {what}. Narrow its slice.")
+            raise CotrainError(f"{name!r} is {found} wide, but an arm has at most {most} {what}.", "Narrow its slice.")
 
     def _check_restorable(self, name: str, width: int, space: Space) -> None:
         if width == 1 and self.mirror is None:
             raise CotrainError(
-                f"the action's {name!r} has two finger columns, and decoding must rebuild the second. "
-                "Set `mirror: -1` if it is minus the first, or `mirror: 1` if they are equal."
+                f"the action's {name!r} has two finger columns, and decoding must rebuild the second.",
+                "Set `mirror: -1` if it is minus the first, or `mirror: 1` if they are equal.",
             )
         if width > 1 and not _rests_at_zero(space, name) and space.part("state", name).width != _MOST_JOINTS:
-            raise CotrainError(f"the seventh joint of {name!r} is held at its state, which lacks it. Widen the state.")
+            raise CotrainError(
+                f"the seventh joint of {name!r} is held at its state, which lacks it.", "Widen the state."
+            )
 
 
 def _rests_at_zero(space: Space, name: str) -> bool:

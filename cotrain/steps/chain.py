@@ -25,7 +25,7 @@ class Chain:
                 step = make_step(entry.step, entry.model_extra or {})
                 spaces.append(_tried(step, spaces[-1], step.bind(spaces[-1])))
             except CotrainError as error:
-                raise CotrainError(f"embodiment {embodiment.name!r}, step {number} ({entry.step}): {error}") from None
+                raise error.within(f"embodiment {embodiment.name!r}, step {number} ({entry.step})") from None
             steps.append(step)
         return cls(tuple(steps), tuple(spaces))
 
@@ -85,7 +85,9 @@ def _tried(step: Step, before: Space, after: Space) -> Space:
         shapes = {name: values.shape for name, values in one[kind].items()}
         declared = {name: (*leading, part.width) for name, part in after[kind].items()}
         if shapes != declared:
-            raise CotrainError(f"its `forward` gives {kind} shapes {shapes}, but its `bind` says {declared}. Mend one.")
+            raise CotrainError(
+                f"its `forward` gives {kind} shapes {shapes}, but its `bind` says {declared}.", "Fix one."
+            )
     for name, part in after.action.items():
         same = np.isclose(one.action[name], other.action[name], rtol=0, atol=0, equal_nan=True).all(axis=(0, 1))
         after = after.with_parts("action", {name: part.with_dimensions(np.flatnonzero(~same).tolist(), relative=True)})

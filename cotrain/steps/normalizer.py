@@ -48,14 +48,14 @@ class Normalizer:
         lines, chosen = [], dimension_modes(space, modes)[kind]
         rows = (1, block_steps) if kind == "action" else (1,)
         for name, part in space[kind].items():
-            measured, place = statistics[kind].get(name, {}), f"{kind} part {name!r}"
+            measured, part_name = statistics[kind].get(name, {}), f"{kind} part {name!r}"
             for index, (dimension, mode) in enumerate(zip(part.dimensions, chosen[name], strict=True)):
                 if mode not in _NEEDS or not dimension.real:
                     lines.append(_Line())
                 elif dimension.bounds:
                     lines.append(_line(mode, *(_from_bounds(dimension.bounds, key) for key in _NEEDS[mode])))
                 else:
-                    needed = (_statistic(measured, key, place, part.width, rows) for key in _NEEDS[mode])
+                    needed = (_statistic(measured, key, part_name, part.width, rows) for key in _NEEDS[mode])
                     lines.append(_line(mode, *(values[:, index] for values in needed)))
         flat_modes = np.array([mode for name in space[kind] for mode in chosen[name]])
         real = np.array([dimension.real for dimension in space.dimensions(kind)])
@@ -95,14 +95,17 @@ def dimension_modes(space: Space, modes: Normalization) -> ByPart[tuple[str, ...
         if unknown := given.keys() - space[kind].keys():
             raise CotrainError(
                 f"normalize.{kind} names {listing(sorted(unknown))}, but after the steps the parts are: "
-                f"{listing(space[kind])}. Use those names."
+                f"{listing(space[kind])}.",
+                "Use those names.",
             )
         result[kind] = {}
         for name, part in space[kind].items():
             mode = given.get(name, modes.default)
             result[kind][name] = each = (mode,) * part.width if isinstance(mode, str) else mode
             if len(each) != part.width:
-                raise CotrainError(f"normalize.{kind}.{name} lists {len(each)} modes. List {part.width}, or give one.")
+                raise CotrainError(
+                    f"normalize.{kind}.{name} lists {len(each)} modes.", f"List {part.width}, or give one."
+                )
     return ByPart(**result)
 
 
@@ -118,15 +121,15 @@ def _from_bounds(bounds: tuple[float, float], key: str) -> np.ndarray:
     return np.array([statistics[key]])
 
 
-def _statistic(statistics: PartStatistics, key: str, place: str, width: int, rows: tuple[int, ...]) -> np.ndarray:
+def _statistic(statistics: PartStatistics, key: str, part_name: str, width: int, rows: tuple[int, ...]) -> np.ndarray:
     if key not in statistics:
-        raise CotrainError(f"the statistics have no {key} for the {place}. Compute them with `cotrain stats`.")
+        raise CotrainError(f"the statistics have no {key} for the {part_name}.", "Compute them with `cotrain stats`.")
     values = np.atleast_2d(statistics[key])
     if values.shape not in [(count, width) for count in rows] or not np.isfinite(values).all():
         raise CotrainError(
-            f"the statistic {key} of the {place} has shape {list(np.shape(statistics[key]))} and must be "
-            f"{width} finite numbers{f', or {rows[-1]} rows of them' if len(rows) > 1 else ''}. "
-            "Compute it with `cotrain stats`."
+            f"the statistic {key} of the {part_name} has shape {list(np.shape(statistics[key]))} and must be "
+            f"{width} finite numbers{(f', or {rows[-1]} rows of them' if len(rows) > 1 else '')}.",
+            "Compute it with `cotrain stats`.",
         )
     return values
 

@@ -20,7 +20,7 @@ class Compose(TwoSidedStep):
         for kind in self.kinds:
             members = [space.part(kind, name) for name in self.parts]
             if self.into in space[kind] and self.into not in self.parts:
-                raise CotrainError(f"`into` {self.into!r} names another part. Choose a new name.")
+                raise CotrainError(f"`into` {self.into!r} names another part.", "Choose a new name.")
             dimensions = tuple(dimension for member in members for dimension in member.dimensions)
             whole = PartSpec(dimensions, absolute=all(member.absolute for member in members))
             space = space.with_only(kind, self._replaced(space[kind], whole))

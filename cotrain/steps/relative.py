@@ -23,33 +23,40 @@ class RelativeAction(Step):
 
     def bind(self, space: Space) -> Space:
         if unused := self.reference.keys() - set(self.parts):
-            raise CotrainError(f"`reference` names {listing(sorted(unused))}, which `parts` does not. Make them agree.")
+            raise CotrainError(
+                f"`reference` names {listing(sorted(unused))}, which `parts` does not.", "Make them agree."
+            )
         for name in self.parts:
             part = space.part("action", name)
             if self._partner(name) not in space.state:
                 raise CotrainError(
-                    f"the action part {name!r} has no state part {self._partner(name)!r} to be relative to. "
-                    f"Name one under `reference`; the state has: {listing(space.state)}."
+                    f"the action part {name!r} has no state part {self._partner(name)!r} to be relative to.",
+                    f"Name one under `reference`; the state has: {listing(space.state)}.",
                 )
             partner = space.state[self._partner(name)]
             dims, partner_dims = self._dimensions(name, space)
             if not part.absolute or any(part.dimensions[dim].relative for dim in dims):
-                raise CotrainError(f"{name!r} already holds changes. Leave it out, or mark the part `absolute: true`.")
+                raise CotrainError(
+                    f"{name!r} already holds changes.", "Leave it out, or mark the part `absolute: true`."
+                )
             if part.rotation or partner.rotation:
                 rotation_of(part, name)
                 rotation_of(partner, self._partner(name))
                 if self.dims or self.reference_dims:
-                    raise CotrainError(f"{name!r} is a rotation, which is relative as a whole. Remove `dims`.")
+                    raise CotrainError(f"{name!r} is a rotation, which is relative as a whole.", "Remove `dims`.")
             elif len(dims) != len(partner_dims):
                 raise CotrainError(
-                    f"{len(dims)} dimension(s) of the action's {name!r} cannot pair with {len(partner_dims)} of the "
-                    f"state's {self._partner(name)!r}. Choose them with `dims` and `reference_dims`."
+                    f"{len(dims)} dimension(s) of the action's {name!r} cannot pair with {len(partner_dims)} of "
+                    f"the state's {self._partner(name)!r}.",
+                    "Choose them with `dims` and `reference_dims`.",
                 )
             elif any(
                 part.dimensions[dim].real and not partner.dimensions[partner_dim].real
                 for dim, partner_dim in zip(dims, partner_dims, strict=True)
             ):
-                raise CotrainError(f"the action's {name!r} has a joint that the state lacks. Leave it out with `dims`.")
+                raise CotrainError(
+                    f"the action's {name!r} has a joint that the state lacks.", "Leave it out with `dims`."
+                )
             space = space.with_parts("action", {name: part.with_dimensions(dims, relative=True, bounds=None)})
         return space
 

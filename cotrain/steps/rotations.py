@@ -12,9 +12,6 @@ from cotrain.steps.step import PartNames, TwoSidedStep, register_step
 _WIDTHS = {"quaternion": 4, "quaternion_xyzw": 4, "rotation_6d": 6, "matrix": 9}
 _EULER_AXES = str.maketrans("rpy", "XYZ")  # capitals are intrinsic: rpy is Rx Ry Rz
 
-# At gimbal lock SciPy sets one angle to zero and says so. The rotation is still right, which is all that counts.
-warnings.filterwarnings("ignore", "Gimbal lock detected", module=r"cotrain\.steps\.rotations")
-
 
 def rotation_width(representation: str) -> int:
     return _WIDTHS.get(representation, 3)
@@ -65,7 +62,10 @@ def from_matrices(matrices: np.ndarray, representation: str) -> np.ndarray:
         elif representation.startswith("quaternion"):
             values[valid] = np.roll(rotations.as_quat(canonical=True), _scalar_first(representation), axis=1)
         else:
-            values[valid] = rotations.as_euler(representation[-3:].translate(_EULER_AXES))
+            with warnings.catch_warnings():
+                # SciPy then sets one angle to zero. The rotation is still right, which is all that counts.
+                warnings.filterwarnings("ignore", "Gimbal lock detected")
+                values[valid] = rotations.as_euler(representation[-3:].translate(_EULER_AXES))
     return values.reshape(*matrices.shape[:-2], width)
 
 
@@ -80,11 +80,11 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 def rotation_of(part: PartSpec, name: str) -> str:
     if part.rotation is None:
-        raise CotrainError(f"{name!r} is not marked as a rotation. Give the part a `rotation`, such as axis_angle.")
+        raise CotrainError(f"{name!r} is not marked as a rotation.", "Give the part a `rotation`, such as axis_angle.")
     if part.width != rotation_width(part.rotation):
         raise CotrainError(
-            f"{name!r} is {part.width} wide, but {part.rotation} takes {rotation_width(part.rotation)}. "
-            "Give the rotation a part of its own."
+            f"{name!r} is {part.width} wide, but {part.rotation} takes {rotation_width(part.rotation)}.",
+            "Give the rotation a part of its own.",
         )
     return part.rotation
 

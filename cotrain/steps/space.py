@@ -64,7 +64,9 @@ class Space(ByPart[PartSpec]):
 
     def part(self, kind: Kind, name: str) -> PartSpec:
         if name not in self[kind]:
-            raise CotrainError(f"there is no {kind} part {name!r} at this point. Use one of: {listing(self[kind])}.")
+            raise CotrainError(
+                f"there is no {kind} part {name!r} at this point.", f"Use one of: {listing(self[kind])}."
+            )
         return self[kind][name]
 
     def dimensions(self, kind: Kind) -> list[Dimension]:

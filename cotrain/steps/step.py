@@ -56,7 +56,7 @@ def chosen_dimensions(dims: tuple[int, ...] | None, width: int, name: str) -> li
     if dims is None:
         return list(range(width))
     if not dims or not all(-width <= dim < width for dim in dims) or len({dim % width for dim in dims}) < len(dims):
-        raise CotrainError(f"{list(dims)} are not distinct dimensions of {name!r}. Choose from 0 to {width - 1}.")
+        raise CotrainError(f"{list(dims)} are not distinct dimensions of {name!r}.", f"Choose from 0 to {width - 1}.")
     return [dim % width for dim in dims]
 
 
@@ -114,7 +114,7 @@ def register_step(name: str) -> Callable[[StepClass], StepClass]:
         replaces_builtin = known.__module__.startswith("cotrain.") and known.__module__ != step.__module__
         if replaces_builtin or known.__qualname__ != step.__qualname__:
             raise CotrainError(
-                f"The step {name!r} is already {known.__module__}.{known.__name__}. Choose another name."
+                f"The step {name!r} is already {known.__module__}.{known.__name__}.", "Choose another name."
             )
         REGISTERED[name] = step
         return step
@@ -125,12 +125,12 @@ def register_step(name: str) -> Callable[[StepClass], StepClass]:
 def make_step(name: str, settings: dict[str, Any]) -> Step:
     if name not in REGISTERED:
         raise CotrainError(
-            f"no such step; did you mean {nearest(name, REGISTERED)!r}? Registered: {listing(sorted(REGISTERED))}. "
-            "For a step of your own, first import the module that registers it (`cotrain --import MODULE ...`)."
+            f"no such step; did you mean {nearest(name, REGISTERED)!r}? Registered: {listing(sorted(REGISTERED))}.",
+            "For a step of your own, first import the module that registers it (`cotrain --import MODULE ...`).",
         )
     step = REGISTERED[name]
     if inspect.isabstract(step):
         raise CotrainError(
-            f"{step.__name__} lacks the method(s) {listing(sorted(step.__abstractmethods__))}. Add them."
+            f"{step.__name__} lacks the method(s) {listing(sorted(step.__abstractmethods__))}.", "Add them."
         )
     return step.parse(settings, "settings")

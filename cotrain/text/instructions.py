@@ -12,6 +12,7 @@ import numpy as np
 import regex
 
 from cotrain.errors import CotrainError
+from cotrain.recipe.embodiment import Embodiment
 
 _MARKERS = regex.compile(r"<(LAPA|DREAM|COTRAIN)>")
 _PLACEHOLDERS = {"", "not provided", "n a"}
@@ -45,6 +46,11 @@ def choose_instruction(candidates: Iterable[object], rng: np.random.Generator | 
     return usable[0 if rng is None else int(rng.random() * len(usable))]
 
 
+def markers_of(embodiment: Embodiment, instruction: Instruction) -> frozenset[str]:
+    """What the sample is, by its recipe and by its text."""
+    return instruction.markers | {embodiment.instance}
+
+
 def is_label(name: str) -> bool:
     """Whether an annotation's name says that it grades or tags an episode, and so is no instruction."""
     return bool(_LABEL.search(name))
@@ -63,7 +69,7 @@ def _as_text(value: object) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if not isinstance(value, str | None):
-        raise CotrainError(f"An instruction must be text, not {repr(value)[:60]}. Look a task index up first.")
+        raise CotrainError(f"An instruction must be text, not {repr(value)[:60]}.", "Look a task index up first.")
     return _first_of_spelt_list(value or "")
 
 

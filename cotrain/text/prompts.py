@@ -44,12 +44,12 @@ def template_of(embodiment: Embodiment, absent: Collection[str] = ()) -> str:
         return "A single view video shows that a robot {instruction}"
     shown = {slot: view for slot, view in zip(slots, views, strict=False) if view.name not in absent}
     slots = tuple(sorted(slots, key=lambda slot: (slot.top, slot.left)))
-    places = [_place(slot) for slot in slots]
-    if max(Counter(places).values()) > 1:
-        places = [f"{place} (number {number})" for number, place in enumerate(places, start=1)]
+    regions = [_region(slot) for slot in slots]
+    if max(Counter(regions).values()) > 1:
+        regions = [f"{region} (number {number})" for number, region in enumerate(regions, start=1)]
     clauses = [
-        f"the {place} view " + (f"shows the {_label(shown[slot])}" if slot in shown else "is a black screen")
-        for slot, place in zip(slots, places, strict=True)
+        f"the {region} view " + (f"shows the {_label(shown[slot])}" if slot in shown else "is a black screen")
+        for slot, region in zip(slots, regions, strict=True)
     ]
     count, described = _COUNTS.get(len(slots), len(slots)), f"{', '.join(clauses[:-1])}, and {clauses[-1]}"
     return (
@@ -58,7 +58,7 @@ def template_of(embodiment: Embodiment, absent: Collection[str] = ()) -> str:
     )
 
 
-def _place(slot: Slot) -> str:
+def _region(slot: Slot) -> str:
     def word(start: float, size: float, words: tuple[str, str, str]) -> str:
         at_start, at_end = start < 0.01, start + size > 0.99
         return "" if at_start and at_end else words[0 if at_start else 2 if at_end else 1]

@@ -26,14 +26,14 @@ class Tokenizer:
         try:
             self._backend = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # noqa: BLE001 - the library raises nothing narrower
-            raise CotrainError(f"{origin}: not a tokenizer's file ({error}). Download it again.") from None
+            raise CotrainError(f"{origin}: not a tokenizer's file ({error}).", "Download it again.") from None
         self._backend.no_padding()
         self._backend.no_truncation()
         self._backend.encode_special_tokens = True
         pad, end, unknown = map(self._backend.token_to_id, ("<pad>", "</s>", "<unk>"))
         if pad is None or end is None or unknown is None:
             raise CotrainError(
-                f"{origin}: lacks <pad>, </s> or <unk>. Use a T5-style tokenizer, such as google/umt5-xxl."
+                f"{origin}: lacks <pad>, </s> or <unk>.", "Use a T5-style tokenizer, such as google/umt5-xxl."
             )
         self._pad, self._end, self._unknown = pad, end, unknown
         added = self._backend.get_added_tokens_decoder()
@@ -71,7 +71,7 @@ class Tokenizer:
             )
             if too_long == 0:
                 raise CotrainError(
-                    f"The template {template[:60]!r}... alone is over {TEXT_LENGTH} tokens. Shorten `prompt`."
+                    f"The template {template[:60]!r}... alone is over {TEXT_LENGTH} tokens.", "Shorten `prompt`."
                 )
             ids = self._ids(Prompt(template, instruction[: too_long - 1]))
         return np.array(ids, np.int32)
@@ -101,7 +101,9 @@ def load_tokenizer(source: TokenizerLike) -> Tokenizer:
     if hasattr(source, "backend_tokenizer"):
         return Tokenizer(source.backend_tokenizer.to_str(), type(source).__name__)
     if not isinstance(source, str | os.PathLike):
-        raise CotrainError(f"tokenizer: {source!r} is not a hub name, a folder or a fast tokenizer. Give one of those.")
+        raise CotrainError(
+            f"tokenizer: {source!r} is not a hub name, a folder or a fast tokenizer.", "Give one of those."
+        )
     path = Path(source).expanduser()
     may_be_a_name = isinstance(source, str) and not source.startswith((".", "/", "~"))
     if may_be_a_name and not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, this never raises
@@ -114,8 +116,8 @@ def load_tokenizer(source: TokenizerLike) -> Tokenizer:
         return _read(file, (status.st_size, status.st_mtime_ns))
     except (OSError, UnicodeDecodeError) as error:
         raise CotrainError(
-            f"tokenizer {file}: cannot be read ({getattr(error, 'strerror', error)}). "
-            f"Name a folder that holds {FILE_NAME}, or a hub model such as google/umt5-xxl."
+            f"tokenizer {file}: cannot be read ({getattr(error, 'strerror', error)}).",
+            f"Name a folder that holds {FILE_NAME}, or a hub model such as google/umt5-xxl.",
         ) from None
 
 
@@ -134,9 +136,9 @@ def _download(name: str) -> Path:
         return Path(cached if isinstance(cached, str) else hf_hub_download(name, FILE_NAME))
     except Exception as error:  # noqa: BLE001 - which errors depends on the hub client's HTTP library
         raise CotrainError(
-            f"tokenizer {name!r}: not a folder, and its {FILE_NAME} cannot be had from the hub "
-            f"({brief(error)}). Check the name and the connection, or name a folder that holds "
-            "the file: `tokenizer: PATH` in the recipe, --tokenizer PATH on the command line."
+            f"tokenizer {name!r}: not a folder, and its {FILE_NAME} cannot be had from the hub ({brief(error)}).",
+            "Check the name and the connection, or name a folder that holds the file: `tokenizer: PATH` "
+            "in the recipe, --tokenizer PATH on the command line.",
         ) from None
 
 
@@ -147,6 +149,6 @@ def _converted(folder: Path) -> Tokenizer:
         return load_tokenizer(AutoTokenizer.from_pretrained(folder))
     except Exception as error:  # noqa: BLE001 - which errors depends on the version and on optional packages
         raise CotrainError(
-            f"tokenizer {folder}: has no {FILE_NAME}, and converting spiece.model failed ({brief(error)}). "
-            f"Install sentencepiece and protobuf, or add {FILE_NAME}."
+            f"tokenizer {folder}: has no {FILE_NAME}, and converting spiece.model failed ({brief(error)}).",
+            f"Install sentencepiece and protobuf, or add {FILE_NAME}.",
         ) from None

@@ -3,28 +3,26 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 
-import numpy as np
 import psutil
+import torch
 
-from cotrain.clip import Clip
-from cotrain.datasets.protocol import Columns, Frames
 from cotrain.errors import DataFault
-from cotrain.loading.corpus import Corpus
-from cotrain.loading.dataset import collator_for, empty_canvas
-from cotrain.loading.excerpts import Excerpt, SharedExcerpt
-from cotrain.loading.samples import window_sample
+from cotrain.mixture.mixture import BoundMixture
 from cotrain.progress import tracked
 from cotrain.recipe.mixture import Mixture
-from cotrain.sampling.plan import lane_count
-from cotrain.training.datamodule import CotrainDataModule
-from cotrain.video.canvas import paint_canvas
-from cotrain.video.look import Look
+from cotrain.samples.collator import collator_for
+from cotrain.samples.describing import describe
+from cotrain.samples.reading import StretchReader
+from cotrain.samples.shot import Shown
+from cotrain.stream.requests import empty_canvas
+from cotrain.stream.stream import CotrainStream
 
 _VISITS_PROFILED = 8
+_MEMORY_PROBES = 8
 
 
 @dataclass(frozen=True)
@@ -32,60 +30,60 @@ class Speed:
     samples: int
     workers: int
     samples_per_second: float
-    cpu_ms_per_sample: float  # of all threads
-    first_batch_s: float  # from making the data module
-    peak_memory_mb: float
+    cpu_ms_per_sample: float  # of this process and its workers
+    training_process_cpu_ms_per_sample: float
+    first_batch_s: float  # from making the stream
+    peak_memory_mb: float  # of all those processes, with shared pages counted once
     open_files: int
 
 
 def measure_speed(recipe: Mixture, samples: int) -> Speed:
     """Times whole rounds of visits, once every lane has its first, so that decoding is paid for in full."""
-    batch_size = recipe.rank_batch_size(world_size=1)
-    lanes = lane_count(recipe.sampling.lanes, batch_size)
-    round_size = lanes * recipe.sampling.windows_per_visit
-    warm_up, timed = (-(-count // batch_size) for count in (2 * lanes, -(-samples // round_size) * round_size))
-    process = psutil.Process()
-
     began = time.perf_counter()
-    data = CotrainDataModule(recipe.model_dump(mode="json", exclude_unset=True), batches_per_epoch=10**9)
-    loader = data.train_dataloader()
-    batches = iter(loader)
-    next(batches)
-    first_batch_s = time.perf_counter() - began
-    for _ in islice(batches, warm_up):
-        pass
+    with CotrainStream(recipe, rank=0, world_size=1) as stream:
+        next(stream)
+        first_batch_s = time.perf_counter() - began
+        lanes = stream.cursor.lanes(stream.consumer)
+        round_size = lanes * recipe.sampling.windows_per_visit
+        warm_up, timed = (
+            -(-count // stream.batch_size) for count in (2 * lanes, -(-samples // round_size) * round_size)
+        )
+        for _ in islice(stream, warm_up):
+            pass
 
-    peak, cpu, wall = 0, time.process_time(), time.perf_counter()
-    for _ in tracked(islice(batches, timed), "Loading", timed):
-        peak = max(peak, process.memory_info().rss)
-    cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
-    open_files = len(process.open_files())
-    loader.close()
-    count = timed * batch_size
-    return Speed(count, loader.num_workers, count / wall, 1000 * cpu / count, first_batch_s, peak / 2**20, open_files)
+        processes = [psutil.Process(), *psutil.Process().children()]
+        before, wall = [_cpu_s(process) for process in processes], time.perf_counter()
+        for _ in tracked(islice(stream, timed), "Loading", timed):
+            pass
+        wall = time.perf_counter() - wall
+        count = timed * stream.batch_size
+        cpu_ms = [1000 * (_cpu_s(process) - start) / count for process, start in zip(processes, before, strict=True)]
+        # Apart from the timing, as looking at shared pages is slow.
+        peak = max(sum(map(_memory_bytes, processes)) for _ in islice(stream, _MEMORY_PROBES)) / 2**20
+        open_files = sum(len(process.open_files()) for process in processes)
+        return Speed(count, stream.num_workers, count / wall, sum(cpu_ms), cpu_ms[0], first_batch_s, peak, open_files)
 
 
-class _OnePixel(Excerpt):
-    """An excerpt's numbers with frames of one pixel, to time all of a sample that is not video."""
+def _cpu_s(process: psutil.Process) -> float:
+    return float(sum(process.cpu_times()[:2]))
 
-    def __init__(self, real: Excerpt) -> None:
-        super().__init__(real.source, real.episode)
-        self._real = real
 
-    def numbers(self, rows: np.ndarray) -> Columns:
-        return self._real.numbers(rows)
-
-    def frames(self, camera: str, rows: np.ndarray) -> Frames:
-        pixel = Clip.from_rgb(np.zeros((1, 1, 1, 3), np.uint8))
-        return Frames(pixel.take(np.zeros(len(rows), np.int64)), np.ones(len(rows), bool))
+def _memory_bytes(process: psutil.Process) -> int:
+    memory = process.memory_full_info()
+    return int(getattr(memory, "pss", memory.rss))  # only Linux shares pages out
 
 
 def measure_stages(recipe: Mixture) -> dict[str, float]:
     """CPU milliseconds of one sample by stage, from a few visits run one stage at a time."""
-    corpus = Corpus.open(recipe)
-    plan, collator, canvas = corpus.plan(lanes=1), collator_for(recipe), empty_canvas(recipe)
-    canvas.fill(0)
-    speck = np.empty((recipe.window.frames, 32, 32, 3), np.uint8)
+    from cotrain.render.canvas import paint_canvas  # numba, which must not count towards the memory above
+    from cotrain.render.renderer import read_shot
+    from cotrain.render.stretches import KeptStretches
+
+    mixture = BoundMixture.open(recipe)
+    mixture.probe_cameras()
+    plan = mixture.plan(recipe.sampling.order, lanes=1)
+    readers: dict[object, StretchReader] = {}
+    collator, canvas, kept = collator_for(recipe), empty_canvas(recipe), KeptStretches(float("inf"))
     spent: Counter[str] = Counter()
     windows, done = recipe.sampling.windows_per_visit, 0
 
@@ -95,30 +93,25 @@ def measure_stages(recipe: Mixture) -> dict[str, float]:
         yield
         spent[name] += time.thread_time_ns() - began
 
-    for position in tracked(range(0, _VISITS_PROFILED * windows, windows), "Profiling", _VISITS_PROFILED):
-        visit = plan.visit(plan.turn(position))
-        source, starts = corpus.sources[visit.dataset], visit.starts.tolist()
-        excerpt = SharedExcerpt(source, visit.episode, starts)
-        rows = [excerpt.window(start)[0] for start in starts]
-        blind = _OnePixel(excerpt)
-        try:
+    for position in tracked(range((_VISITS_PROFILED + 1) * windows), "Profiling", (_VISITS_PROFILED + 1) * windows):
+        if position == windows:  # the first visit loaded the compiled code
+            spent, done = Counter(), 0
+        with suppress(DataFault):  # the timed run has reported it
+            pick = plan.pick(position)
+            if pick.stretch not in readers:
+                dataset = mixture.datasets[pick.dataset]
+                readers[pick.stretch] = StretchReader(dataset, pick.episode, pick.starts, 0, pick.last_position)
+            reader, start, rng = readers[pick.stretch], pick.starts[0], plan.sample_generator(position)
             with stage("reading tables"):
-                excerpt.numbers(rows[0])
-            with stage("decoding video"):
-                stride = recipe.window.frame_stride
-                clips = [
-                    [excerpt.frames(camera, some[::stride]).clip if camera else None for camera in source.robot.cameras]
-                    for some in rows
-                ]
-        except DataFault:
-            continue  # the timed run has reported it
-        for start, views in zip(starts, clips, strict=True):
-            look = Look.draw(np.random.default_rng(done)) if recipe.video.augment else Look()
-            with stage("crop, resize, jitter and tiling"):
-                paint_canvas(source.robot.embodiment, views, look, recipe.video.crop, canvas)
+                reader.numbers(reader.window(start)[0])
             with stage("state, action, text and collating"):
-                sample = window_sample(corpus, visit.dataset, blind, start, speck).sample
-                if sample:
-                    collator([sample])
+                description = describe(mixture, pick.dataset, reader, start, position=position, rng=rng)
+            with stage("decoding video"):
+                clips, real, _ = read_shot(description.shot, kept)
+            with stage("crop, resize, jitter and tiling"):
+                shown = Shown(real, paint_canvas(description.shot.scene, clips, canvas))
+            with stage("state, action, text and collating"):
+                collator([description.sample(canvas, shown)], images=torch.from_numpy(canvas[None]))
             done += 1
+        kept.release(position)
     return {name: nanoseconds / 1e6 / max(done, 1) for name, nanoseconds in spent.items()}

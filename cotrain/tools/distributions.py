@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cotrain.errors import DataFault
-from cotrain.loading.source import Source
+from cotrain.mixture.dataset import BoundDataset
 from cotrain.spacing import evenly
 from cotrain.statistics.measuring import blocks_of, finite_rows, whole_blocks
+from cotrain.steps.codec import MotionCodec
 from cotrain.steps.space import Kind
-from cotrain.transforms.motion import MotionCodec
 
 MUCH_CLAMPED = 0.05  # q99 clamps 2% by design
 _MOST_EPISODES = 200
@@ -24,23 +24,23 @@ class Distribution:
     clamped: float  # a share
 
 
-def distributions(source: Source, codec: MotionCodec) -> list[Distribution]:
+def distributions(dataset: BoundDataset, codec: MotionCodec) -> list[Distribution]:
     """Of every real dimension, from blocks spread evenly over the training episodes."""
-    tables = source.tables()
-    episodes = tables.episodes[evenly(len(tables.episodes), _MOST_EPISODES)]
+    data = dataset.statistics_input()
+    episodes = data.episodes[evenly(len(data.episodes), _MOST_EPISODES)]
     if not len(episodes) or not codec.normalizers:
         return []
-    stride = 1 + int(source.reader.index.lengths[episodes].sum()) // _MOST_BLOCKS
+    stride = 1 + int(dataset.index.lengths[episodes].sum()) // _MOST_BLOCKS
     seen: dict[Kind, list[np.ndarray]] = {kind: [] for kind in codec.normalizers}
-    for episode, columns in source.reader.whole_episodes(episodes, list(source.robot.column_widths)):
+    for episode, columns in dataset.reader.whole_episodes(episodes, list(dataset.robot.column_widths)):
         if isinstance(columns, DataFault):
             continue  # set-up has reported it
-        finite = finite_rows(source.robot, columns, int(source.reader.index.lengths[episode]))
-        anchors = whole_blocks(finite, tables.block_offsets)[::stride]
+        finite = finite_rows(dataset.robot, columns, int(dataset.index.lengths[episode]))
+        anchors = whole_blocks(finite, data.block_offsets)[::stride]
         if len(anchors):
-            motion = source.chain.forward(blocks_of(source.robot, columns, anchors, tables.block_offsets))
+            motion = dataset.chain.forward(blocks_of(dataset.robot, columns, anchors, data.block_offsets))
             for kind in seen:
-                seen[kind].append(source.chain.output.join(kind, motion[kind]))
+                seen[kind].append(dataset.chain.output.join(kind, motion[kind]))
     found = []
     for kind, normalizer in codec.normalizers.items():
         if not seen[kind]:
@@ -54,20 +54,20 @@ def distributions(source: Source, codec: MotionCodec) -> list[Distribution]:
         clamped &= np.ptp(values.reshape(-1, width), axis=0) > 0  # clamping a constant loses nothing
         found += [
             Distribution(kind, label, normalised[:, at], float(clamped[:, at].mean()))
-            for at, label in enumerate(dimension_labels(source, kind))
+            for at, label in enumerate(dimension_labels(dataset, kind))
             if normalizer.real[at]
         ]
     return found
 
 
-def dimension_labels(source: Source, kind: Kind) -> list[str]:
-    """For each dimension after the steps: its part and place, and the dataset's own name where that still applies."""
+def dimension_labels(dataset: BoundDataset, kind: Kind) -> list[str]:
+    """For each dimension after the steps: its part and index, and the dataset's own name where that still applies."""
     labels = []
-    for name, part in source.chain.output[kind].items():
+    for name, part in dataset.chain.output[kind].items():
         own = [
             word
-            for column, start, stop in getattr(source.robot, kind).get(name, ())
-            for word in (source.dataset.schema.columns[column].dimension_names or ())[start:stop]
+            for column, start, stop in getattr(dataset.robot, kind).get(name, ())
+            for word in (dataset.schema.columns[column].dimension_names or ())[start:stop]
         ]
         labels += [f"{name}[{at}]" + (f" {own[at]}" if len(own) == part.width else "") for at in range(part.width)]
     return labels

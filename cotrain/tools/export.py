@@ -6,20 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cotrain.datasets.json_files import read_json
+from cotrain.artifacts.processor import PROCESSOR_FILE
 from cotrain.errors import CotrainError, listing
-from cotrain.loading.corpus import Corpus, statistics_groups
-from cotrain.loading.source import Source
+from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.mixture import BoundMixture
+from cotrain.mixture.pooling import statistics_groups
 from cotrain.output import write_text
 from cotrain.recipe.embodiment import Embodiment, Part
-from cotrain.recipe.robot import Piece
+from cotrain.recipe.pieces import Piece
 from cotrain.serving.processor import Processor
-from cotrain.serving.saved import PROCESSOR_FILE
 from cotrain.statistics.measuring import measure
 from cotrain.steps.chain import Chain
 from cotrain.steps.normalizer import PartStatistics, Statistics
 from cotrain.steps.relative import RelativeAction
 from cotrain.steps.space import KINDS, ByPart, Kind
+from cotrain.storage.folder import local_file
+from cotrain.storage.json_files import read_json
 from cotrain.text.tokenizer import FILE_NAME, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -28,30 +30,30 @@ METADATA_FILE = "metadata.json"
 _STATISTICS = ("max", "min", "mean", "std", "q01", "q99")
 
 
-def export_paths(corpus: Corpus, folder: Path) -> list[Path]:
+def export_paths(mixture: BoundMixture, folder: Path) -> list[Path]:
     """The files that `export` may replace."""
     own = (PROCESSOR_FILE, FILE_NAME, METADATA_FILE)
-    return [*(folder / source.name / name for source in corpus.sources for name in own), folder / METADATA_FILE]
+    return [*(folder / dataset.name / name for dataset in mixture.datasets for name in own), folder / METADATA_FILE]
 
 
-def export(corpus: Corpus, folder: Path) -> list[Path]:
+def export(mixture: BoundMixture, folder: Path) -> list[Path]:
     """A folder for each dataset, and one metadata.json for the embodiments that have one set of statistics."""
-    tokenizer = load_tokenizer(corpus.recipe.tokenizer)
-    entries = [(group, _metadata(corpus, group)) for group in statistics_groups(corpus.sources, corpus.recipe)]
+    tokenizer = load_tokenizer(mixture.recipe.tokenizer)
+    entries = [(group, _metadata(mixture, group)) for group in statistics_groups(mixture.datasets, mixture.recipe)]
     _refuse_to_drop_others(folder / METADATA_FILE, {entry["embodiment_tag"] for _, entry in entries})
     common: dict[str, Any] = {}
     for group, entry in entries:
         tag = entry["embodiment_tag"]
-        for source in group:
-            Processor(corpus.saved_processor(corpus.place_of(source.name)), tokenizer).save(folder / source.name)
-            write_text(folder / source.name / METADATA_FILE, json.dumps({tag: entry}, indent=2))
+        for dataset in group:
+            Processor(mixture.saved_processor(mixture.index_of(dataset.name)), tokenizer).save(folder / dataset.name)
+            write_text(folder / dataset.name / METADATA_FILE, json.dumps({tag: entry}, indent=2))
         alike = [other for _, other in entries if other["embodiment_tag"] == tag and _has_parts(other)]
         if all(other == entry for other in alike):
             common[tag] = entry
         elif _has_parts(entry):
             own = folder / group[0].name / METADATA_FILE
             log.warning("%r has several sets of statistics or cameras, so for %s use %s.", tag, group[0].name, own)
-    written = [folder / source.name for source in corpus.sources]
+    written = [folder / dataset.name for dataset in mixture.datasets]
     if common or (folder / METADATA_FILE).exists():  # or an earlier export's numbers would pass for these
         write_text(folder / METADATA_FILE, json.dumps(common, indent=2))
         written.append(folder / METADATA_FILE)
@@ -59,10 +61,11 @@ def export(corpus: Corpus, folder: Path) -> list[Path]:
 
 
 def _refuse_to_drop_others(path: Path, tags: set[str]) -> None:
-    if path.exists() and (others := read_json(path).keys() - tags):
+    if path.exists() and (others := read_json(local_file(path)).keys() - tags):
         raise CotrainError(
-            f"{path}: holds {listing(sorted(others))}, which this export would drop. "
-            "Move the file, or choose another --output."
+            f"holds {listing(sorted(others))}, which this export would drop.",
+            "Move the file, or choose another --output.",
+            file=path,
         )
 
 
@@ -70,20 +73,20 @@ def _has_parts(entry: dict[str, Any]) -> bool:
     return any(entry["statistics"].values())
 
 
-def _metadata(corpus: Corpus, group: list[Source]) -> dict[str, Any]:
-    source = group[0]
-    embodiment, space, schema = source.robot.embodiment, source.chain.output, source.dataset.schema
-    _warn_if_not_servable(source)
-    trained, others = corpus.statistics[corpus.place_of(source.name)], _untrained_statistics(corpus, group)
+def _metadata(mixture: BoundMixture, group: list[BoundDataset]) -> dict[str, Any]:
+    dataset = group[0]
+    embodiment, space, schema = dataset.robot.embodiment, dataset.chain.output, dataset.schema
+    _warn_if_not_servable(dataset)
+    trained, others = mixture.statistics[mixture.index_of(dataset.name)], _untrained_statistics(mixture, group)
     statistics: dict[str, Any] = {}
     modalities: dict[str, Any] = {"video": {}}
-    for view, camera in zip(embodiment.listed_views, source.robot.cameras, strict=True):
-        if size := source.frame_sizes.get(camera or ""):
+    for view, camera in zip(embodiment.listed_views, dataset.robot.cameras, strict=True):
+        if size := dataset.frame_sizes.get(camera or ""):
             modalities["video"][view.name] = {"resolution": [size.width, size.height], "channels": 3, "fps": schema.fps}
     for kind in KINDS:
         parts = {**others[kind], **{name: trained[kind][name] for name in space[kind] if name in trained[kind]}}
         statistics[kind] = {
-            name: _numbers(part, f"{source.name}, {kind} part {name!r}") for name, part in parts.items()
+            name: _numbers(part, f"{dataset.name}, {kind} part {name!r}") for name, part in parts.items()
         }
         modalities[kind] = {}
         for name, part in parts.items():
@@ -97,18 +100,18 @@ def _metadata(corpus: Corpus, group: list[Source]) -> dict[str, Any]:
     return {"statistics": statistics, "modalities": modalities, "embodiment_tag": embodiment.name}
 
 
-def _numbers(part: PartStatistics, place: str) -> dict[str, Any]:
+def _numbers(part: PartStatistics, where: str) -> dict[str, Any]:
     if missing := [key for key in _STATISTICS if key not in part]:
         raise CotrainError(
-            f"{place}: the pinned statistics lack {listing(missing)}, which metadata.json needs. Add them."
+            f"{where}: the pinned statistics lack {listing(missing)}, which metadata.json needs.", "Add them."
         )
     return {key: part[key].tolist() for key in _STATISTICS}
 
 
-def _untrained_statistics(corpus: Corpus, group: list[Source]) -> Statistics:
-    """Of the parts in modality.json that the embodiment does not use, as the server expects them all."""
+def _untrained_statistics(mixture: BoundMixture, group: list[BoundDataset]) -> Statistics:
+    """Of the parts that the dataset declares and the embodiment does not use, as the server expects them all."""
     alike = [
-        source for source in group if all(_untrained(source, kind) == _untrained(group[0], kind) for kind in KINDS)
+        dataset for dataset in group if all(_untrained(dataset, kind) == _untrained(group[0], kind) for kind in KINDS)
     ]
     pieces = {kind: _untrained(group[0], kind) for kind in KINDS}
     used = {piece.column for parts in pieces.values() for (piece,) in parts.values()}
@@ -116,38 +119,40 @@ def _untrained_statistics(corpus: Corpus, group: list[Source]) -> Statistics:
         tuple(Part(name=name, width=piece.width) for name, (piece,) in pieces[kind].items()) for kind in KINDS
     )
     chain = Chain.bind(Embodiment(state=state, action=action))
-    widths = {name: column.width for name, column in group[0].dataset.schema.columns.items() if name in used}
+    widths = {name: column.width for name, column in group[0].schema.columns.items() if name in used}
     tables = [
-        replace(source.tables(), robot=source.robot.with_changes(**pieces, column_widths=widths), chain=chain)
-        for source in alike
+        replace(
+            dataset.statistics_input(), robot=dataset.robot.with_changes(**pieces, column_widths=widths), chain=chain
+        )
+        for dataset in alike
     ]
     tables = [one for one in tables if len(one.episodes)]
-    return measure(tables, corpus.recipe.statistics)[0] if used and tables else ByPart({}, {})
+    return measure(tables, mixture.recipe.statistics)[0] if used and tables else ByPart({}, {})
 
 
-def _untrained(source: Source, kind: Kind) -> dict[str, tuple[Piece]]:
-    schema = source.dataset.schema
+def _untrained(dataset: BoundDataset, kind: Kind) -> dict[str, tuple[Piece]]:
+    schema = dataset.schema
     return {
         name: (part.piece,)
         for name, part in schema.parts(kind).items()
-        if name not in source.chain.output[kind]
+        if name not in dataset.chain.output[kind]
         and part.piece.column in schema.columns
         and part.piece.stop <= schema.columns[part.piece.column].width
     }
 
 
-def _warn_if_not_servable(source: Source) -> None:
+def _warn_if_not_servable(dataset: BoundDataset) -> None:
     """DreamZero's server knows whole parts that are relative to the state of the same name, and no other step."""
-    entries = zip(source.robot.embodiment.steps, source.chain.steps, strict=True)
+    entries = zip(dataset.robot.embodiment.steps, dataset.chain.steps, strict=True)
     foreign = [
         entry.step for entry, step in entries if not isinstance(step, RelativeAction) or step.dims or step.reference
     ]
     foreign += [
         "relative rotations"
-        for part in source.chain.output.action.values()
+        for part in dataset.chain.output.action.values()
         if part.rotation and part.dimensions[0].relative
     ]
     if foreign:
         log.warning(
-            "%s: DreamZero's server cannot undo %s. Serve it through its Processor.", source.name, listing(foreign)
+            "%s: DreamZero's server cannot undo %s. Serve it through its Processor.", dataset.name, listing(foreign)
         )

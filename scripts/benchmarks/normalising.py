@@ -22,7 +22,7 @@ import numpy as np
 
 from cotrain.demo.tokenizer import build_tokenizer
 from cotrain.demo.writing import Episode, write_dataset
-from cotrain.loading.corpus import Corpus
+from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import load_mixture
 from cotrain.text.tokenizer import load_tokenizer
 
@@ -60,13 +60,13 @@ def write_tables(root: Path, steps: int) -> None:
     print(f"Wrote {steps:,} steps of {WIDTH} dimensions in {len(episodes):,} episodes.")
 
 
-def open_corpus(root: Path) -> Corpus:
-    return Corpus.open(load_mixture({"datasets": [{"path": root, "embodiment": EMBODIMENT}]}))
+def open_mixture(root: Path) -> BoundMixture:
+    return BoundMixture.open(load_mixture({"datasets": [{"path": root, "embodiment": EMBODIMENT}]}))
 
 
 def time_statistics(root: Path) -> None:
     wall, cpu = time.perf_counter(), time.process_time()
-    open_corpus(root)
+    open_mixture(root)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"Index and statistics, uncached: {wall:.1f} s wall, {cpu:.1f} s CPU, {peak / 2**30:.2f} GiB at the peak.")
@@ -76,7 +76,7 @@ def time_encoding(root: Path, repeats: int = 200) -> None:
     from cotrain import Processor  # loads torch, which must not count towards the statistics' memory
 
     tokenizer = load_tokenizer(build_tokenizer(root.parent / "tokenizer", ["move"]))
-    processor = Processor(open_corpus(root).saved_processor(0), tokenizer)
+    processor = Processor(open_mixture(root).saved_processor(0), tokenizer)
     rng = np.random.default_rng(0)
     observation = {camera: rng.integers(0, 256, (180, 320, 3), np.uint8) for camera in CAMERAS}
     observation |= {"observation.state": rng.normal(size=WIDTH), "task": "move"}

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from cotrain.clip import Clip, YuvMatrix
-from cotrain.video.geometry import Box, Placement, place
-from cotrain.video.look import HUE, JITTER_RANGES, Look
-from cotrain.video.painting import paint_clip, to_rgb
-from cotrain.video.reference import render
+from cotrain.media.clip import Clip, YuvMatrix
+from cotrain.render.geometry import Box, Placement, place
+from cotrain.samples.augmentation import HUE, JITTER_RANGES, Augmentation
+from cotrain.render.painting import paint_clip, to_rgb
+from cotrain.render.reference import render
 
 BT601 = YuvMatrix(0.299, 0.114, full_range=False)
 ORDERS = [(), *permutations(JITTER_RANGES)]
@@ -36,7 +36,7 @@ def test_kernel_is_within_two_levels_of_torch(kind):
         source = Box(top, left, int(rng.integers(height - top)) + 1, int(rng.integers(width - left)) + 1)
         repeat = int(rng.integers(1, 3))
         target = Box(2, 3, int(rng.integers(2, 70)), int(rng.integers(2, 70)) * repeat)
-        look = Look(jitter=tuple((operation, rng.uniform(*JITTER_RANGES[operation])) for operation in order))
+        look = Augmentation(jitter=tuple((operation, rng.uniform(*JITTER_RANGES[operation])) for operation in order))
         placement = Placement(source, target, repeat)
         canvas = np.full((3, target.height + 5, target.width + 5, 3), 77, np.uint8)
 
@@ -52,7 +52,7 @@ def test_kernel_is_within_two_levels_of_torch(kind):
 @pytest.mark.parametrize("corner", [(0, 0), (0.4, 0.45), (0.99, 0.99)])
 def test_real_camera_sizes_and_crops(height, width, corner):
     rng = np.random.default_rng(0)
-    clip, look = noise(rng, "yuv", height, width), replace(Look.draw(rng), corner=corner)
+    clip, look = noise(rng, "yuv", height, width), replace(Augmentation.draw(rng), corner=corner)
     placement = place(height, width, Box(0, 0, 176, 320), repeat=1, mode="center_crop", crop=0.95, look=look)
     canvas = np.empty((3, 176, 320, 3), np.uint8)
     paint_clip(clip, placement, look, canvas)
@@ -66,14 +66,14 @@ def test_narrow_crops_of_wide_frames():
     for width in (1, 62, 63, 64, 65, 128, 201):
         for left in range(203 - width):
             placement = Placement(Box(0, left, 4, width), Box(0, 0, 4, 21))
-            paint_clip(clip, placement, Look(), canvas)
-            assert np.abs(canvas - render(frames, placement, Look()).numpy().astype(int)).max() <= 1, placement
+            paint_clip(clip, placement, Augmentation(), canvas)
+            assert np.abs(canvas - render(frames, placement, Augmentation()).numpy().astype(int)).max() <= 1, placement
 
 
 @pytest.mark.parametrize("turns", [*JITTER_RANGES[HUE], -1 / 6, 1 / 6])
 def test_hue_on_colours_with_equal_channels(turns):
     frames = np.array(list(product([0, 1, 100, 101, 254, 255], repeat=3)), np.uint8).reshape(1, 6, 36, 3)
-    whole, look, canvas = Placement(*[Box(0, 0, 6, 36)] * 2), Look(jitter=((HUE, turns),)), np.empty_like(frames)
+    whole, look, canvas = Placement(*[Box(0, 0, 6, 36)] * 2), Augmentation(jitter=((HUE, turns),)), np.empty_like(frames)
     paint_clip(Clip.from_rgb(frames), whole, look, canvas)
     assert np.abs(canvas - render(torch.from_numpy(frames), whole, look).numpy().astype(int)).max() <= 1
 

@@ -5,7 +5,7 @@ import pytest
 
 from cotrain import CotrainError
 from cotrain.steps.space import ByPart
-from cotrain.transforms.motion import MotionCodec
+from cotrain.steps.codec import MotionCodec
 from tests.model_inputs.generated import embodiment_of
 
 SPREAD = {"min": -8, "q01": -2, "mean": 1, "std": 2, "q99": 6, "max": 12}

@@ -85,7 +85,7 @@ def test_a_built_in_step_cannot_be_replaced():
         ({"steps": [{"step": "relative_action", "parts": ["leg"]}]}, "step 1 .* no action part 'leg'"),
         ({"normalize": {"state": {"leg": "none"}}}, "normalize.state names leg"),
         ({"state": [{"name": "arm", "column": "observation.state", "width": 4}]}, "should be 4 wide"),
-        ({"state": [{"name": "arm", "column": "observation.state", "slice": [1, 9]}]}, "Mend the slice"),
+        ({"state": [{"name": "arm", "column": "observation.state", "slice": [1, 9]}]}, "Fix the slice"),
     ],
 )
 def test_a_mismatch_names_the_dataset_at_set_up(tmp_path, small_data, keys, message):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError
-from cotrain.loading.corpus import Corpus
+from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import load_mixture
-from cotrain.statistics.pinned import statistics_json
+from cotrain.artifacts.statistics import statistics_json
 from tests.model_inputs.generated import arm, dataset_of, motion_columns
 from tests.painted import painted_dataset
 
@@ -21,7 +21,7 @@ def opened(small_recipe):
     def make(*roots, embodiment=None, **overrides):
         entries = [root if isinstance(root, dict) else {"path": root} for root in roots]
         entries = [{"embodiment": embodiment or arm(), **entry} for entry in entries]
-        return Corpus.open(load_mixture(small_recipe(*entries, **overrides)))
+        return BoundMixture.open(load_mixture(small_recipe(*entries, **overrides)))
 
     return make
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError
-from cotrain.datasets.opening import open_dataset
+from cotrain.formats.opening import open_dataset
 from tests.reading.editing import FRONT, edit_info, edit_tables, encode, pictures, video_path
 from tests.reading.expecting import assert_episodes, painted_in, warnings_with
 

@@ -1,4 +1,4 @@
-"""What must be refused, with the cause and the mend."""
+"""What must be refused, with the cause and the fix."""
 
 import re
 import shutil
@@ -91,7 +91,7 @@ def test_what_the_dataset_lacks_names_what_it_has(v2, load, changes, phrases):
 )
 def test_a_bad_template(v2, load, key, template):
     edit_info(v2, **{key: template})
-    with refused("info.json", key, repr(template), "Mend the template"):
+    with refused("info.json", key, repr(template), "Fix the template"):
         load(v2)
 
 
@@ -104,7 +104,7 @@ def test_a_bad_template(v2, load, key, template):
 )
 def test_a_template_that_gives_every_episode_one_file(v2, load, changes):
     edit_info(v2, **changes)
-    with refused(*changes, *changes.values(), "Mend the template"):
+    with refused(*changes, *changes.values(), "Fix the template"):
         load(v2)
 
 
@@ -112,7 +112,7 @@ def test_a_template_that_gives_shared_files_one_name(v3, load):
     edit_info(v3, video_path="videos/{video_key}/chunk-000/file-000.mp4")
     load(v3)
     edit_table(v3 / V3_EPISODES, {f"videos/{FRONT}/file_index": [0, 0, 1]})
-    with refused("video_path", "Mend the template"):
+    with refused("video_path", "Fix the template"):
         load(v3)
 
 

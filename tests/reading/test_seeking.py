@@ -4,10 +4,10 @@ import av
 import numpy as np
 import pytest
 
-from cotrain.clip import Clip, YuvMatrix
-from cotrain.datasets.decoding import read_frames
-from cotrain.datasets.timeline import Alignment
-from cotrain.video.painting import to_rgb
+from cotrain.media.clip import Clip, YuvMatrix
+from cotrain.media.decoding import read_frames
+from cotrain.media.timeline import Alignment
+from cotrain.render.painting import to_rgb
 from tests.reading.editing import encode
 
 X265 = "log-level=none:pools=none:frame-threads=1:scenecut=0:b-adapt=0:bframes=3"

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from cotrain import CotrainDataModule, CotrainError
-from cotrain.loading.corpus import Corpus
+from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import load_mixture
 from tests.painted import RAW
 from tests.stream.recording import batches_of
@@ -16,7 +16,7 @@ def shares(small_recipe):
     """Of 2,000 planned samples from `first` on, by dataset name."""
 
     def measure(*entries, first=0, **overrides):
-        corpus = Corpus.open(load_mixture(small_recipe(*entries, sampling={"windows_per_visit": 1}, **overrides)))
+        corpus = BoundMixture.open(load_mixture(small_recipe(*entries, sampling={"windows_per_visit": 1}, **overrides)))
         plan = corpus.plan(lanes=16)
         drawn = [plan.visit(plan.turn(position)).dataset for position in range(first, first + 2000)]
         return {source.name: drawn.count(place) / 2000 for place, source in enumerate(corpus.sources)}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from cotrain.datasets.index import EpisodeIndex, ScannedEpisode, index_arrays
+from cotrain.formats.index import EpisodeIndex, ScannedEpisode, index_arrays
 from cotrain.recipe.mixture import Sampling, Window
 from cotrain.sampling.plan import Plan, evaluation_batches, lane_count, rank_positions
 from cotrain.sampling.shares import Shares

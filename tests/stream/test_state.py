@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from cotrain import CotrainError
-from cotrain.datasets.lerobot.reader import LeRobotReader
+from cotrain.formats.lerobot.reader import LeRobotReader
 from tests.painted import RAW, painted_dataset
 from tests.stream.damage import set_action
 from tests.stream.recording import batches_of, digests, stream_of

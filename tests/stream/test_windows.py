@@ -67,5 +67,5 @@ def test_deltas_are_not_resampled_silently(fast, small_data):
     deltas = fast | {"embodiment": RAW | {"action": [{"name": "move", "column": "action", "absolute": False}]}}
     with pytest.raises(CotrainError, match=r"move hold deltas.*`rate: native`.*`resample_deltas: true`"):
         small_data(deltas, window={"rate": 25})
-    for mend, frames in (({"rate": "native"}, [0, 3, 6, 9, 12]), ({"resample_deltas": True}, [0, 6, 12, 18, 24])):
-        assert small_data(deltas | mend, window={"rate": 25}).sample()["frame_index"].tolist() == [frames]
+    for fix, frames in (({"rate": "native"}, [0, 3, 6, 9, 12]), ({"resample_deltas": True}, [0, 6, 12, 18, 24])):
+        assert small_data(deltas | fix, window={"rate": 25}).sample()["frame_index"].tolist() == [frames]

@@ -1,15 +1,16 @@
 """What a check reports."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal, Self
 
 from cotrain.errors import CotrainError, listing
-from cotrain.loading.source import Source
+from cotrain.mixture.dataset import BoundDataset
 
 Severity = Literal["error", "warning"]
 
-EXCLUDE = "Mend the data, or leave the episodes out with `exclude_episodes`."
+EXCLUDE = "Fix the data, or leave the episodes out with `exclude_episodes`."
+_JSON_KEYS = {"where": "place", "fix": "mend"}
 
 
 @dataclass(frozen=True)
@@ -17,28 +18,29 @@ class Finding:
     severity: Severity  # an error would stop training or lose samples
     code: str
     dataset: str | None
-    place: str
+    where: str
     message: str
-    mend: str
+    fix: str
     episodes: tuple[int, ...] = ()  # the dataset's own numbers
 
     @classmethod
     def about(
-        cls, source: Source, episodes: Iterable[int], severity: Severity, code: str, message: str, mend: str
+        cls, dataset: BoundDataset, episodes: Iterable[int], severity: Severity, code: str, message: str, fix: str
     ) -> Self:
-        """`episodes` are places in the index; none means the whole dataset."""
-        numbers = tuple(sorted({int(source.reader.index.ids[episode]) for episode in episodes}))
-        place = f"episode{'s' * (len(numbers) > 1)} {listing(numbers, 10)}" if numbers else source.member.path
-        return cls(severity, code, source.name, place, message, mend, numbers)
+        """`episodes` are as the index counts them; none means the whole dataset."""
+        numbers = tuple(sorted({int(dataset.index.ids[episode]) for episode in episodes}))
+        where = f"episode{'s' * (len(numbers) > 1)} {listing(numbers, 10)}" if numbers else dataset.entry.path
+        return cls(severity, code, dataset.name, where, message, fix, numbers)
+
+    @classmethod
+    def of_fault(cls, dataset: BoundDataset, episode: int, severity: Severity, code: str, fault: CotrainError) -> Self:
+        return cls.about(dataset, [episode], severity, code, fault.cause, fault.advice or EXCLUDE)
 
     @classmethod
     def of_error(
-        cls, error: CotrainError, code: str, dataset: str | None, place: str, severity: Severity = "error"
+        cls, error: CotrainError, code: str, dataset: str | None, where: str, severity: Severity = "error"
     ) -> Self:
-        return cls(severity, code, dataset, place, *cause_and_mend(str(error)))
+        return cls(severity, code, dataset, where, error.cause, error.advice or "Fix what the message names.")
 
-
-def cause_and_mend(message: str) -> tuple[str, str]:
-    """Every error's last sentence is its mend."""
-    cause, _, mend = message.rpartition(". ")
-    return (f"{cause}.", mend) if cause else (message, "Mend what the message names.")
+    def as_json(self) -> dict[str, object]:
+        return {_JSON_KEYS.get(key, key): value for key, value in asdict(self).items()}

@@ -4,22 +4,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cotrain.loading.source import Source
+from cotrain.mixture.dataset import BoundDataset
+from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS
 from cotrain.recipe.mixture import Mixture
 from cotrain.text.instructions import Instruction, cleaned
 from cotrain.text.prompts import Prompt, template_of
 from cotrain.text.tokenizer import TEXT_LENGTH, Tokenizer
 from cotrain.tools.check.findings import Finding, Severity
-from cotrain.transforms.vectors import LATENT_COLUMNS
 
 
-def check_instructions(source: Source, recipe: Mixture, tokenizer: Tokenizer | None) -> Iterator[Finding]:
-    index, embodiment = source.reader.index, source.robot.embodiment
+def check_instructions(dataset: BoundDataset, recipe: Mixture, tokenizer: Tokenizer | None) -> Iterator[Finding]:
+    index, embodiment = dataset.index, dataset.robot.embodiment
 
-    def where(spans: np.ndarray, severity: Severity, code: str, message: str, mend: str) -> Iterator[Finding]:
+    def where(spans: np.ndarray, severity: Severity, code: str, message: str, fix: str) -> Iterator[Finding]:
         episodes = set(index.span_episodes[spans].tolist()) - index.faults.keys()
         if episodes:
-            yield Finding.about(source, episodes, severity, code, message, mend)
+            yield Finding.about(dataset, episodes, severity, code, message, fix)
 
     def is_cut(usable: list[Instruction]) -> bool:
         prompts = (
@@ -28,33 +28,33 @@ def check_instructions(source: Source, recipe: Mixture, tokenizer: Tokenizer | N
         return tokenizer is not None and any(tokenizer.count(prompt) > TEXT_LENGTH for prompt in prompts)
 
     yield from where(
-        source.spans_where(lambda usable: not any(one.text for one in usable)),
+        dataset.spans_where(lambda usable: not any(one.text for one in usable)),
         "warning",
         "placeholder_instructions",
         "The instruction is empty or a placeholder, so the default one is used.",
         "Write instructions, or name another source under `instructions` in the embodiment.",
     )
     yield from where(
-        source.spans_where(is_cut),
+        dataset.spans_where(is_cut),
         "warning",
         "cut_prompts",
         f"The prompt is over {TEXT_LENGTH} tokens, so the instruction is cut.",
         "Shorten it.",
     )
     yield from where(
-        source.marked_spans(*LATENT_COLUMNS),
+        dataset.marked_spans(*PSEUDO_ACTION_COLUMNS),
         "error",
         "latent_action",
         "Marked as both LAPA and DREAM.",
         "Keep one marker.",
     )
     flat_width = recipe.window.steps * recipe.max_action_dim
-    for kind, name in LATENT_COLUMNS.items():
-        column = source.dataset.schema.columns.get(name)
+    for kind, name in PSEUDO_ACTION_COLUMNS.items():
+        column = dataset.schema.columns.get(name)
         if column is None or recipe.max_action_dim < column.width != flat_width:
             found = f"{column.width} wide" if column else "missing"
             message = f"Marked as {kind.upper()}, but the column {name!r} is {found}."
-            mend = (
+            fix = (
                 f"Give it {flat_width} numbers for the whole window, or at most {recipe.max_action_dim} for each step."
             )
-            yield from where(source.marked_spans(kind), "error", "latent_action", message, mend)
+            yield from where(dataset.marked_spans(kind), "error", "latent_action", message, fix)

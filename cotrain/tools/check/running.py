@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from cotrain.errors import CotrainError, listing
-from cotrain.loading.corpus import codec_of, embodiment_identity, shares_of, statistics_groups, statistics_of, with_ids
-from cotrain.loading.selection import members_of
-from cotrain.loading.source import Source
+from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.entries import resolve_entries
+from cotrain.mixture.ids import embodiment_identity, with_ids
+from cotrain.mixture.pooling import codec_of, statistics_groups, statistics_of
+from cotrain.mixture.weights import shares_of
 from cotrain.recipe.mixture import Mixture
 from cotrain.text.tokenizer import Tokenizer, load_tokenizer
 from cotrain.tools.check.findings import Finding, Severity
@@ -35,11 +37,11 @@ class Report:
         }
 
     @contextmanager
-    def catching(self, code: str, dataset: str | None, place: str, severity: Severity = "error") -> Iterator[None]:
+    def catching(self, code: str, dataset: str | None, where: str, severity: Severity = "error") -> Iterator[None]:
         try:
             yield
         except CotrainError as error:
-            self.findings.append(Finding.of_error(error, code, dataset, place, severity))
+            self.findings.append(Finding.of_error(error, code, dataset, where, severity))
 
 
 def check(recipe: Mixture, *, deep: bool, workers: int) -> Report:
@@ -47,68 +49,68 @@ def check(recipe: Mixture, *, deep: bool, workers: int) -> Report:
     tokenizer: Tokenizer | None = None
     with report.catching("tokenizer", None, "tokenizer, so prompts are not measured", "warning"):
         tokenizer = load_tokenizer(recipe.tokenizer)
-    opened, expected = _open_sources(recipe, report)
-    sources = with_ids(opened)
-    if len(sources) == expected and sources:
+    opened, expected = _open_datasets(recipe, report)
+    datasets = with_ids(opened)
+    if len(datasets) == expected and datasets:
         with report.catching("no_windows", None, "datasets"):
-            shares_of(sources, recipe)
-    report.findings += _colliding_ids(sources)
+            shares_of(datasets, recipe)
+    report.findings += _colliding_ids(datasets)
 
-    for source in sources:
-        index = source.reader.index
-        report.datasets[source.name] = {
+    for dataset in datasets:
+        index = dataset.index
+        report.datasets[dataset.name] = {
             "episodes": len(index.ids),
             "steps": int(index.lengths.sum()),
-            "windows": source.training.count,
+            "windows": dataset.training.count,
         }
-        mend = "Nothing is needed, if that is as meant."
-        report.findings += [Finding.about(source, [], "warning", "adjusted", note, mend) for note in source.notes]
+        fix = "Nothing is needed, if that is as meant."
+        report.findings += [Finding.about(dataset, [], "warning", "adjusted", note, fix) for note in dataset.notes]
         checks: list[Iterator[Finding]] = [
-            check_tables(source),
-            check_videos(source, deep=deep, workers=workers),
-            check_windows(source),
-            check_instructions(source, recipe, tokenizer),
-            check_stored_quantiles(source, recipe),
+            check_tables(dataset),
+            check_videos(dataset, deep=deep, workers=workers),
+            check_windows(dataset),
+            check_instructions(dataset, recipe, tokenizer),
+            check_stored_quantiles(dataset, recipe),
         ]
         for findings in checks:
-            with report.catching("set_up", source.name, source.member.path):
+            with report.catching("set_up", dataset.name, dataset.entry.path):
                 report.findings += findings
-    for group in statistics_groups(sources, recipe):
-        with report.catching("statistics", group[0].name, group[0].member.path):
+    for group in statistics_groups(datasets, recipe):
+        with report.catching("statistics", group[0].name, group[0].entry.path):
             _check_statistics(group, recipe, report)
     report.findings.sort(key=lambda finding: finding.severity != "error")
     return report
 
 
-def _open_sources(recipe: Mixture, report: Report) -> tuple[list[Source], int]:
+def _open_datasets(recipe: Mixture, report: Report) -> tuple[list[BoundDataset], int]:
     """Those that open, and how many there should be."""
-    members = members_of(recipe, allow_empty_globs=True)
-    matched = {member.group for member in members}
+    entries = resolve_entries(recipe, allow_empty_globs=True)
+    matched = {entry.group for entry in entries}
     unmatched = [entry for group, entry in enumerate(recipe.datasets) if group not in matched]
     for entry in unmatched:
         with report.catching("set_up", entry.name, entry.path):
-            members_of(recipe.with_changes(datasets=(entry,)))  # for its message
-    sources = []
-    for member in members:
-        with report.catching("set_up", member.name, member.path):
-            sources.append(Source.open(member, recipe))
-    return sources, len(members) + len(unmatched)
+            resolve_entries(recipe.with_changes(datasets=(entry,)))  # for its message
+    datasets = []
+    for entry in entries:
+        with report.catching("set_up", entry.name, entry.path):
+            datasets.append(BoundDataset.open(entry, recipe))
+    return datasets, len(entries) + len(unmatched)
 
 
-def _check_statistics(group: Sequence[Source], recipe: Mixture, report: Report) -> None:
+def _check_statistics(group: Sequence[BoundDataset], recipe: Mixture, report: Report) -> None:
     statistics, _ = statistics_of(group, recipe)  # what they leave out has its own findings
-    for source in group:
-        spread = distributions(source, codec_of(source, statistics, recipe))
-        report.findings += check_normalising(source, statistics, spread)
+    for dataset in group:
+        spread = distributions(dataset, codec_of(dataset, statistics, recipe))
+        report.findings += check_normalising(dataset, statistics, spread)
         if spread:
-            report.datasets[source.name]["clamped_share"] = sum(one.clamped for one in spread) / len(spread)
+            report.datasets[dataset.name]["clamped_share"] = sum(one.clamped for one in spread) / len(spread)
 
 
-def _colliding_ids(sources: Sequence[Source]) -> Iterator[Finding]:
+def _colliding_ids(datasets: Sequence[BoundDataset]) -> Iterator[Finding]:
     users: dict[int | None, dict[str, str]] = defaultdict(dict)
-    for source in sources:
-        users[source.robot.embodiment.id][embodiment_identity(source)] = (
-            f"{source.robot.embodiment.name} ({source.name})"
+    for dataset in datasets:
+        users[dataset.robot.embodiment.id][embodiment_identity(dataset)] = (
+            f"{dataset.robot.embodiment.name} ({dataset.name})"
         )
     for number, names in users.items():
         if len(names) > 1:

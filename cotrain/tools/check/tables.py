@@ -4,36 +4,38 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from cotrain.datasets.protocol import Columns
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.loading.source import Source
+from cotrain.formats.protocol import Columns
+from cotrain.mixture.dataset import BoundDataset
 from cotrain.progress import tracked
+from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS
 from cotrain.recipe.mixture import Mixture
 from cotrain.statistics.measuring import finite_rows
 from cotrain.statistics.summary import Chunks, summarize
 from cotrain.steps.normalizer import PartStatistics, Statistics
 from cotrain.steps.space import KINDS
-from cotrain.tools.check.findings import EXCLUDE, Finding, cause_and_mend
+from cotrain.tools.check.findings import EXCLUDE, Finding
 from cotrain.tools.distributions import MUCH_CLAMPED, Distribution, dimension_labels
-from cotrain.transforms.vectors import LATENT_COLUMNS
 
 _FAR_OFF = 0.05  # of the range
 
 
-def check_tables(source: Source) -> Iterator[Finding]:
-    index, schema = source.reader.index, source.dataset.schema
-    wanted = [*source.robot.column_widths, *source.latent_columns, *({"timestamp"} & schema.columns.keys())]
+def check_tables(dataset: BoundDataset) -> Iterator[Finding]:
+    index, schema = dataset.index, dataset.schema
+    wanted = [*dataset.robot.column_widths, *dataset.pseudo_action_columns, *({"timestamp"} & schema.columns.keys())]
     episodes = np.flatnonzero(index.lengths)
-    ordinary = set(index.span_episodes[source.ordinary_spans].tolist())
-    marked = {name: source.marked_spans(kind) for kind, name in LATENT_COLUMNS.items() if name in schema.columns}
+    ordinary = set(index.span_episodes[dataset.ordinary_spans].tolist())
+    marked = {
+        name: dataset.marked_spans(kind) for kind, name in PSEUDO_ACTION_COLUMNS.items() if name in schema.columns
+    }
     drifts: dict[int, float] = {}
-    read = source.reader.whole_episodes(episodes, list(dict.fromkeys(wanted)))
-    for episode, columns in tracked(read, f"Tables of {source.name}", len(episodes)):
+    read = dataset.reader.whole_episodes(episodes, list(dict.fromkeys(wanted)))
+    for episode, columns in tracked(read, f"Tables of {dataset.name}", len(episodes)):
         if isinstance(columns, DataFault):
-            yield Finding.about(source, [episode], "error", "bad_table", *cause_and_mend(str(columns)))
+            yield Finding.of_fault(dataset, episode, "error", "bad_table", columns)
             continue
         length = int(index.lengths[episode])
-        yield from _check_values(source, episode, columns, marked, is_ordinary=episode in ordinary)
+        yield from _check_values(dataset, episode, columns, marked, is_ordinary=episode in ordinary)
         if "timestamp" in columns:
             seconds = columns["timestamp"][:, 0]
             with np.errstate(invalid="ignore"):
@@ -42,53 +44,55 @@ def check_tables(source: Source) -> Iterator[Finding]:
                 drifts[episode] = float(drift)
     if drifts:
         message = f"Timestamps stray up to {max(drifts.values()):.2f} s from row / fps ({schema.fps:g})."
-        mend = "Nothing is needed, as rows and frames are matched by order. If the real rate is another, mend `fps`."
-        yield Finding.about(source, drifts, "warning", "clock_drift", message, mend)
+        fix = "Nothing is needed, as rows and frames are matched by order. If the real rate is another, fix `fps`."
+        yield Finding.about(dataset, drifts, "warning", "clock_drift", message, fix)
 
 
 def _check_values(
-    source: Source, episode: int, columns: Columns, marked: Mapping[str, np.ndarray], *, is_ordinary: bool
+    dataset: BoundDataset, episode: int, columns: Columns, marked: Mapping[str, np.ndarray], *, is_ordinary: bool
 ) -> Iterator[Finding]:
-    """`marked` holds, by latent column, bool [S]: the spans whose samples take their action from it."""
-    index = source.reader.index
-    file, length = source.reader.file(episode), int(index.lengths[episode])
-    finite = finite_rows(source.robot, columns, length) if is_ordinary else np.ones(length, bool)
+    """`marked` holds, by column of pseudo-actions, bool [S]: the spans whose samples take their action from it."""
+    index = dataset.index
+    file, length = dataset.reader.table_file(episode), int(index.lengths[episode])
+    finite = finite_rows(dataset.robot, columns, length) if is_ordinary else np.ones(length, bool)
     spans = slice(*np.searchsorted(index.span_episodes, [episode, episode + 1]))
     for name, is_marked in marked.items():
         used = is_marked[spans].repeat(np.diff(index.span_starts[spans], append=length))
         finite &= ~used | np.isfinite(columns[name]).all(axis=1)
-        if name == LATENT_COLUMNS["lapa"] and (np.abs(columns[name][used]) > 1).any():
+        if name == PSEUDO_ACTION_COLUMNS["lapa"] and (np.abs(columns[name][used]) > 1).any():
             message = f"{file}: {name} has values outside [-1, 1]."
-            yield Finding.about(source, [episode], "error", "latent_action", message, "Normalise them.")
+            yield Finding.about(dataset, [episode], "error", "latent_action", message, "Normalise them.")
     if not finite.all():
         message = f"{file}: NaN or infinity in row(s) {listing(np.flatnonzero(~finite), 6)}."
-        yield Finding.about(source, [episode], "error", "not_finite", message, EXCLUDE)
+        yield Finding.about(dataset, [episode], "error", "not_finite", message, EXCLUDE)
 
 
-def check_windows(source: Source) -> Iterator[Finding]:
-    index, shape = source.reader.index, source.shape
+def check_windows(dataset: BoundDataset) -> Iterator[Finding]:
+    index, shape = dataset.index, dataset.shape
     episodes, short = index.span_episodes, shape.start_ends(index) <= index.span_starts
     if short.any():
         message = (
             f"{short.sum()} of {len(short)} episodes or instruction spans are too short for a window of "
-            f"{shape.offsets[-1] + 1} rows, and are {shape.fate_of_short}."
+            f"{shape.offsets[-1] + 1} rows, and are {shape.short_treatment}."
         )
         yield Finding.about(
-            source, episodes[short], "warning", "short_episodes", message, "Lower window.blocks for whole windows."
+            dataset, episodes[short], "warning", "short_episodes", message, "Lower window.blocks for whole windows."
         )
 
 
-def check_stored_quantiles(source: Source, recipe: Mixture) -> Iterator[Finding]:
+def check_stored_quantiles(dataset: BoundDataset, recipe: Mixture) -> Iterator[Finding]:
     try:
         stored = {
-            name: ends for name, ends in source.dataset.stored_quantiles().items() if name in source.robot.column_widths
+            name: ends
+            for name, ends in dataset.reader.format.stored_quantiles().items()
+            if name in dataset.robot.column_widths
         }
     except CotrainError as error:
-        yield Finding.of_error(error, "stored_quantiles", source.name, source.member.path, "warning")
+        yield Finding.of_error(error, "stored_quantiles", dataset.name, dataset.entry.path, "warning")
         return
 
     def read() -> Chunks:
-        for _, columns in source.reader.whole_episodes(np.flatnonzero(source.reader.index.lengths), list(stored)):
+        for _, columns in dataset.reader.whole_episodes(np.flatnonzero(dataset.index.lengths), list(stored)):
             for name, values in {}.items() if isinstance(columns, DataFault) else columns.items():
                 yield name, values[np.isfinite(values).all(axis=1)]
 
@@ -98,32 +102,32 @@ def check_stored_quantiles(source: Source, recipe: Mixture) -> Iterator[Finding]
         errors = np.abs(np.array(stored[name]) - [true["q01"], true["q99"]]).max(axis=0)[moves] / span[moves]
         if not (errors <= _FAR_OFF).all():
             message = f"The stored q01 and q99 of {name!r} are off by up to {errors.max():.0%} of the true range."
-            mend = "Nothing is needed: cotrain computes its own. Do not use the stored ones elsewhere."
-            yield Finding.about(source, [], "warning", "stored_quantiles", message, mend)
+            fix = "Nothing is needed: cotrain computes its own. Do not use the stored ones elsewhere."
+            yield Finding.about(dataset, [], "warning", "stored_quantiles", message, fix)
 
 
-def check_normalising(source: Source, statistics: Statistics, spread: list[Distribution]) -> Iterator[Finding]:
-    space = source.chain.output
+def check_normalising(dataset: BoundDataset, statistics: Statistics, spread: list[Distribution]) -> Iterator[Finding]:
+    space = dataset.chain.output
     for kind in KINDS:
         same = [
             is_same
             for name, part in space[kind].items()
             for is_same in _constant(statistics[kind].get(name, {}), part.width)
         ]
-        labels = zip(dimension_labels(source, kind), space.dimensions(kind), same, strict=True)
+        labels = zip(dimension_labels(dataset, kind), space.dimensions(kind), same, strict=True)
         if constant := [label for label, dimension, is_same in labels if is_same and dimension.real]:
             message = f"{len(constant)} {kind} dimension(s) never change: {listing(constant, 8)}."
-            yield Finding.about(source, [], "warning", "constant_dimensions", message, "Leave them out of the parts.")
+            yield Finding.about(dataset, [], "warning", "constant_dimensions", message, "Leave them out of the parts.")
     if clamped := [f"{one.kind} {one.label} ({one.clamped:.0%})" for one in spread if one.clamped > MUCH_CLAMPED]:
         message = f"Normalising clamps over {MUCH_CLAMPED:.0%} of the values of: {listing(clamped, 8)}."
-        mend = "Use min_max for those parts, or statistics of this dataset's own (statistics.share: dataset)."
-        yield Finding.about(source, [], "warning", "clamped", message, mend)
+        fix = "Use min_max for those parts, or statistics of this dataset's own (statistics.share: dataset)."
+        yield Finding.about(dataset, [], "warning", "clamped", message, fix)
     if wide := [
         one.label for one in spread if one.kind == "action" and not one.clamped and np.abs(one.values).max() > 1.001
     ]:
         message = f"Normalised actions leave [-1, 1], which DreamZero's model asserts against: {listing(wide, 8)}."
         yield Finding.about(
-            source, [], "warning", "action_range", message, "For that model, normalise with q99 or min_max."
+            dataset, [], "warning", "action_range", message, "For that model, normalise with q99 or min_max."
         )
 
 

@@ -2,26 +2,26 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
-from cotrain.clip import Clip
-from cotrain.datasets.files import LfsPointer
 from cotrain.errors import DataFault
-from cotrain.loading.source import Source
+from cotrain.media.clip import Clip
+from cotrain.mixture.dataset import BoundDataset
+from cotrain.parallel import map_ahead
 from cotrain.progress import tracked
+from cotrain.render.geometry import Placement
+from cotrain.render.painting import paint_clip
+from cotrain.samples.augmentation import Augmentation
+from cotrain.samples.shot import Box
 from cotrain.spacing import evenly
-from cotrain.tools.check.findings import EXCLUDE, Finding, Severity, cause_and_mend
-from cotrain.video.geometry import Box, Placement
-from cotrain.video.look import Look
-from cotrain.video.painting import paint_clip
+from cotrain.storage.file import LfsPointer
+from cotrain.tools.check.findings import EXCLUDE, Finding, Severity
 
 _EPISODES_LOOKED_AT = 64  # without --deep
 _FRAMES_LOOKED_AT = 7
 _ROWS_AT_ONCE = 250
-_FILES_AT_ONCE = 256
 _THUMBNAIL = Box(0, 0, 36, 64)  # averaging removes the codec's noise
 _BLACK_LEVEL, _SAME_LEVEL = 10, 2
 
@@ -34,56 +34,52 @@ class _Seen:
     is_frozen: bool = False
 
 
-def check_videos(source: Source, *, deep: bool, workers: int) -> Iterator[Finding]:
+def check_videos(dataset: BoundDataset, *, deep: bool, workers: int) -> Iterator[Finding]:
     """Every file is opened and measured. All frames are decoded if `deep`, and else a few of a few episodes."""
-    index = source.reader.index
+    index = dataset.index
     episodes = np.setdiff1d(np.flatnonzero(index.lengths), list(index.faults)).tolist()
     looked_at = {episodes[at] for at in evenly(len(episodes), _EPISODES_LOOKED_AT)}
-    views = zip(source.robot.cameras, source.robot.embodiment.listed_views, strict=True)
+    views = zip(dataset.robot.cameras, dataset.robot.embodiment.listed_views, strict=True)
     optional = {camera: view.optional for camera, view in views if camera}
     jobs = [(episode, camera) for episode in episodes for camera in optional]
 
     def look(job: tuple[int, str]) -> _Seen:
         length = int(index.lengths[job[0]])
         count = length if deep else _FRAMES_LOOKED_AT if job[0] in looked_at else 0
-        return _look(source, *job, rows=evenly(length, count))
+        return _look(dataset, *job, rows=evenly(length, count))
 
     gathered: dict[tuple[str, str, str], list[int]] = defaultdict(list)
     faulty_cameras: Counter[int] = Counter()
-    with ThreadPoolExecutor(max(workers, 1)) as pool:
-        results = (
-            seen
-            for at in range(0, len(jobs), _FILES_AT_ONCE)
-            for seen in pool.map(look, jobs[at : at + _FILES_AT_ONCE])
-        )
-        for seen, (episode, camera) in zip(tracked(results, f"Videos of {source.name}", len(jobs)), jobs, strict=True):
-            if seen.fault:
-                faulty_cameras[episode] += 1
-                is_last_view = faulty_cameras[episode] == len(optional)
-                goes_black = optional[camera] and not is_last_view and not isinstance(seen.fault, LfsPointer)
-                severity: Severity = "warning" if goes_black else "error"
-                yield Finding.about(source, [episode], severity, "bad_video", *cause_and_mend(str(seen.fault)))
-            if seen.adjustment:
-                gathered[
-                    "video_length", f"{camera}: {seen.adjustment}.", "Nothing is needed, if that is as recorded."
-                ].append(episode)
-            if seen.is_black:
-                gathered["black_camera", f"{camera} is black for much of the episode.", EXCLUDE].append(episode)
-            elif seen.is_frozen:
-                gathered["frozen_camera", f"{camera} shows one picture for half the episode or more.", EXCLUDE].append(
-                    episode
-                )
-    for (code, message, mend), affected in gathered.items():
-        yield Finding.about(source, affected, "warning", code, message, mend)
+    results = map_ahead(look, jobs, max(workers, 1))
+    for seen, (episode, camera) in zip(tracked(results, f"Videos of {dataset.name}", len(jobs)), jobs, strict=True):
+        if seen.fault:
+            faulty_cameras[episode] += 1
+            is_last_view = faulty_cameras[episode] == len(optional)
+            goes_black = optional[camera] and not is_last_view and not isinstance(seen.fault, LfsPointer)
+            severity: Severity = "warning" if goes_black else "error"
+            yield Finding.of_fault(dataset, episode, severity, "bad_video", seen.fault)
+        if seen.adjustment:
+            gathered[
+                "video_length", f"{camera}: {seen.adjustment}.", "Nothing is needed, if that is as recorded."
+            ].append(episode)
+        if seen.is_black:
+            gathered["black_camera", f"{camera} is black for much of the episode.", EXCLUDE].append(episode)
+        elif seen.is_frozen:
+            gathered["frozen_camera", f"{camera} shows one picture for half the episode or more.", EXCLUDE].append(
+                episode
+            )
+    for (code, message, fix), affected in gathered.items():
+        yield Finding.about(dataset, affected, "warning", code, message, fix)
 
 
-def _look(source: Source, episode: int, camera: str, rows: np.ndarray) -> _Seen:
+def _look(dataset: BoundDataset, episode: int, camera: str, rows: np.ndarray) -> _Seen:
     black = still = longest = 0
     held = None
     try:
-        adjustment = source.reader.examine(episode, camera)
+        track = dataset.reader.track(episode, camera)
+        adjustment = track.examine()
         for at in range(0, len(rows), _ROWS_AT_ONCE):
-            for picture in _thumbnails(source.reader.frames(episode, camera, rows[at : at + _ROWS_AT_ONCE]).clip):
+            for picture in _thumbnails(track.read(rows[at : at + _ROWS_AT_ONCE]).clip):
                 black += picture.max() <= _BLACK_LEVEL
                 if held is not None and np.abs(picture - held).max() <= _SAME_LEVEL:
                     still += 1
@@ -98,5 +94,5 @@ def _look(source: Source, episode: int, camera: str, rows: np.ndarray) -> _Seen:
 def _thumbnails(clip: Clip) -> np.ndarray:
     """int16 [T, h, w, 3]."""
     small = np.empty((len(clip), _THUMBNAIL.height, _THUMBNAIL.width, 3), np.uint8)
-    paint_clip(clip, Placement(Box(0, 0, clip.height, clip.width), _THUMBNAIL), Look(), small)
+    paint_clip(clip, Placement(Box(0, 0, clip.height, clip.width), _THUMBNAIL), Augmentation(), small)
     return small.astype(np.int16)

@@ -8,13 +8,13 @@ from typing import Any
 import regex
 import yaml
 
-from cotrain.datasets.opening import open_dataset
-from cotrain.datasets.protocol import Schema
+from cotrain.formats.opening import open_dataset
+from cotrain.formats.schema import Schema
+from cotrain.mixture.binding import bind, found_instructions
+from cotrain.mixture.inference import infer_embodiment
 from cotrain.recipe.embodiment import Embodiment, Part
 from cotrain.recipe.mixture import SampleFormat
 from cotrain.recipe.robot import Robot
-from cotrain.robots.binding import bind, found_instructions
-from cotrain.robots.inference import infer_embodiment
 from cotrain.steps.space import KINDS, Kind
 from cotrain.tools.init.guessing import camera_role, fitting_builtins, split_by_names, tracking_parts
 
@@ -60,7 +60,7 @@ def draft_embodiment(path: str) -> Draft:
     for kind in KINDS:
         lines += [
             f"{kind}:{' []' * (not parts[kind])}",
-            *(_part_line(part) for part in getattr(robot.embodiment, kind)),
+            *(_part_line(part, schema) for part in getattr(robot.embodiment, kind)),
         ]
     if tracking := tracking_parts(dataset, robot):
         lines += [
@@ -96,10 +96,12 @@ def _view_lines(robot: Robot) -> list[str]:
     ]
 
 
-def _part_line(part: Part) -> str:
+def _part_line(part: Part, schema: Schema) -> str:
     keys: dict[str, Any] = {"name": part.name, "column": part.column, "slice": part.slice and list(part.slice)}
     keys = {key: value for key, value in keys.items() if value is not None}
-    remark = "guess, from the names" if part.slice else "the whole column" if part.column else "from modality.json"
+    remark = (
+        "guess, from the names" if part.slice else "the whole column" if part.column else f"from {schema.parts_file}"
+    )
     if not part.absolute:
         keys["absolute"], remark = False, f"{remark}; guess: deltas or velocities"
     return f"  - {_flow(keys if len(keys) > 1 else part.name)}  # {part.width} wide; {remark}"

@@ -6,12 +6,14 @@ from itertools import groupby
 
 import numpy as np
 
-from cotrain.datasets.protocol import Dataset, Schema
 from cotrain.errors import CotrainError, DataFault
+from cotrain.formats.dataset import Dataset
+from cotrain.formats.schema import Schema
+from cotrain.mixture.binding import bind
 from cotrain.recipe.embodiment import Part
 from cotrain.recipe.loading import builtin_embodiments, load_embodiment
-from cotrain.recipe.robot import Robot, gather
-from cotrain.robots.binding import bind
+from cotrain.recipe.pieces import gather
+from cotrain.recipe.robot import Robot
 from cotrain.spacing import evenly
 
 _SIDES = {"left": r"left|^l[_.]", "right": r"right|^r[_.]"}
@@ -70,7 +72,7 @@ def tracking_parts(dataset: Dataset, robot: Robot) -> list[str]:
     ]
     if not paired:
         return []
-    reader = dataset.reader(cameras=[], columns=[], texts=[])
+    reader = dataset.reader()
     episodes = np.flatnonzero(reader.index.lengths)
     read = reader.whole_episodes(episodes[evenly(len(episodes), _EPISODES_COMPARED)], list(robot.column_widths))
     tables = [columns for _, columns in read if not isinstance(columns, DataFault)]

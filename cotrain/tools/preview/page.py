@@ -9,38 +9,38 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from cotrain.loading.corpus import Corpus
-from cotrain.loading.overview import corpus_rows
-from cotrain.loading.source import Source
+from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.mixture import BoundMixture
+from cotrain.mixture.overview import mixture_rows
+from cotrain.samples.assembly import Sample
 from cotrain.text.tokenizer import TEXT_LENGTH, Tokenizer
 from cotrain.tools.distributions import MUCH_CLAMPED, Distribution, distributions
 from cotrain.tools.preview.pictures import flags_of, provenance, write_clip
-from cotrain.transforms.assembly import Sample
 
 _BINS = 44
 _REACH = 1.1  # of a histogram, so that what is clamped lands in the outer bins
 
 
-def render_page(corpus: Corpus, samples: Iterable[Sample], tokenizer: Tokenizer | None) -> str:
+def render_page(mixture: BoundMixture, samples: Iterable[Sample], tokenizer: Tokenizer | None) -> str:
     clips: dict[int, list[dict[str, Any]]] = {}
     for sample in samples:
-        clips.setdefault(int(sample["dataset_index"]), []).append(_clip(corpus, sample, tokenizer))
+        clips.setdefault(int(sample["dataset_index"]), []).append(_clip(mixture, sample, tokenizer))
     datasets = [
         {
-            "source": corpus.sources[place],
+            "dataset": mixture.datasets[index],
             "clips": shown,
-            "histograms": [_histogram(one) for one in distributions(corpus.sources[place], corpus.codecs[place])],
+            "histograms": [_histogram(one) for one in distributions(mixture.datasets[index], mixture.codecs[index])],
         }
-        for place, shown in clips.items()
+        for index, shown in clips.items()
     ]
-    heading, *rows = corpus_rows(corpus)
+    heading, *rows = mixture_rows(mixture)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string((Path(__file__).parent / "page.html").read_text(encoding="utf-8"))
-    shares = corpus.shares.at(0)
+    shares = mixture.shares.at(0)
     return template.render(
-        recipe=corpus.recipe,
+        recipe=mixture.recipe,
         heading=heading,
         rows=list(zip(rows, shares, strict=True)),
         datasets=datasets,
@@ -49,17 +49,16 @@ def render_page(corpus: Corpus, samples: Iterable[Sample], tokenizer: Tokenizer 
     )
 
 
-def frames_per_second(corpus: Corpus, dataset: int) -> float:
+def frames_per_second(mixture: BoundMixture, dataset: int) -> float:
     """At which a clip plays in real time."""
-    return corpus.sources[dataset].robot.steps_per_second / corpus.recipe.window.frame_stride
+    return mixture.datasets[dataset].robot.steps_per_second / mixture.recipe.window.frame_stride
 
 
-def _clip(corpus: Corpus, sample: Sample, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    dataset = int(sample["dataset_index"])
-    source = corpus.sources[dataset]
-    embodiment = source.robot.embodiment
+def _clip(mixture: BoundMixture, sample: Sample, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    dataset = mixture.datasets[index := int(sample["dataset_index"])]
+    embodiment = dataset.robot.embodiment
     with tempfile.TemporaryDirectory() as folder:
-        write_clip(path := Path(folder) / "clip.mp4", sample["images"], frames_per_second(corpus, dataset))
+        write_clip(path := Path(folder) / "clip.mp4", sample["images"], frames_per_second(mixture, index))
         video = base64.b64encode(path.read_bytes()).decode()
     labels = [
         view.name + " (black)" * (not shown)
@@ -69,23 +68,23 @@ def _clip(corpus: Corpus, sample: Sample, tokenizer: Tokenizer | None) -> dict[s
     return {
         "video": video,
         "slots": list(zip(embodiment.slots, labels, strict=True)),
-        "provenance": provenance(sample, [source.name for source in corpus.sources]),
+        "provenance": provenance(sample, [dataset.name for dataset in mixture.datasets]),
         "flags": [f"id {sample['embodiment_id']}", *flags_of(sample)],
         "padded_frames": int((~sample["frame_mask"]).sum()),
         "prompt": str(sample["text"]),
         "tokens": tokenizer.count(sample["text"]) if tokenizer else None,
-        "charts": _charts(source, sample),
+        "charts": _charts(dataset, sample),
         "masked_steps": np.flatnonzero(~sample["action_mask"].any(axis=1)).tolist(),
         "real_dimensions": int(sample["action_mask"].any(axis=0).sum()),
     }
 
 
-def _charts(source: Source, sample: Sample) -> list[dict[str, Any]]:
+def _charts(dataset: BoundDataset, sample: Sample) -> list[dict[str, Any]]:
     """A chart for each action part, with a line for each real dimension."""
     action, mask = sample["action"], sample["action_mask"]
-    parts = source.chain.output.split("action", np.arange(action.shape[1]))
+    parts = dataset.chain.output.split("action", np.arange(action.shape[1]))
     if sample["is_lapa_instance"] or sample["is_dream_instance"]:
-        parts = {"latent action": np.arange(action.shape[1])}
+        parts = {"pseudo-action": np.arange(action.shape[1])}
     charts = []
     for name, dimensions in parts.items():
         reach = max(1.0, float(np.abs(action[:, dimensions]).max()))

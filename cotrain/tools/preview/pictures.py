@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from cotrain.video.encoding import Encoding, write_video
+from cotrain.media.encoding import Encoding, write_video
 
 _COLUMNS, _CELL_WIDTH, _CAPTION_HEIGHT, _GAP = 5, 256, 22, 4
 
@@ -30,8 +30,8 @@ def contact_sheet(samples: Iterable[Mapping[str, Any]], names: Sequence[str]) ->
     """A captioned row for each sample, from its first frame to its last."""
     rows = [_row(sample, names) for sample in samples]
     sheet = Image.new("RGB", (rows[0].width, sum(row.height for row in rows)))
-    for place, row in enumerate(rows):
-        sheet.paste(row, (0, place * row.height))
+    for index, row in enumerate(rows):
+        sheet.paste(row, (0, index * row.height))
     return sheet
 
 

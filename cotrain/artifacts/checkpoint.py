@@ -1,0 +1,50 @@
+"""Find a processor in a Lightning checkpoint, without Lightning."""
+
+import os
+import pickle
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cotrain.artifacts.state import STATE_KEY, migrated, unpack_text
+from cotrain.errors import CotrainError, brief, listing
+from cotrain.text.tokenizer import Tokenizer
+
+
+def stored_processor(
+    checkpoint: str | os.PathLike[str] | Mapping[str, Any], dataset: int | str, origin: object
+) -> tuple[Any, Tokenizer]:
+    """One dataset's processor, still to be validated, and the tokenizer."""
+    state = _data_module_state(checkpoint if isinstance(checkpoint, Mapping) else _loaded(checkpoint), origin)
+    names = list(state.get("processors", {}))
+    name = names[dataset] if isinstance(dataset, int) and 0 <= dataset < len(names) else dataset
+    if name not in names:
+        raise CotrainError(f"{origin}: has no dataset {dataset!r}.", f"Choose by index or name from: {listing(names)}.")
+    try:
+        definition = unpack_text(state["tokenizer"])
+    except (KeyError, ValueError, zlib.error):
+        raise CotrainError(f"{origin}: its tokenizer is missing or damaged.", "Use another checkpoint.") from None
+    return state["processors"][name], Tokenizer(definition, origin)
+
+
+def _loaded(file: str | os.PathLike[str]) -> object:
+    try:
+        # Mapped, so that the model's weights are never read.
+        return torch.load(Path(file).expanduser(), "cpu", weights_only=True, mmap=True)
+    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+        raise CotrainError(
+            f"cannot be loaded with weights_only=True ({brief(error)}).",
+            "Check the path; or load it yourself, and pass the dict.",
+            file=file,
+        ) from None
+
+
+def _data_module_state(loaded: object, origin: object) -> dict[str, Any]:
+    # Lightning files the state under the data module's class name, which a subclass changes.
+    for item in (loaded, *loaded.values()) if isinstance(loaded, Mapping) else ():
+        if isinstance(item, dict) and item.get("format") == STATE_KEY:
+            return migrated(item, origin)
+    raise CotrainError(f"{origin}: holds no CotrainDataModule state.", "Save it with weights_only=False.")

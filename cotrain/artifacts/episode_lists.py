@@ -1,0 +1,62 @@
+"""Files that list episodes: a bare list, or lists by dataset as `cotrain check --bad-episodes` writes them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from cotrain.errors import CotrainError, listing
+from cotrain.output import write_text
+from cotrain.recipe.mixture import Episodes
+from cotrain.recipe.section import Section
+from cotrain.recipe.yaml_files import read_yaml
+
+
+class _EpisodeFile(Section):
+    version: int = 1
+    datasets: dict[str, Episodes]
+
+
+def read_episode_list(path: Path, names: Sequence[str]) -> Episodes:
+    """The list for the first of a dataset's names that has one."""
+    lists = _read(path, bare_list_for=names)
+    if (name := _listed_name(lists, names)) is None:
+        raise CotrainError(
+            f"has no list for {names[0]!r}, only for {listing(lists)}.", f"Add `{names[0]}: []`.", file=path
+        )
+    return lists[name]
+
+
+def lists_to_extend(path: Path, datasets: Sequence[Sequence[str]], bare_list_for: Sequence[str]) -> dict[str, Episodes]:
+    """What the file lists, if it exists, with an entry under the first of each dataset's names."""
+    lists = _read(path, bare_list_for) if path.exists() else {}
+    return lists | {names[0]: lists.get(_listed_name(lists, names) or "", ()) for names in datasets}
+
+
+def write_episode_lists(path: Path, earlier: Mapping[str, Episodes], added: Mapping[str, Sequence[int]]) -> None:
+    """The earlier episodes stay: a recipe that excludes by the file hides them from the next check."""
+    lists = {name: list(dict.fromkeys([*earlier.get(name, ()), *added.get(name, ())])) for name in {**earlier, **added}}
+    lines = [f"  {json.dumps(name, ensure_ascii=False)}: {json.dumps(episodes)}" for name, episodes in lists.items()]
+    heading = ["# For a dataset's `exclude_episodes` in a recipe.", "version: 1", f"datasets:{'' if lines else ' {}'}"]
+    write_text(path, "\n".join([*heading, *lines, ""]))
+
+
+def _listed_name(lists: Mapping[str, Episodes], names: Sequence[str]) -> str | None:
+    return next((name for name in names if name in lists), None)
+
+
+def _read(path: Path, bare_list_for: Sequence[str]) -> dict[str, Episodes]:
+    content = read_yaml(path)
+    if not isinstance(content, dict):
+        if content and not bare_list_for:
+            raise CotrainError(
+                "lists episodes without saying of which dataset.",
+                "Name the file in that dataset's `exclude_episodes`, or choose another file.",
+                file=path,
+            )
+        content = {"datasets": dict.fromkeys(bare_list_for, content or [])}
+    elif not isinstance(content.get("datasets"), dict):
+        raise CotrainError("is neither a list of episodes nor lists under `datasets`.", "Name another file.", file=path)
+    stored = _EpisodeFile.parse(content, path)
+    if stored.version != 1:
+        raise CotrainError(f"has version {stored.version}, and this cotrain reads 1.", "Upgrade cotrain.", file=path)
+    return dict(stored.datasets)

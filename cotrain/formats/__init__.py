@@ -1,0 +1,23 @@
+"""Dataset formats, and what it takes to write one: subclass `Format` and register it."""
+
+from cotrain.errors import DataFault
+from cotrain.formats.protocol import Format, Listing, Table
+from cotrain.formats.registry import register_format
+from cotrain.formats.schema import NumericColumn, Schema
+from cotrain.media.timeline import Segment
+from cotrain.media.video import Video
+from cotrain.storage.file import File, Storage
+
+__all__ = [
+    "DataFault",
+    "File",
+    "Format",
+    "Listing",
+    "NumericColumn",
+    "Schema",
+    "Segment",
+    "Storage",
+    "Table",
+    "Video",
+    "register_format",
+]

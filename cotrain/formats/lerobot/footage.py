@@ -1,0 +1,80 @@
+"""What a worker process reads from a LeRobot table. pyarrow is imported late, as most workers never need it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cotrain.errors import DataFault
+from cotrain.media.footage import EpisodeRows, Footage, Frames
+from cotrain.media.pictures import decode_pictures
+from cotrain.storage.file import RESTORE, File, Storage
+from cotrain.storage.folder import stays_inside
+
+_BATCH_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Timestamps:
+    """Reads each row's time, as float64 [length] in seconds."""
+
+    table: File
+
+    def __call__(self, episode: EpisodeRows) -> np.ndarray:
+        from cotrain.formats.parquet import numbers_of, read_rows
+
+        rows = read_rows(self.table, ["timestamp"], episode.first_row, episode.first_row + episode.length)
+        return numbers_of(rows, "timestamp", self.table)[:, 0]
+
+
+@dataclass(frozen=True)
+class TablePictures(Footage):
+    """A column with one picture a row: its encoded bytes, or the path of its file."""
+
+    column: str
+    number: int  # the episode's
+    storage: Storage  # where the pictures' own files are
+
+    def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
+        from cotrain.formats.parquet import with_table
+
+        rows = rows + episode.first_row
+        cells = with_table(self.file, lambda parquet: self._cells(parquet, rows))
+        names = (f"{self.file}, column {self.column!r}, row {row}" for row in rows)
+        pictures = ((where, self._content(cell, where)) for where, cell in zip(names, cells, strict=True))
+        return Frames(decode_pictures(self.file, pictures, len(rows)), np.ones(len(rows), bool))
+
+    def _cells(self, parquet: Any, rows: np.ndarray) -> list[object]:
+        from cotrain.formats.parquet import column_of, row_batches
+
+        cells: list[object] = []
+        start = int(rows[0])
+        for batch in row_batches(parquet, [self.column], start, int(rows[-1]) + 1, _BATCH_ROWS):
+            inside = rows[(rows >= start) & (rows < start + len(batch))]
+            cells += column_of(batch, self.column, self.file).take(inside - start).to_pylist()
+            start += len(batch)
+        if len(cells) != len(rows):
+            raise DataFault(
+                f"column {self.column!r} has fewer rows than the table had at set-up.", RESTORE, file=self.file
+            )
+        return cells
+
+    def _content(self, cell: object, where: str) -> bytes:
+        if isinstance(cell, dict):
+            cell = cell.get("bytes") or cell.get("path")
+        if isinstance(cell, str):
+            return self._picture_file(cell).read_bytes()
+        if not isinstance(cell, bytes):
+            raise DataFault("holds no picture.", RESTORE, file=where)
+        return cell
+
+    def _picture_file(self, name: str) -> File:
+        if not stays_inside(name):
+            raise DataFault(
+                f"the image path {name[:200]!r} is not inside the dataset's folder.",
+                "Make it relative to that folder.",
+                file=self.file,
+            )
+        # LeRobot writes only the file's name, and keeps the file in a folder for the camera and episode.
+        paths = [name, *(f"images/{self.column}/episode{mark}{self.number:06d}/{name}" for mark in "_-")]
+        return self.storage.file(next((path for path in paths if stays_inside(path) and self.storage.has(path)), name))

@@ -1,0 +1,108 @@
+"""LeRobot behind the format protocol."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+
+import numpy as np
+
+from cotrain.errors import CotrainError, DataFault
+from cotrain.formats.lerobot.catalogue import read_barred_starts, read_catalogue
+from cotrain.formats.lerobot.footage import TablePictures, Timestamps
+from cotrain.formats.lerobot.metadata import INFO, VERSIONS, read_info, read_modality
+from cotrain.formats.lerobot.probing import probe
+from cotrain.formats.lerobot.tables import read_tables
+from cotrain.formats.lerobot.texts import TEXT_FILES, TextSource
+from cotrain.formats.parquet import numbers_of, read_rows
+from cotrain.formats.protocol import Columns, Format, Listing, Table
+from cotrain.formats.schema import Schema
+from cotrain.media.footage import Footage
+from cotrain.media.video import Video
+from cotrain.parallel import map_ahead
+from cotrain.storage.file import File, Storage
+from cotrain.storage.json_files import read_json
+
+_STATS = "meta/stats.json"
+_TABLES_AHEAD = 2  # network storage is slow to answer
+
+
+class LeRobot(Format):
+    marker = INFO
+    hub_tags = tuple(f"v{version}" for version in reversed(VERSIONS))
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage)
+        self._info = read_info(storage)
+        self._catalogue = read_catalogue(storage, self._info)
+
+    def episodes(self) -> Listing:
+        catalogue, discarded = self._catalogue, self._info.discarded_episode_indices
+        return Listing(catalogue.ids, catalogue.declared_lengths, discarded, read_barred_starts(self.storage))
+
+    def schema(self, episodes: np.ndarray) -> Schema:
+        in_use = self._catalogue.only(np.isin(self._catalogue.ids, episodes))
+        self._schema, self._in_tables = probe(self.storage, self._info, read_modality(self.storage), in_use)
+        return self._schema
+
+    def table(self, episode: int, columns: Sequence[str], texts: Sequence[str]) -> Table:
+        [(_, table)] = self.tables(np.array([episode]), columns, texts)
+        if isinstance(table, DataFault):
+            raise table
+        return table
+
+    def footage(self, episode: int, camera: str) -> Footage:
+        if camera in self._in_tables:
+            return TablePictures(self._file(episode), camera, episode, self.storage)
+        timestamps = Timestamps(self._file(episode)) if "timestamp" in self._schema.columns else None
+        return Video(self._file(episode, camera), self._catalogue.segment(self._index(episode), camera), timestamps)
+
+    def tables(
+        self, episodes: np.ndarray, columns: Sequence[str], texts: Sequence[str]
+    ) -> Iterator[tuple[int, Table | DataFault]]:
+        storage, catalogue, known = self.storage, self._catalogue, self._schema.columns
+        widths = {name: known[name].width for name in columns}
+        sources = [TextSource.open(storage, one, is_index=one in known, listings=catalogue.listings) for one in texts]
+        by_file = map_ahead(
+            lambda group: read_tables(storage.file(group[0]), group[1], catalogue, widths, sources),
+            catalogue.by_table(np.searchsorted(catalogue.ids, episodes)),
+            _TABLES_AHEAD,
+        )
+        return chain.from_iterable(by_file)
+
+    def rows(self, episode: int, columns: Sequence[str], rows: range, first_row: int) -> Columns:
+        table = read_rows(file := self._file(episode), columns, first_row + rows.start, first_row + rows.stop)
+        return {name: numbers_of(table, name, file, self._schema.columns[name].width) for name in columns}
+
+    def files(self, episodes: np.ndarray) -> Iterable[str]:
+        tables = (name for name, _ in self._catalogue.by_table(np.searchsorted(self._catalogue.ids, episodes)))
+        return chain(tables, TEXT_FILES, self._catalogue.listings)
+
+    def fetch(self, episodes: np.ndarray, cameras: Sequence[str]) -> None:
+        indices = np.searchsorted(self._catalogue.ids, episodes)
+        filmed = [camera for camera in cameras if camera not in self._in_tables]
+        videos = (self._catalogue.file_name(index, camera) for camera in filmed for index in indices)
+        self.storage.fetch(chain(self.files(episodes), videos))
+
+    def table_file(self, episode: int) -> str:
+        return str(self._file(episode))
+
+    def stored_quantiles(self) -> Mapping[str, tuple[np.ndarray, np.ndarray]]:
+        stored = read_json(self.storage.file(_STATS)) if self.storage.has(_STATS) else {}
+        found = {}
+        for name, column in self._schema.columns.items():
+            if isinstance(entry := stored.get(name), dict) and "q01" in entry and "q99" in entry:
+                try:
+                    low, high = np.array([entry["q01"], entry["q99"]], np.float64).reshape(2, column.width)
+                except (TypeError, ValueError, OverflowError):
+                    raise CotrainError(
+                        f"q01 and q99 of {name!r} are not {column.width} numbers each.",
+                        "cotrain computes its own; other loaders need them fixed.",
+                        file=self.storage.file(_STATS),
+                    ) from None
+                found[name] = low, high
+        return found
+
+    def _index(self, episode: int) -> int:
+        return int(np.searchsorted(self._catalogue.ids, episode))
+
+    def _file(self, episode: int, camera: str | None = None) -> File:
+        return self.storage.file(self._catalogue.file_name(self._index(episode), camera))

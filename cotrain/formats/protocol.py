@@ -1,0 +1,101 @@
+"""What cotrain asks of a dataset format. Indexing, spans, caching and decoding are done above it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from cotrain.errors import DataFault
+from cotrain.formats.schema import Schema
+from cotrain.media.footage import Footage
+from cotrain.storage.file import Storage
+
+Columns = dict[str, np.ndarray]  # float64 [rows, width] by name; NaN where a value is null
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A dataset's episodes, as its metadata lists them."""
+
+    numbers: Sequence[int] | np.ndarray  # distinct and rising
+    lengths: Sequence[int] | np.ndarray | None = None  # declared rows; they count only where a table cannot be read
+    discarded: Collection[int] = ()  # numbers that the dataset itself says not to use
+    barred_starts: Mapping[int, np.ndarray] = field(default_factory=dict)  # by number: rows where no window starts
+
+
+@dataclass(frozen=True)
+class Table:
+    """One episode's rows."""
+
+    length: int
+    numbers: Mapping[str, np.ndarray] = field(default_factory=dict)  # by column: [length, width]
+    texts: Mapping[str, Sequence[str | None] | np.ndarray] = field(default_factory=dict)  # by source: one for each row
+    first_row: int = 0  # in a file that episodes share; it is handed back to `Format.rows`
+
+
+class Format(ABC):
+    """Reads one dataset. A subclass sets `marker` and implements the four abstract methods.
+
+    `episode` is always the dataset's own number. Read files through `self.storage`. Raise `DataFault` for a bad
+    episode and nothing else, so that a bug is never counted as bad data.
+    """
+
+    marker: ClassVar[str]  # a file that every dataset of this format has
+    version: ClassVar[int] = 1  # raise it when the same files would be read differently, to renew the cache
+    hub_tags: ClassVar[Sequence[str]] = ()  # the revisions to try, in order, when a hub address names none
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+
+    @classmethod
+    def recognises(cls, storage: Storage) -> bool:
+        return storage.has(cls.marker)
+
+    @abstractmethod
+    def episodes(self) -> Listing: ...
+
+    @abstractmethod
+    def schema(self, episodes: np.ndarray) -> Schema:
+        """Of the episodes in use. It is called once, before any table is asked for."""
+
+    @abstractmethod
+    def table(self, episode: int, columns: Sequence[str], texts: Sequence[str]) -> Table:
+        """With at least these columns and sources of text."""
+
+    @abstractmethod
+    def footage(self, episode: int, camera: str) -> Footage:
+        """Where the camera's frames are, such as a `Video`. This opens nothing."""
+
+    # The rest have defaults, which a format overrides to be faster or to give better messages.
+
+    def tables(
+        self, episodes: np.ndarray, columns: Sequence[str], texts: Sequence[str]
+    ) -> Iterator[tuple[int, Table | DataFault]]:
+        """Each episode with its table, in any fixed order."""
+        for episode in episodes.tolist():
+            try:
+                yield episode, self.table(episode, columns, texts)
+            except DataFault as fault:
+                yield episode, fault
+
+    def rows(self, episode: int, columns: Sequence[str], rows: range, first_row: int) -> Mapping[str, np.ndarray]:
+        """Some rows of an episode's columns."""
+        numbers = self.table(episode, columns, []).numbers
+        return {name: numbers[name][rows.start : rows.stop] for name in columns}
+
+    def files(self, episodes: np.ndarray) -> Iterable[str]:
+        """The names of the files that these episodes' tables come from. A change to one renews the cache."""
+        return self.storage.names()
+
+    def fetch(self, episodes: np.ndarray, cameras: Sequence[str]) -> None:  # noqa: B027
+        """Tell the storage which files are about to be read."""
+
+    def table_file(self, episode: int) -> str:
+        """Where the episode's table is, for messages."""
+        return self.storage.location
+
+    def stored_quantiles(self) -> Mapping[str, tuple[np.ndarray, np.ndarray]]:
+        """The q01 and q99 that the dataset claims for its columns, which `cotrain check` compares with the truth."""
+        return {}

@@ -1,0 +1,48 @@
+"""What a dataset holds: its columns, cameras and sources of text."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from cotrain.recipe.pieces import Piece
+
+
+@dataclass(frozen=True)
+class NamedPart:
+    """A state or action part that the dataset itself declares."""
+
+    piece: Piece
+    absolute: bool = True
+    rotation: str | None = None
+
+
+@dataclass(frozen=True)
+class NumericColumn:
+    width: int
+    dimension_names: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What a dataset really holds, whatever it declares."""
+
+    fps: float
+    robot_type: str | None
+    columns: Mapping[str, NumericColumn]
+    cameras: Mapping[str, str]  # short name -> key; colour cameras that have files, in the dataset's order
+    unusable_cameras: Mapping[str, str]  # key -> why
+    state_parts: Mapping[str, NamedPart]
+    action_parts: Mapping[str, NamedPart]
+    texts: Mapping[str, str]  # name -> the source of text that it stands for
+    parts_file: str = "metadata"  # where the format declares parts, for messages
+
+    @classmethod
+    def of(
+        cls, *, fps: float, cameras: Iterable[str], columns: Mapping[str, int] | None = None, texts: Iterable[str] = ()
+    ) -> Self:
+        """From plain names. `columns` gives each numeric column's width."""
+        numeric = {name: NumericColumn(width) for name, width in (columns or {}).items()}
+        return cls(fps, None, numeric, {name: name for name in cameras}, {}, {}, {}, {name: name for name in texts})
+
+    def parts(self, kind: str) -> Mapping[str, NamedPart]:
+        return self.state_parts if kind == "state" else self.action_parts

@@ -1,0 +1,212 @@
+"""CotrainDataModule: the mixture, for Lightning's Trainer or for a loop of your own."""
+
+import logging
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
+
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.trainer.states import TrainerFn
+
+from cotrain.errors import CotrainError
+from cotrain.integrations.lightning.checkpoints import warn_about_checkpoints
+from cotrain.integrations.lightning.loader import TrainLoader
+from cotrain.integrations.lightning.progress import Progress
+from cotrain.mixture.fingerprint import differences
+from cotrain.mixture.overview import overview
+from cotrain.recipe.loading import load_mixture
+from cotrain.recipe.mixture import Mixture
+from cotrain.samples.collator import Batch
+from cotrain.stream.evaluation import EvaluationLoader
+from cotrain.stream.ranks import Consumer, Ranks
+from cotrain.stream.stream import CotrainStream, pins
+
+if TYPE_CHECKING:
+    from cotrain.serving.processor import Processor
+
+log = logging.getLogger(__name__)
+
+
+class CotrainDataModule(LightningDataModule):
+    """Batches from a mixture of datasets. Every argument after `recipe` overrides the recipe key of its name.
+
+    Args:
+        recipe: A recipe file, a dataset folder, hf://owner/name, or the recipe's keys.
+    """
+
+    def __init__(
+        self,
+        recipe: str | Path | dict[str, Any] | None = None,
+        *,
+        datasets: list[Any] | None = None,
+        size_temperature: float | None = None,
+        tokenizer: str | Path | None = None,
+        batch_size: int | None = None,
+        global_batch_size: int | None = None,
+        batches_per_epoch: int | None = None,
+        passes_per_epoch: float | None = None,
+        seed: int | None = None,
+        num_workers: int | str | None = None,
+        visit_memory_mb: float | str | None = None,
+        pin_memory: bool | str | None = None,
+        max_state_dim: int | None = None,
+        max_action_dim: int | None = None,
+        window: dict[str, Any] | None = None,
+        video: dict[str, Any] | None = None,
+        sampling: dict[str, Any] | None = None,
+        validation: dict[str, Any] | None = None,
+        statistics: dict[str, Any] | None = None,
+        on_error: dict[str, Any] | None = None,
+        language_dropout_prob: float | None = None,
+        always_use_default_instruction: bool | None = None,
+        formalize_language: bool | None = None,
+        lapa_embodiment_id: int | None = None,
+        dream_embodiment_id: int | None = None,
+        has_real_action_as_column: bool | None = None,
+        allow_changed_resume: bool | None = None,
+    ) -> None:
+        # Spelt out, rather than **overrides, so that LightningCLI and editors can see them.
+        overrides = {key: value for key, value in locals().items() if key in Mixture.model_fields and value is not None}
+        super().__init__()
+        self.recipe: Mixture = load_mixture(recipe, overrides)
+        self._stream: CotrainStream | None = None
+        self._progress, self._has_loader = Progress(), False
+        self._loaders: weakref.WeakSet[TrainLoader] = weakref.WeakSet()
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Keyword arguments override top-level keys. A section such as `video` changes only the keys it names."""
+        return cls(load_mixture(path, overrides).model_dump(mode="json", exclude_unset=True))
+
+    @property
+    def stream(self) -> CotrainStream:
+        """The stream that this module hands to Lightning. Asking for it opens the datasets."""
+        if self._stream is None:
+            self._stream = CotrainStream(self.recipe, together=False)
+        if not self._has_loader:  # `lanes: auto` follows the Trainer, which may have been attached since
+            self._stream.consumer = self._consumer()
+        return self._stream
+
+    def setup(self, stage: str | None = None) -> None:
+        """Open the datasets. In a process group every rank must call this: rank 0 computes the statistics for all."""
+        if self._stream is None:
+            self._stream = CotrainStream(self.recipe, together=True)
+        else:
+            self._stream.synchronize()
+        if stage == TrainerFn.FITTING and self.trainer and self.trainer.global_step == 0:
+            # A look at the loader before `fit`, perhaps on one rank only, must not move the run's start.
+            self._stream.cursor.rewind()
+            self._progress.forget()
+            self._has_loader = False
+            warn_about_checkpoints(self.trainer)
+
+    def train_dataloader(self, *, rank: int | None = None, world_size: int | None = None) -> TrainLoader:
+        """Continues from `position`. `rank` and `world_size` are for data parallelism that no Trainer knows of."""
+        stream = self.stream
+        stream.consumer, self._has_loader = self._consumer(rank, world_size), True
+        self._loaders.add(loader := TrainLoader(self, stream, self._progress))
+        ranks, lanes = stream.consumer.ranks, stream.cursor.lanes(stream.consumer)
+        log.info(
+            "Rank %d of %d starts at position %d: global batch %d, %d lanes, %d workers.",
+            *(
+                ranks.rank,
+                ranks.world_size,
+                stream.position,
+                loader.batch_size * ranks.world_size,
+                lanes,
+                loader.num_workers,
+            ),
+        )
+        return loader
+
+    def val_dataloader(self, *, rank: int | None = None, world_size: int | None = None) -> list[EvaluationLoader]:
+        """One loader for each dataset that has held-out episodes."""
+        loaders = self.stream.validation_loaders(self._consumer(rank, world_size))
+        if not loaders and self.trainer and self.trainer.state.fn not in (None, TrainerFn.FITTING):
+            raise CotrainError(
+                "No episode is held out to evaluate.", "Set validation.fraction, or `validation_episodes`."
+            )
+        return loaders
+
+    def test_dataloader(self) -> list[EvaluationLoader]:
+        """The held-out episodes, as for validation."""
+        return self.val_dataloader()
+
+    def predict_dataloader(self) -> list[EvaluationLoader]:
+        """The held-out episodes, as for validation."""
+        return self.val_dataloader()
+
+    @property
+    def dataset_names(self) -> list[str]:
+        """In the order of `dataset_index`."""
+        return self.stream.dataset_names
+
+    @property
+    def position(self) -> int:
+        """Of the next training sample: how many all ranks together have taken."""
+        return self.stream.position
+
+    def sample(self, dataset: int | str = 0, episode: int = 0, start: int = 0) -> Batch:
+        """One window in evaluation mode, as a batch of one. `episode` is the dataset's own number."""
+        return self.stream.sample(dataset, episode, start)
+
+    def sample_at(self, positions: SupportsIndex | Iterable[SupportsIndex]) -> Batch:
+        """The training samples at these positions, exactly as a run with the same lanes got them."""
+        return self.stream.sample_at(positions)
+
+    def processor(self, dataset: int | str = 0) -> "Processor":
+        """For serving the robot of one dataset, chosen by its index in the mixture or by name."""
+        return self.stream.processor(dataset)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the stream stands, and every dataset's processor. Plain values, the same on every rank."""
+        stream = self.stream
+        samples = self.recipe.samples_per_batch(stream.consumer.ranks.world_size)
+        return stream.state_dict() | {"position": self._progress.position_to_save(stream.cursor, samples, self.trainer)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue with the very next sample, on any number of ranks."""
+        if self.trainer is None or self.trainer.state.fn in (None, TrainerFn.FITTING):
+            self.stream.load_state_dict(state_dict)
+            self._progress.forget()
+        elif changes := differences(state_dict.get("fingerprint", {}), self.stream.cursor.fingerprint):
+            log.warning("Evaluating with other data or settings than the checkpoint's (then -> now):%s", changes)
+
+    def teardown(self, stage: str | None = None) -> None:
+        # A training loop of the user's own outlives a call of `trainer.validate`.
+        if self._stream and (stage in (None, TrainerFn.FITTING) or not self._loaders):
+            self._stream.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}: {overview(self.recipe, self._stream.mixture if self._stream else None)}"
+
+    __repr__ = __str__
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For strategies that spawn: each process makes its own loaders."""
+        return {key: value for key, value in vars(self).items() if key != "_loaders"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _loaders=weakref.WeakSet())
+
+    def _consumer(self, rank: int | None = None, world_size: int | None = None) -> Consumer:
+        if (trainer := self.trainer) is None:
+            ranks = Ranks.of_process().overridden(rank, world_size)
+            return Consumer(ranks, pinned=pins(self.recipe, on_cuda=torch.cuda.is_available()))
+        # The strategy's own view, in which ranks that hold parts of one model count as one.
+        shards = trainer.distributed_sampler_kwargs or {}
+        ranks = Ranks(shards.get("rank", 0), shards.get("num_replicas", 1), trainer.num_devices)
+        pinned = pins(self.recipe, on_cuda=trainer.strategy.root_device.type == "cuda")
+        return Consumer(ranks.overridden(rank, world_size), _most_accumulation(trainer), pinned)
+
+
+def _most_accumulation(trainer: Trainer) -> int:
+    schedulers = [one for one in trainer.callbacks if isinstance(one, GradientAccumulationScheduler)]  # type: ignore[attr-defined]
+    return max([trainer.accumulate_grad_batches, *(count for one in schedulers for count in one.scheduling.values())])

@@ -1,1 +1,0 @@
-"""Join datasets, the plan and the transforms into a stream of batches. Nothing here imports Lightning."""

@@ -1,0 +1,1 @@
+"""From packets and encoded pictures to frames. Nothing here knows a dataset."""

@@ -1,0 +1,60 @@
+"""Where an episode's frames are, as plain data that a worker process can be sent."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from cotrain.media.clip import Clip
+from cotrain.storage.file import File
+
+
+@dataclass(frozen=True)
+class Frames:
+    """One camera's pictures for the rows asked for."""
+
+    clip: Clip
+    real: np.ndarray  # bool [rows]: false where the frame is missing and the one before stands in
+    adjustment: str | None = None  # what had to be tolerated, worded alike for every file that needs it
+
+    def take(self, indices: np.ndarray) -> Self:
+        return replace(self, clip=self.clip.take(indices), real=self.real[indices])
+
+
+class EpisodeRows(NamedTuple):
+    """What the index knows of the rows that the frames belong to."""
+
+    length: int
+    fps: float
+    first_row: int  # in the table's file
+
+
+@dataclass(frozen=True)
+class Footage(ABC):
+    """One camera's frames for one episode. Both methods raise `DataFault` for a bad file."""
+
+    file: File
+
+    @abstractmethod
+    def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
+        """`rows` is int64, strictly rising."""
+
+    def examine(self, episode: EpisodeRows) -> str | None:
+        """Check cheaply that the frames are there to the episode's end. Returns any `Frames.adjustment`."""
+        return self.read(np.array([episode.length - 1]), episode).adjustment
+
+
+class Track(NamedTuple):
+    """Footage, with all that it takes to read it."""
+
+    footage: Footage
+    episode: EpisodeRows
+
+    def read(self, rows: np.ndarray) -> Frames:
+        """`rows` is int64, and may repeat."""
+        distinct, indices = np.unique(rows, return_inverse=True)
+        return self.footage.read(distinct, self.episode).take(indices)
+
+    def examine(self) -> str | None:
+        return self.footage.examine(self.episode)

@@ -1,0 +1,45 @@
+"""Footage in a video file."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from cotrain.errors import DataFault
+from cotrain.media.decoding import find_frames, read_frames
+from cotrain.media.footage import EpisodeRows, Footage, Frames
+from cotrain.media.timeline import Alignment, Segment, Timeline, align
+from cotrain.storage.file import RESTORE
+
+_REORDERED_FRAMES = 17  # with B-frames, the last packet of a file is one of so many last frames
+
+
+@dataclass(frozen=True)
+class Video(Footage):
+    """A video file that holds one episode, or with `segment` several. Row k shows the episode's k-th frame."""
+
+    segment: Segment | None = None
+    # Reads each row's time, as float64 [length] in seconds. Without it, rows are 1 / fps apart.
+    timestamps: Callable[[EpisodeRows], np.ndarray] | None = None
+
+    def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
+        return read_frames(self.file, partial(self._align, rows, episode))
+
+    def examine(self, episode: EpisodeRows) -> str | None:
+        ending = np.arange(max(0, episode.length - _REORDERED_FRAMES), episode.length)
+        return find_frames(self.file, partial(self._align, ending, episode)).adjustment
+
+    def _align(self, rows: np.ndarray, episode: EpisodeRows, timeline: Timeline) -> Alignment:
+        def timestamps() -> np.ndarray:
+            return self.timestamps(episode) if self.timestamps else np.arange(episode.length) / episode.fps
+
+        try:
+            if self.segment and math.isnan(self.segment.start_s):
+                raise DataFault("the episode's from_timestamp is missing, or is another episode's too.")
+            return align(
+                timeline, self.segment, rows=rows, length=episode.length, fps=episode.fps, timestamps=timestamps
+            )
+        except DataFault as fault:
+            raise DataFault(fault.cause, RESTORE, file=self.file) from None

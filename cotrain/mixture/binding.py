@@ -1,0 +1,215 @@
+"""Find each of an embodiment's views, parts and instructions in a dataset's schema."""
+
+import re
+from typing import get_args
+
+from cotrain.errors import CotrainError, listing
+from cotrain.formats.schema import Schema
+from cotrain.recipe.embodiment import (
+    PSEUDO_ACTION_COLUMNS,
+    ColumnSlice,
+    Embodiment,
+    FoundViews,
+    Lookup,
+    Part,
+    Rotation,
+    View,
+)
+from cotrain.recipe.pieces import Piece
+from cotrain.recipe.robot import Robot
+from cotrain.steps.rotations import rotation_width
+from cotrain.steps.space import KINDS, Kind
+from cotrain.text.instructions import is_label
+from cotrain.text.prompts import template_of
+
+_CHANGE_WORDS = re.compile(r"(?<![a-z])(vel|veloc\w*|deltas?|speed|twist)(?![a-z])", re.IGNORECASE)
+# Sources of instructions, from the likeliest. Numbered copies of the first match are drawn among.
+_INSTRUCTION_NAMES = (
+    r"(.*\.)?(language_)?instruction",
+    r".*(task_description|action_text)",
+    r"(.*\.)?tasks?",
+    r".*(coarse_action|description|caption|prompt)",
+    r"task_index",
+    r"(.*\.)?(language|text|fine_action)",
+    r"episode_tasks",
+)
+
+
+def bind(embodiment: Embodiment, schema: Schema, steps_per_second: float) -> tuple[Robot, list[str]]:
+    """The robot as this dataset holds it, and notes on what was left out or assumed."""
+    notes: list[str] = []
+    if isinstance(embodiment.views, FoundViews):
+        embodiment = embodiment.with_changes(views=found_views(embodiment.views, len(embodiment.slots), schema, notes))
+    cameras = tuple(_camera(view, schema) for view in embodiment.listed_views)
+    absent = [view.name for view, camera in zip(embodiment.listed_views, cameras, strict=True) if camera is None]
+    if len(absent) == len(cameras):
+        raise CotrainError(
+            "none of its views is in the dataset.", f"Use some of these cameras: {listing(schema.cameras)}."
+        )
+    notes += [
+        f"The optional view {name!r} is not in the dataset; it is black, with view_mask false." for name in absent
+    ]
+
+    if embodiment.instance in PSEUDO_ACTION_COLUMNS:
+        embodiment = _without_absent_motion(embodiment, schema)
+    pieces = {
+        kind: {part.name: _pieces(part, kind, schema, notes) for part in getattr(embodiment, kind)} for kind in KINDS
+    }
+    described = {
+        kind: tuple(_described(part, kind, pieces[kind][part.name], schema) for part in getattr(embodiment, kind))
+        for kind in KINDS
+    }
+    used = {piece.column for parts in pieces.values() for found in parts.values() for piece in found}
+    if not (instructions := _instructions(embodiment.instructions, schema)):
+        notes.append(
+            "No instructions were found, so every sample has the default one. "
+            f"Sources that `instructions` can name: {listing(schema.texts)}."
+        )
+    robot = Robot(
+        embodiment=embodiment.with_changes(prompt=template_of(embodiment, absent), **described),
+        cameras=cameras,
+        instructions=instructions,
+        state=pieces["state"],
+        action=pieces["action"],
+        column_widths={name: column.width for name, column in schema.columns.items() if name in used},
+        steps_per_second=steps_per_second,
+    )
+    return robot, list(dict.fromkeys(notes))
+
+
+def found_views(wanted: FoundViews, slots: int, schema: Schema, notes: list[str]) -> tuple[View, ...]:
+    names = sorted(schema.cameras, key=lambda name: any(word in name.lower() for word in wanted.last))
+    kept = names[: min(wanted.first, slots)]
+    notes += [f"The camera {key} is left out: {why}." for key, why in schema.unusable_cameras.items()]
+    if len(kept) < len(names):
+        notes.append(f"Only {len(kept)} camera(s) are kept; left out: {listing(names[len(kept) :])}.")
+    return tuple(View(name=name) for name in kept)
+
+
+def found_instructions(schema: Schema) -> list[str]:
+    """The names of the likeliest sources of instructions; none if the dataset has no text."""
+    names = [name for name in schema.texts if not is_label(name)]
+    for pattern in _INSTRUCTION_NAMES:
+        if first := next((name for name in names if re.fullmatch(pattern, name)), None):
+            return [name for name in names if re.fullmatch(rf"{re.escape(first)}(_\d+)?", name)]
+    return []
+
+
+def holds_changes(name: str, pieces: tuple[Piece, ...], schema: Schema) -> bool:
+    """Whether the declared parts or the names say that these action dimensions are deltas or velocities."""
+    words = [name]
+    for column, start, stop in pieces:
+        words += [column, *(schema.columns[column].dimension_names or ())[start:stop]]
+        for declared, part in schema.action_parts.items():
+            if part.piece.column == column and part.piece.start < stop and start < part.piece.stop:
+                words.append(declared if part.absolute else "delta")
+    return any(map(_CHANGE_WORDS.search, words))
+
+
+def _camera(view: View, schema: Schema) -> str | None:
+    names = (view.name, *view.aliases)
+    for name in names:
+        if name in schema.cameras or name in schema.cameras.values():
+            return schema.cameras.get(name, name)
+        if len(keys := [key for key in schema.cameras.values() if key.endswith((f".{name}", f"/{name}"))]) == 1:
+            return keys[0]
+    if view.optional:
+        return None
+    causes = [f"{key}: {why}" for key, why in schema.unusable_cameras.items() if key.endswith(names)]
+    raise CotrainError(
+        f"the dataset has no usable camera {' or '.join(map(repr, names))}"
+        f"{f' ({listing(causes)})' if causes else ''}. "
+        f"Its cameras: {listing(schema.cameras.values())}.",
+        "Name one of those, or mark the view `optional: true`.",
+    )
+
+
+def _instructions(wanted: tuple[Lookup, ...], schema: Schema) -> tuple[str, ...]:
+    known = {**{source: source for source in schema.texts.values()}, **schema.texts}
+    sources = [] if wanted else [known[name] for name in found_instructions(schema)]
+    for lookup in wanted:
+        names = (lookup.name, *lookup.aliases)
+        sources += [known[name] for name in names if name in known][:1]
+        if not lookup.optional and not known.keys() & names:
+            raise CotrainError(
+                f"the dataset has no instructions {lookup.name!r}.", f"Name one of: {listing(schema.texts)}."
+            )
+    return tuple(dict.fromkeys(sources))
+
+
+def _without_absent_motion(embodiment: Embodiment, schema: Schema) -> Embodiment:
+    """LAPA and DREAM samples replace state and action, so their datasets often have neither."""
+    absent = [kind for kind in KINDS if not any(_find(part, kind, schema) for part in getattr(embodiment, kind))]
+    if not absent:
+        return embodiment
+    defaults = {key: Embodiment.model_fields[key].default for key in ("steps", "normalize", *absent)}
+    return embodiment.with_changes(**defaults)
+
+
+def _find(part: Part, kind: Kind, schema: Schema) -> tuple[tuple[Piece, ...], bool] | None:
+    """The part's pieces, and whether they were recognised by their column's width alone."""
+    first = part.name if part.column is None else ColumnSlice(column=part.column, slice=part.slice)
+    for candidate in (first, *part.aliases):
+        sources = candidate if isinstance(candidate, tuple) else (candidate,)
+        pieces = tuple(piece for source in sources if (piece := _piece(source, kind, schema)))
+        if pieces and len(pieces) == len(sources):
+            return pieces, any(isinstance(source, ColumnSlice) and source.column_width for source in sources)
+    return None
+
+
+def _piece(source: str | ColumnSlice, kind: Kind, schema: Schema) -> Piece | None:
+    if isinstance(source, str):
+        if source in schema.parts(kind):
+            return schema.parts(kind)[source].piece
+        prefixes = (
+            ("observation.state.", "state.", "observation.", "") if kind == "state" else ("action.", "actions.", "")
+        )
+        name = next((prefix + source for prefix in prefixes if prefix + source in schema.columns), None)
+        return Piece(name, 0, schema.columns[name].width) if name else None
+    column = schema.columns.get(source.column)
+    if column is None or (source.column_width and (source.column_width != column.width or schema.parts(kind))):
+        return None
+    return Piece(source.column, *(source.slice or (0, column.width)))
+
+
+def _pieces(part: Part, kind: Kind, schema: Schema, notes: list[str]) -> tuple[Piece, ...]:
+    columns = listing(f"{name} [{column.width}]" for name, column in schema.columns.items())
+    if (found := _find(part, kind, schema)) is None:
+        sought = (
+            f"column {part.column!r} for the {kind} part {part.name!r}" if part.column else f"{kind} part {part.name!r}"
+        )
+        raise CotrainError(
+            f"the dataset has no {sought}. Its {schema.parts_file} names: {listing(schema.parts(kind))}. Its "
+            f"columns: {columns}.",
+            "Name one of those, or give the part a `column` and a `slice`.",
+        )
+    pieces, is_assumed = found
+    for column, start, stop in pieces:
+        if column not in schema.columns or not start < stop <= schema.columns[column].width:
+            raise CotrainError(
+                f"the {kind} part {part.name!r} is {column}[{start}:{stop}], which the dataset lacks. Its "
+                f"columns: {columns}.",
+                f"Fix the slice, in the recipe or in its {schema.parts_file}.",
+            )
+    if is_assumed:
+        notes.append(
+            f"There is no {schema.parts_file}, so the parts are taken from the slices that this embodiment usually has."
+        )
+    return pieces
+
+
+def _described(part: Part, kind: Kind, pieces: tuple[Piece, ...], schema: Schema) -> Part:
+    width = sum(piece.width for piece in pieces)
+    if part.width not in (None, width):
+        found = listing(f"{column}[{start}:{stop}]" for column, start, stop in pieces)
+        raise CotrainError(
+            f"the {kind} part {part.name!r} should be {part.width} wide, but {found} is {width}.",
+            "Use another embodiment, or write one with `cotrain init`.",
+        )
+    declared = next((named.rotation for named in schema.parts(kind).values() if (named.piece,) == pieces), None)
+    if declared not in get_args(Rotation) or rotation_width(declared or "") != width:
+        declared = None
+    absolute = part.absolute
+    if absolute is None:
+        absolute = kind == "state" or not holds_changes(part.name, pieces, schema)
+    return part.with_changes(width=width, rotation=part.rotation or declared, absolute=absolute)

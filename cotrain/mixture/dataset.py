@@ -1,0 +1,247 @@
+"""One dataset of the mixture, opened and matched to its embodiment."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Self
+
+import numpy as np
+
+from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.formats.dataset import Dataset
+from cotrain.formats.index import EpisodeIndex
+from cotrain.formats.opening import open_dataset
+from cotrain.formats.reader import Reader
+from cotrain.formats.schema import Schema
+from cotrain.mixture.binding import bind
+from cotrain.mixture.entries import ResolvedEntry, chosen_episodes, held_out_episodes
+from cotrain.mixture.inference import infer_embodiment
+from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Normalization
+from cotrain.recipe.loading import load_embodiment
+from cotrain.recipe.mixture import Mixture
+from cotrain.recipe.robot import Robot
+from cotrain.sampling.windows import Starts, WindowShape
+from cotrain.spacing import evenly
+from cotrain.statistics.measuring import StatisticsInput
+from cotrain.steps.chain import Chain
+from cotrain.steps.masked import check_width
+from cotrain.steps.normalizer import dimension_modes
+from cotrain.steps.space import KINDS
+from cotrain.storage.file import LfsPointer
+from cotrain.text.instructions import Instruction, markers_of, usable_instructions
+
+_CAMERA_PROBES = 8
+
+
+@dataclass(frozen=True)
+class FrameSize:
+    height: int
+    width: int
+    nbytes: int  # as it is kept in memory
+
+
+@dataclass(frozen=True)
+class BoundDataset:
+    entry: ResolvedEntry
+    reader: Reader
+    robot: Robot
+    chain: Chain
+    held_out: np.ndarray  # bool [E]
+    training: Starts
+    validation: Starts
+    notes: tuple[str, ...]
+
+    @classmethod
+    def open(cls, entry: ResolvedEntry, recipe: Mixture) -> Self:
+        """Reads metadata and, unless they are cached, the tables. Opens no video."""
+        try:
+            return cls._opened(entry, recipe)
+        except CotrainError as error:
+            raise error.about(dataset=entry.name) from error.__cause__
+
+    @classmethod
+    def _opened(cls, entry: ResolvedEntry, recipe: Mixture) -> Self:
+        dataset = open_dataset(entry.path, entry.revision, partial(chosen_episodes, entry))
+        robot, chain, notes = _bound(entry, dataset, recipe)
+        cameras = list(dict.fromkeys(filter(None, robot.cameras)))
+        reader = dataset.reader(cameras=cameras, columns=list(robot.column_widths), texts=robot.instructions)
+        index = reader.index
+        if index.faults and len(index.faults) == np.count_nonzero(index.lengths):
+            first = next(iter(index.faults.values()))
+            raise CotrainError(
+                f"no episode's table can be read. The first: {first.cause}", first.advice, file=entry.path
+            )
+        held_out = held_out_episodes(entry, recipe.validation.fraction, index.ids)
+        shape = WindowShape.of(recipe.window, dataset.schema.fps / robot.steps_per_second)
+        training, validation = Starts.of(index, ~held_out, shape), Starts.of(index, held_out, shape)
+
+        if recipe.validation.fraction and entry.validation_episodes is None and not held_out.any():
+            notes.append("validation.fraction holds out none of its episodes. Raise it, or list `validation_episodes`.")
+        bound = cls(entry, reader, robot, chain, held_out, training, validation, (*reader.notes, *notes))
+        if bound.ordinary_spans.any():
+            return bound
+        # Every state and action will be replaced, so there is nothing to measure and nothing to normalise.
+        embodiment = robot.embodiment.with_changes(normalize=Normalization(default="none"))
+        return replace(bound, robot=robot.with_changes(embodiment=embodiment))
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def index(self) -> EpisodeIndex:
+        return self.reader.index
+
+    @property
+    def schema(self) -> Schema:
+        return self.reader.schema
+
+    @property
+    def shape(self) -> WindowShape:
+        return self.training.shape
+
+    @cached_property
+    def pseudo_action_columns(self) -> list[str]:
+        return [column for column in PSEUDO_ACTION_COLUMNS.values() if column in self.schema.columns]
+
+    @cached_property
+    def frame_sizes(self) -> dict[str, FrameSize]:
+        """By camera, from the first of a few episodes that can be read. A required camera with none is an error."""
+        filled = np.flatnonzero(self.index.lengths)
+        probes = filled[evenly(len(filled), _CAMERA_PROBES)].tolist()
+        sizes = {}
+        for view, camera in zip(self.robot.embodiment.listed_views, self.robot.cameras, strict=True):
+            faults: list[DataFault] = []
+            for episode in probes if camera else []:
+                try:
+                    clip = self.reader.track(episode, str(camera)).read(np.zeros(1, np.int64)).clip
+                except LfsPointer:
+                    raise
+                except DataFault as fault:
+                    faults.append(fault)
+                else:
+                    sizes[str(camera)] = FrameSize(clip.height, clip.width, clip.pixels.nbytes)
+                    break
+            if len(faults) == len(probes) and not view.optional:
+                raise CotrainError(
+                    f"{self.name}: {camera} cannot be read in any of the {len(probes)} episode(s) tried. "
+                    f"The first: {faults[0].cause}",
+                    faults[0].advice,
+                    dataset=self.name,
+                )
+        return sizes
+
+    def episode_numbered(self, number: int) -> int:
+        """Where the index has the episode with this number."""
+        ids = self.index.ids
+        episode = int(np.searchsorted(ids, number))
+        if episode == len(ids) or ids[episode] != number:
+            raise CotrainError(f"{self.name}: has no episode {number} in use.", f"Choose from: {listing(ids, 12)}.")
+        return episode
+
+    def spans_where(self, test: Callable[[list[Instruction]], bool]) -> np.ndarray:
+        """bool [S]: `test` of each span's usable instructions, tried once for each distinct text."""
+        index = self.index
+        distinct = range(len(index.text_offsets) - 1)
+        return np.array([test(usable_instructions(index.texts(text))) for text in distinct], bool)[index.span_texts]
+
+    @cached_property
+    def ordinary_spans(self) -> np.ndarray:
+        """bool [S]: whether a span's own state and action can reach the model, unlike those of LAPA and DREAM."""
+        index, embodiment = self.index, self.robot.embodiment
+        if not self.pseudo_action_columns:
+            return np.ones(len(index.span_episodes), bool)
+        return self.spans_where(
+            lambda usable: any(
+                not markers_of(embodiment, one) & PSEUDO_ACTION_COLUMNS.keys() for one in usable or [Instruction()]
+            )
+        )
+
+    def marked_spans(self, *markers: str) -> np.ndarray:
+        """bool [S]: whether a span can give a sample with all these markers, such as "lapa"."""
+        embodiment = self.robot.embodiment
+        return self.spans_where(
+            lambda usable: any(markers_of(embodiment, one) >= set(markers) for one in usable or [Instruction()])
+        )
+
+    def statistics_input(self) -> StatisticsInput:
+        """What enters the statistics."""
+        spans = self.index.span_episodes
+        episodes = np.unique(spans[self.ordinary_spans & ~self.held_out[spans]])
+        return StatisticsInput(
+            self.name,
+            self.reader,
+            self.robot,
+            self.chain,
+            episodes,
+            self.shape.offsets[: self.shape.window.block_steps],
+        )
+
+    def require_windows(self) -> None:
+        if self.training.count:
+            return
+        index, needed = self.index, int(self.shape.offsets[-1]) + 1
+        if self.held_out[index.lengths > 0].all() and self.held_out.any():
+            cause = "every episode is held out."
+            advice = "Lower validation.fraction, or shorten `validation_episodes`."
+        elif self.training.short_spans and self.shape.window.short == "drop":
+            cause = (
+                f"a window needs {needed} rows under one instruction, and the longest episode has "
+                f"{index.lengths.max()}."
+            )
+            advice = "Set window.short to pad, or lower window.blocks."
+        else:
+            cause = "its episodes are empty, or its metadata bars every start."
+            advice = "Fix that, or set its weight to 0."
+        raise CotrainError(f"no usable window: {cause}", advice, file=self.entry.path, dataset=self.name)
+
+
+def _bound(entry: ResolvedEntry, dataset: Dataset, recipe: Mixture) -> tuple[Robot, Chain, list[str]]:
+    schema = dataset.schema
+    widths = dict(zip(KINDS, (recipe.max_state_dim, recipe.max_action_dim), strict=True))
+    embodiment, notes = (
+        (load_embodiment(entry.embodiment), []) if entry.embodiment else infer_embodiment(dataset, widths)
+    )
+    if entry.embodiment_id is not None:
+        embodiment = embodiment.with_changes(id=entry.embodiment_id)
+    if entry.instance is not None:
+        embodiment = embodiment.with_changes(instance=entry.instance)
+    rate = entry.rate or recipe.window.rate
+    rate = schema.fps if rate is None or rate == "native" or abs(rate / schema.fps - 1) < 0.002 else rate  # 29.97 is 30
+    try:
+        robot, more_notes = bind(embodiment, schema, rate)
+        chain = Chain.bind(robot.embodiment)
+        dimension_modes(chain.output, embodiment.normalize)
+        for kind in KINDS:
+            check_width(kind, len(chain.output.dimensions(kind)), widths[kind])
+        _check_rate(robot, dataset, may_pick_deltas=entry.resample_deltas)
+        if (column := PSEUDO_ACTION_COLUMNS.get(embodiment.instance)) and column not in schema.columns:
+            raise CotrainError(
+                f"`instance: {embodiment.instance}` needs a column {column!r}; there are: {listing(schema.columns)}.",
+                "Add it.",
+            )
+    except CotrainError as error:
+        kind_of = (
+            f"embodiment {embodiment.name!r}"
+            if entry.embodiment
+            else "inferred embodiment (`cotrain init` writes one to edit)"
+        )
+        cause = error.cause.removeprefix(f"{kind_of}, ")
+        raise error.about(cause=f"{entry.path}, {kind_of}: {cause}", dataset=entry.name) from None
+    return robot, chain, notes + more_notes
+
+
+def _check_rate(robot: Robot, dataset: Dataset, *, may_pick_deltas: bool) -> None:
+    fps, rate = dataset.schema.fps, robot.steps_per_second
+    if not 1e-3 < rate / fps < 1e3:
+        raise CotrainError(
+            f"a rate of {rate:g} is too far from the dataset's {fps:g} fps.", "Give it in steps a second."
+        )
+    changes = [part.name for part in robot.embodiment.action if not part.absolute]
+    changes += [column for column in PSEUDO_ACTION_COLUMNS.values() if column in dataset.schema.columns]
+    if rate != fps and changes and not may_pick_deltas:
+        raise CotrainError(
+            f"{listing(changes)} hold deltas, velocities or pseudo-actions, which mean something else at "
+            f"{rate:g} steps a second than at {fps:g}.",
+            "Give the dataset `rate: native`, or accept picked rows with `resample_deltas: true`.",
+        )

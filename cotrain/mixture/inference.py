@@ -1,0 +1,85 @@
+"""An embodiment for a dataset that has no recipe: its cameras as they come, and absolute actions under q99."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from cotrain.cache import Arrays, cached, digest
+from cotrain.errors import DataFault, listing
+from cotrain.formats.dataset import Dataset
+from cotrain.formats.schema import Schema
+from cotrain.progress import tracked
+from cotrain.recipe.embodiment import Embodiment, Part
+from cotrain.recipe.pieces import Piece
+from cotrain.steps.space import KINDS, Kind
+
+# A column that holds the whole vector, and else the prefixes of columns that each hold a part.
+_WHOLE = {"state": ("observation.state", "state", "observations.state"), "action": ("action", "actions")}
+_PREFIXES = {
+    "state": ("observation.state.", "state.", "observation.", "observations."),
+    "action": ("action.", "actions."),
+}
+
+
+def infer_embodiment(dataset: Dataset, max_widths: Mapping[Kind, int]) -> tuple[Embodiment, list[str]]:
+    """The embodiment, and notes on what it leaves out."""
+    schema = dataset.schema
+    notes: list[str] = []
+    parts = {}
+    for kind in KINDS:
+        pieces = _pieces(schema, kind, notes)
+        if (width := sum(piece.width for piece in pieces.values())) > max_widths[kind]:
+            moves = _moving_dimensions(dataset, sorted({piece.column for piece in pieces.values()}))
+            still = [name for name, (column, start, stop) in pieces.items() if not moves[column][start:stop].any()]
+            if 0 < len(still) < len(pieces):
+                pieces = {name: piece for name, piece in pieces.items() if name not in still}
+                notes.append(
+                    f"The {kind} is {width} wide, over max_{kind}_dim, so the parts that never move are left out: "
+                    f"{listing(still)}."
+                )
+        parts[kind] = tuple(
+            Part(name=name) if name in schema.parts(kind) else Part(name=name, column=piece.column)
+            for name, piece in pieces.items()
+        )
+    return Embodiment(name=schema.robot_type or "inferred", state=parts["state"], action=parts["action"]), notes
+
+
+def _pieces(schema: Schema, kind: Kind, notes: list[str]) -> dict[str, Piece]:
+    declared = {name: part.piece for name, part in schema.parts(kind).items()}
+    present = {name: piece for name, piece in declared.items() if piece.column in schema.columns}
+    if len(present) < len(declared):
+        notes.append(
+            f"{schema.parts_file} names {kind} parts that have no column: {listing(sorted(declared.keys() - present))}."
+        )
+    if present:
+        return present
+    whole = next((name for name in _WHOLE[kind] if name in schema.columns), None)
+    families = (
+        {name.removeprefix(prefix): name for name in schema.columns if name.startswith(prefix)}
+        for prefix in _PREFIXES[kind]
+    )
+    columns = {kind: whole} if whole else next(filter(None, families), {})
+    if unused := [name for name in schema.columns if name.startswith(_PREFIXES[kind]) and name not in columns.values()]:
+        notes.append(
+            f"These columns are not used as {kind}: {listing(unused)}. List them in an embodiment recipe to use them."
+        )
+    if not columns:
+        notes.append(f"No {kind} column was found, so the {kind} is zero with a false mask.")
+    return {name: Piece(column, 0, schema.columns[column].width) for name, column in columns.items()}
+
+
+def _moving_dimensions(dataset: Dataset, columns: Sequence[str]) -> Arrays:
+    """By column, bool [width]: whether a dimension ever takes two values."""
+    reader = dataset.reader()
+
+    def compute() -> Arrays:
+        extremes = {name: np.full((2, dataset.schema.columns[name].width), np.nan) for name in columns}
+        episodes = np.flatnonzero(reader.index.lengths)
+        for _, numbers in tracked(reader.whole_episodes(episodes, columns), "Finding still parts", len(episodes)):
+            for name, values in {} if isinstance(numbers, DataFault) else numbers.items():  # reported when indexing
+                seen = np.concatenate([extremes[name], np.where(np.isfinite(values), values, np.nan)])
+                extremes[name] = np.stack([np.fmin.reduce(seen), np.fmax.reduce(seen)])
+        return {str(index): extremes[name][0] < extremes[name][1] for index, name in enumerate(columns)}
+
+    stored = cached("moving", digest(reader.index.files_digest, columns), compute)
+    return {name: stored[str(index)] for index, name in enumerate(columns)}

@@ -1,0 +1,99 @@
+"""The whole mixture, ready to sample: its datasets, their shares, ids and statistics."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from cotrain.artifacts.processor import SavedProcessor, StoredStatistics
+from cotrain.errors import CotrainError, listing
+from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.entries import resolve_entries
+from cotrain.mixture.ids import with_ids
+from cotrain.mixture.pooling import codec_of, statistics_groups, statistics_of
+from cotrain.mixture.weights import shares_of
+from cotrain.recipe.mixture import Mixture, Order
+from cotrain.sampling.passes import Passes
+from cotrain.sampling.plan import Plan
+from cotrain.sampling.shares import Shares
+from cotrain.sampling.visits import Visits
+from cotrain.steps.codec import MotionCodec
+from cotrain.steps.normalizer import Statistics
+
+log = logging.getLogger(__name__)
+
+Measure = Callable[[], list[Statistics]]
+
+
+@dataclass(frozen=True)
+class BoundMixture:
+    recipe: Mixture
+    datasets: Sequence[BoundDataset]
+    shares: Shares
+    statistics: Sequence[Statistics]  # for each dataset
+    codecs: Sequence[MotionCodec]
+
+    @classmethod
+    def open(cls, recipe: Mixture, once: Callable[[Measure], list[Statistics]] = lambda run: run()) -> Self:
+        """Opens no video. `once` may run the statistics on one rank and hand them to the others."""
+        datasets = with_ids([BoundDataset.open(entry, recipe) for entry in resolve_entries(recipe)])
+        for dataset in datasets:
+            for note in dataset.notes:
+                log.warning("%s: %s", dataset.name, note)
+            if dataset.training.short_spans:
+                log.warning(
+                    "%s: %d episode(s) or instruction span(s) are too short for a window and are %s.",
+                    *(dataset.name, dataset.training.short_spans, dataset.shape.short_treatment),
+                )
+            if dataset.index.faults:
+                first = next(iter(dataset.index.faults.values()))
+                log.warning(
+                    "%s: %d table(s) cannot be read. The first: %s", dataset.name, len(dataset.index.faults), first
+                )
+        shares = shares_of(datasets, recipe)
+
+        def measure_all() -> list[Statistics]:
+            found: dict[str, Statistics] = {}
+            for group in statistics_groups(datasets, recipe):
+                statistics, notes = statistics_of(group, recipe)
+                found |= {dataset.name: statistics for dataset in group}
+                for note in notes:
+                    log.warning("%s", note)
+            return [found[dataset.name] for dataset in datasets]
+
+        statistics = once(measure_all)
+        codecs = [codec_of(dataset, numbers, recipe) for dataset, numbers in zip(datasets, statistics, strict=True)]
+        return cls(recipe, datasets, shares, statistics, codecs)
+
+    @cached_property
+    def view_count(self) -> int:
+        return max(len(dataset.robot.cameras) for dataset in self.datasets)
+
+    def probe_cameras(self) -> None:
+        """Decode one frame of each camera, so that what no run could survive is refused now."""
+        for dataset in self.datasets:
+            _ = dataset.frame_sizes
+
+    def plan(self, order: Order, lanes: int) -> Plan:
+        starts = [dataset.training for dataset in self.datasets]
+        kind = Passes if order == "passes" else Visits
+        return kind(starts, self.shares, self.recipe.sampling, seed=self.recipe.seed, lanes=lanes)
+
+    def index_of(self, dataset: int | str) -> int:
+        names = [dataset.name for dataset in self.datasets]
+        if dataset in names:
+            return names.index(str(dataset))
+        if isinstance(dataset, str) or not 0 <= dataset < len(names):
+            raise CotrainError(
+                f"There is no dataset {dataset!r}.", f"Choose by index, from 0, or by name: {listing(names)}."
+            )
+        return int(dataset)
+
+    def saved_processor(self, dataset: int) -> SavedProcessor:
+        return SavedProcessor(
+            robot=self.datasets[dataset].robot,
+            sample_format=self.recipe.sample_format,
+            statistics=StoredStatistics.of(self.statistics[dataset]),
+            view_count=self.view_count,
+        )

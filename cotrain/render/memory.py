@@ -1,0 +1,74 @@
+"""Memory for a batch's images, which workers paint into. It is used again once every tensor that viewed it is gone.
+
+Fresh memory costs a page fault for each page, which is dearer than writing it.
+"""
+
+import mmap
+import os
+import tempfile
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from itertools import count
+from math import prod
+from typing import ClassVar
+
+import numpy as np
+
+_MOST_IDLE = 2
+
+
+class Buffer:
+    """Shared memory has no name, so it needs no room in /dev/shm and goes with the last process that maps it."""
+
+    _keys: ClassVar = count()
+    forks: ClassVar = 0  # of this process, so far
+
+    def __init__(self, size: int, *, shared: bool) -> None:
+        self.key, self.size, self.forks_before = next(self._keys), size, Buffer.forks
+        self.descriptor = _nameless_file() if shared else -1
+        if shared:
+            weakref.finalize(self, os.close, self.descriptor)
+            os.ftruncate(self.descriptor, size)
+        self.memory = mmap.mmap(self.descriptor, size) if shared else mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+
+
+@dataclass(frozen=True)
+class Lease:
+    buffer: Buffer
+    images: np.ndarray  # uint8 [B, T, H, W, 3], not cleared. The lease lasts as long as any view of it
+
+
+class Buffers:
+    def __init__(self, *, shared: bool) -> None:
+        self._shared = shared
+        self._idle: deque[Buffer] = deque(maxlen=_MOST_IDLE)
+        self.alive: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+
+    def lease(self, shape: tuple[int, ...]) -> Lease:
+        buffer = self._idle.pop() if self._idle else None
+        # After a fork, the other process may still hold a batch that lies in it.
+        if buffer is None or buffer.size < prod(shape) or buffer.forks_before != Buffer.forks:
+            buffer = Buffer(prod(shape), shared=self._shared)
+            self.alive[buffer.key] = buffer
+        images = np.ndarray(shape, np.uint8, buffer.memory)
+        weakref.finalize(images, self._idle.append, buffer).atexit = False
+        return Lease(buffer, images)
+
+    def free_idle(self) -> None:
+        self._idle = deque(maxlen=_MOST_IDLE)
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("cotrain-images")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _count_fork() -> None:
+    Buffer.forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)

@@ -1,0 +1,97 @@
+"""Where shots are rendered: in worker processes, or with none in the calling thread."""
+
+import math
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from cotrain.render import messages
+from cotrain.render.memory import Buffers, Lease
+from cotrain.render.process import Job, WorkerProcess
+from cotrain.render.stretches import KeptStretches
+from cotrain.samples.shot import Shot, Shown, Stretch
+
+Promise = Callable[[], Shown]  # waits until the canvas is painted, or raises what prevented that
+
+
+class InProcess:
+    """Renders a shot when it is asked for."""
+
+    samples_ahead = 0
+
+    def __init__(self, budget_bytes: float) -> None:
+        self.buffers, self._kept = Buffers(shared=False), KeptStretches(budget_bytes)
+
+    def submit(self, shot: Shot, lease: Lease, row: int, *, urgent: bool = False) -> Promise:
+        return partial(self._render, shot, lease, row)
+
+    def forget(self) -> None:
+        self._kept.release(math.inf)
+
+    def close(self) -> None:
+        self.forget()
+        self.buffers.free_idle()
+
+    def _render(self, shot: Shot, lease: Lease, row: int) -> Shown:
+        from cotrain.render.renderer import render  # numba, which a process with workers never needs
+
+        try:
+            return render(shot, lease.images[row], self._kept)
+        finally:
+            if shot.stretch:
+                self._kept.release(shot.position)
+
+
+class WorkerPool:
+    """A lane stays with one worker, so that its visits are decoded once."""
+
+    def __init__(self, workers: int, budget_bytes: float) -> None:
+        self.buffers = Buffers(shared=True)
+        self.samples_ahead = max(8, 3 * workers)
+        self._workers = [WorkerProcess(budget_bytes / workers) for _ in range(workers)]
+        self._owners: dict[int, WorkerProcess] = {}
+
+    def submit(self, shot: Shot, lease: Lease, row: int, *, urgent: bool = False) -> Promise:
+        worker = self._owner(shot.stretch) if shot.stretch else self._least_busy()
+        worker.unmap_all_but(self.buffers.alive)
+        worker.submit(job := Job(shot, lease, row, messages.URGENT if urgent else messages.IN_TURN))
+        return partial(_outcome, worker, job)
+
+    def decode_ahead(self, stretch: Stretch) -> None:
+        """In whatever time its worker has to spare."""
+        with suppress(pickle.PicklingError, AttributeError, TypeError):  # its first window reports that
+            self._owner(stretch).tell(messages.DecodeAhead(pickle.dumps(stretch)))
+
+    def forget(self) -> None:
+        self._owners.clear()
+        for worker in self._workers:
+            worker.tell(messages.Forget())
+
+    def close(self) -> None:
+        """End the processes. They start again if more is asked for."""
+        for worker in self._workers:
+            worker.stop()
+            worker.jobs.clear()
+        self.buffers.free_idle()
+
+    def _owner(self, stretch: Stretch) -> WorkerProcess:
+        return self._owners.setdefault(stretch.lane, self._workers[len(self._owners) % len(self._workers)])
+
+    def _least_busy(self) -> WorkerProcess:
+        for worker in self._workers:
+            worker.collect(wait=False)
+        return min(self._workers, key=lambda worker: len(worker.jobs))
+
+
+Pool = InProcess | WorkerPool
+
+
+def _outcome(worker: WorkerProcess, job: Job) -> Shown:
+    while job.outcome is None:
+        if id(job) not in worker.jobs:  # the pool was closed, or this process is a fork
+            worker.submit(job)
+        worker.collect(wait=True)
+    if isinstance(job.outcome, Exception):
+        raise job.outcome
+    return job.outcome

@@ -1,0 +1,81 @@
+"""What numba cannot say by itself: eight float32 at once, and a prefetch.
+
+These are LLVM's own vectors, which it turns into the instructions of whatever processor it runs on. Nothing here
+checks bounds. After an edit, touch `kernel.py`, or numba goes on using what it compiled before.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+
+VECTOR = 8  # float32
+
+_IR_VECTOR = ir.VectorType(ir.FloatType(), VECTOR)
+
+
+class _VectorType(types.Type):
+    """numba's name for the vector."""
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _VectorType) -> None:
+        super().__init__(manager, kind, _IR_VECTOR)
+
+
+_vector = _VectorType("float32 vector")
+
+
+def _address(context: Any, builder: ir.IRBuilder, kind: types.Array, array: ir.Value, at: ir.Value) -> ir.Value:
+    first = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(first, [at]), _IR_VECTOR.as_pointer())
+
+
+@intrinsic
+def zeros(typing: Any) -> Any:
+    return _vector(), lambda *_: ir.Constant(_IR_VECTOR, None)
+
+
+@intrinsic
+def load(typing: Any, array: types.Array, at: types.Integer) -> Any:
+    """`array[at : at + VECTOR]`, of a contiguous float32 array."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.load(_address(context, builder, array, *values), align=4)
+
+    return _vector(array, types.intp), build
+
+
+@intrinsic
+def store(typing: Any, array: types.Array, at: types.Integer, vector: _VectorType) -> Any:
+    """`array[at : at + VECTOR] = vector`."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        builder.store(values[2], _address(context, builder, array, *values[:2]), align=4)
+
+    return types.void(array, types.intp, _vector), build
+
+
+@intrinsic
+def add_product(typing: Any, total: _VectorType, one: _VectorType, other: _VectorType) -> Any:
+    """`total + one * other`."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.fadd(values[0], builder.fmul(values[1], values[2], flags=["fast"]), flags=["fast"])
+
+    return _vector(_vector, _vector, _vector), build
+
+
+@intrinsic
+def prefetch(typing: Any, array: types.Array, at: types.Integer) -> Any:
+    """Start to bring `array[at]` into the cache."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        address = builder.bitcast(_address(context, builder, array, *values), ir.IntType(8).as_pointer())
+        arguments = [address, *map(ir.IntType(32), (0, 3, 1))]  # to read, into every level, as data
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind), arguments)
+
+    return types.void(array, types.intp), build

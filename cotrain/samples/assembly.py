@@ -1,0 +1,107 @@
+"""Put one sample together: padded state and action, prompt and flags, and the scene that its canvas is to show."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cotrain.errors import CotrainError
+from cotrain.recipe.embodiment import Embodiment
+from cotrain.recipe.mixture import SampleFormat
+from cotrain.recipe.robot import stable_id
+from cotrain.samples.augmentation import Augmentation
+from cotrain.samples.instances import pseudo_action, pseudo_action_kind, segmentation_target
+from cotrain.samples.layout import framings
+from cotrain.samples.shot import Scene
+from cotrain.steps.masked import Masked
+from cotrain.text.instructions import Instruction, cleaned, markers_of
+from cotrain.text.prompts import DEFAULT_INSTRUCTION, NEGATIVE_PROMPT, Prompt, template_of
+
+Sample = dict[str, Any]  # numpy arrays, and strings under `text` and `text_negative`
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One sample before padding. State and action are already normalised."""
+
+    instruction: Instruction
+    state: Masked
+    action: Masked | None  # None when serving
+    real_steps: np.ndarray | None = None  # bool [A]; by default all
+    pseudo_actions: Mapping[str, np.ndarray] = field(default_factory=dict)  # by column
+
+
+def assemble(
+    embodiment: Embodiment,
+    form: SampleFormat,
+    inputs: Inputs,
+    rng: np.random.Generator | None,
+    canvas_size: tuple[int, int] | None = None,
+) -> tuple[Sample, Scene]:
+    """The one implementation behind the transform, the stream and the processor. A generator means training."""
+    # Every draw is always made, so that changing one setting leaves the other draws as they were.
+    augmentation = Augmentation.draw(rng) if rng else Augmentation()
+    text_draw, view_draw, which_view = rng.random(3) if rng else (1.0, 1.0, 0.0)
+
+    markers = markers_of(embodiment, inputs.instruction)
+    pseudo_kind = pseudo_action_kind(markers)
+    state, state_mask = inputs.state.padded("state", form.max_state_dim)
+    sample: Sample = {
+        "state": np.zeros_like(state) if pseudo_kind else state,
+        "state_mask": state_mask,
+        "embodiment_id": np.array(_embodiment_id(embodiment, form, pseudo_kind), np.int64),
+        **{f"is_{kind}_instance": np.array(kind in markers) for kind in ("cotrain", "lapa", "dream")},
+    }
+    if inputs.action is not None:
+        sample |= _action_keys(inputs, inputs.action, pseudo_kind, "segmentation" in markers, form.max_action_dim)
+    for key in filter(sample.__contains__, ("state", "action")):
+        if not np.isfinite(sample[key]).all():
+            raise CotrainError(f"the {key} is not finite as float32.", "Check its units, and for an all-zero rotation.")
+
+    use_default = form.always_use_default_instruction or text_draw < form.language_dropout_prob
+    text = DEFAULT_INSTRUCTION if use_default else inputs.instruction.text or DEFAULT_INSTRUCTION
+    sample["text"] = Prompt(template_of(embodiment), cleaned(text, form.formalize_language))
+    sample["text_negative"] = NEGATIVE_PROMPT
+
+    scene = Scene(
+        framings(embodiment, *(canvas_size or (form.video.height, form.video.width))),
+        form.video.crop,
+        augmentation if form.video.augment else Augmentation(),
+        blackout=float(which_view) if view_draw < form.video.exterior_dropout else None,
+    )
+    return sample, scene
+
+
+def picture_keys(images: np.ndarray, frame_mask: np.ndarray, shown: Sequence[bool], view_count: int) -> Sample:
+    """What a sample gains once its canvas is painted."""
+    view_mask = np.array([*shown, *[False] * (view_count - len(shown))], bool)
+    return {"images": images, "frame_mask": frame_mask, "view_mask": view_mask}
+
+
+def _embodiment_id(embodiment: Embodiment, form: SampleFormat, pseudo_kind: str | None) -> int:
+    if pseudo_kind:
+        return form.lapa_embodiment_id if pseudo_kind == "lapa" else form.dream_embodiment_id
+    return stable_id(embodiment.name) if embodiment.id is None else embodiment.id
+
+
+def _action_keys(
+    inputs: Inputs, ordinary: Masked, pseudo_kind: str | None, is_segmentation: bool, width: int
+) -> Sample:
+    if pseudo_kind:
+        real_steps = np.ones(len(ordinary.values), bool) if inputs.real_steps is None else inputs.real_steps
+        action, mask = pseudo_action(pseudo_kind, inputs.pseudo_actions, ordinary, real_steps, width)
+    else:
+        action, mask = ordinary.padded("action", width)
+    target, target_mask = segmentation_target(ordinary) if is_segmentation else np.split(np.zeros(3, np.float32), [2])
+    return {
+        "action": action,
+        "action_mask": mask,
+        "has_real_action": np.array(bool(mask.any()) and not is_segmentation),
+        # DreamZero moves a LAPA action into `action`, and leaves these three empty.
+        "lapa_action": np.zeros_like(action),
+        "lapa_action_mask": np.zeros_like(mask),
+        "has_lapa_action": np.array(False),
+        "segmentation_target": target,
+        "segmentation_target_mask": target_mask,
+    }

@@ -1,0 +1,118 @@
+"""CotrainCollator: samples to a batch of tensors, with the prompts tokenized."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from cotrain.errors import CotrainError, listing
+from cotrain.recipe.mixture import Mixture
+from cotrain.text.tokenizer import TokenizerLike, load_tokenizer
+
+Batch = dict[str, torch.Tensor]
+
+_TEXT_MASKS = {"text": "text_attention_mask", "text_negative": "text_attention_mask_negative"}
+
+
+class CotrainCollator:
+    """Stack samples of any embodiments into one batch.
+
+    Args:
+        tokenizer: A hub name, a folder, or a fast tokenizer of transformers.
+        has_real_action_as_column: Shape `has_real_action` as [B, 1], for DreamZero's unmodified loss.
+        trim_padding: Cut the trailing blocks that are padding in every sample.
+    """
+
+    def __init__(
+        self,
+        tokenizer: TokenizerLike = "google/umt5-xxl",
+        *,
+        has_real_action_as_column: bool = False,
+        trim_padding: bool = False,
+    ) -> None:
+        self.tokenizer = load_tokenizer(tokenizer)
+        self.has_real_action_as_column = has_real_action_as_column
+        self.trim_padding = trim_padding
+
+    def __call__(
+        self, samples: Sequence[Mapping[str, Any]] | Mapping[str, Any], *, images: torch.Tensor | None = None
+    ) -> Batch:
+        """Each item is a sample, or a batch that the transform made.
+
+        `images` is for samples that were painted straight into it, and saves the copy.
+        """
+        rows = [row for item in ([samples] if isinstance(samples, Mapping) else samples) for row in _rows(item)]
+        if not rows:
+            raise CotrainError("CotrainCollator: there are no samples.", "Pass at least one.")
+        if uneven := {key for row in rows for key in row.keys() ^ rows[0].keys()}:
+            raise CotrainError(
+                f"CotrainCollator: only some samples have {listing(sorted(uneven))}.",
+                "Give every transform the same `training`.",
+            )
+        batch: Batch = {}
+        for key in rows[0]:
+            values = [row[key] for row in rows]
+            if key in _TEXT_MASKS:
+                ids, masks = zip(*map(self.tokenizer.encode, values), strict=True)
+                batch[key], batch[_TEXT_MASKS[key]] = _stacked(key, ids), _stacked(key, masks)
+            elif key == "view_mask":
+                views = max(map(len, values))
+                batch[key] = _stacked(key, [[*mask, *[False] * (views - len(mask))] for mask in values])
+            else:
+                batch[key] = images if key == "images" and images is not None else _stacked(key, values)
+        if self.has_real_action_as_column and "has_real_action" in batch:
+            batch["has_real_action"] = batch["has_real_action"][:, None]
+        return _trimmed(batch) if self.trim_padding else batch
+
+
+def collator_for(recipe: Mixture) -> CotrainCollator:
+    return CotrainCollator(
+        recipe.tokenizer,
+        has_real_action_as_column=recipe.has_real_action_as_column,
+        trim_padding=recipe.window.short == "trim",
+    )
+
+
+def _rows(item: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    if not isinstance(item, Mapping) or "text" not in item:
+        raise CotrainError(
+            "CotrainCollator: a sample has no `text`.",
+            "Pass what DreamTransform or CotrainDataset gives; under transformers.Trainer, set "
+            "remove_unused_columns=False.",
+        )
+    if isinstance(item["text"], str):
+        return [item]
+    return [{key: value[index] for key, value in item.items()} for index in range(len(item["text"]))]
+
+
+def _stacked(key: str, values: Sequence[Any]) -> torch.Tensor:
+    arrays = [np.asarray(value) for value in values]
+    if len(shapes := {array.shape for array in arrays}) > 1:
+        raise CotrainError(
+            f"CotrainCollator: {key!r} comes in the shapes {listing(sorted(shapes))}.",
+            "Give every transform the same `video`, `blocks` and widths, and every sample as many frames.",
+        )
+    if arrays[0].dtype.kind not in "buif":
+        raise CotrainError(f"CotrainCollator: {key!r} is not numbers, and a batch holds only tensors.", "Remove it.")
+    return torch.from_numpy(np.stack(arrays))
+
+
+def _trimmed(batch: Batch) -> Batch:
+    blocks, frames = batch["state"].shape[1], batch["frame_mask"].shape[1]
+    per_block, rest = divmod(frames - 1, blocks)
+    if rest or not per_block:
+        raise CotrainError(
+            f"CotrainCollator: {frames} frame(s) are not {blocks} equal block(s) and a last frame.",
+            "Pass whole windows, or leave trim_padding off.",
+        )
+    used = batch["frame_mask"][:, :-1].reshape(-1, blocks, per_block).any(dim=2)
+    used |= batch["state_mask"].any(dim=2)
+    kept = 1 + max(used.any(dim=0).nonzero().flatten().tolist(), default=0)
+    steps = batch["action"].shape[1] // blocks * kept if "action" in batch else 0
+    lengths = {
+        **dict.fromkeys(("images", "frame_mask", "frame_index"), kept * per_block + 1),
+        **dict.fromkeys(("state", "state_mask"), kept),
+        **dict.fromkeys(("action", "action_mask", "lapa_action", "lapa_action_mask"), steps),
+    }
+    return {key: value[:, : lengths[key]].contiguous() if key in lengths else value for key, value in batch.items()}

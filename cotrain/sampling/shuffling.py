@@ -1,0 +1,27 @@
+"""A shuffle of which any one item can be found without the others."""
+
+_MASK = 2**64 - 1
+_ROUNDS = 6
+
+
+def scrambled(key: int, number: int) -> int:
+    """A whole number below 2 ** 64 that looks random: the SplitMix64 finaliser of the two."""
+    bits = (key + (number + 1) * 0x9E3779B97F4A7C15) & _MASK
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
+    return bits ^ bits >> 31
+
+
+def shuffled(key: int, index: int, count: int) -> int:
+    """Item `index` of the permutation of range(count) that `key` chooses.
+
+    A Feistel network permutes the numbers of so many bits, and is applied again until the result is in range.
+    """
+    half = max(2, ((count - 1).bit_length() + 1) // 2)
+    low = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & low
+        for round_ in range(_ROUNDS):
+            left, right = right, left ^ scrambled(key, right * _ROUNDS + round_) & low
+        if (index := left << half | right) < count:
+            return index

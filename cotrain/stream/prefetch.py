@@ -1,0 +1,93 @@
+"""Keep the renderers busy ahead of the training loop, and collate what they finish."""
+
+import math
+from collections import deque
+from collections.abc import Generator, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from cotrain.recipe.mixture import Mixture
+from cotrain.render.memory import Lease
+from cotrain.render.pool import InProcess, Pool, Promise, WorkerPool
+from cotrain.samples.assembly import Sample
+from cotrain.samples.collator import Batch, CotrainCollator
+from cotrain.samples.shot import Shot
+from cotrain.stream.faults import FaultLog
+from cotrain.stream.ranks import Consumer
+from cotrain.stream.requests import Candidates, Request
+from cotrain.stream.resources import frame_budget_bytes, worker_count
+
+_MOST_HELD = 32  # batches in shared memory that the user keeps, each of which takes two file descriptors
+
+
+class Delivery(NamedTuple):
+    batch: Batch
+    samples: list[Sample]
+    replaced: int  # samples whose data was bad
+
+
+class Prefetcher:
+    """Training and validation share one, and so its workers and its memory."""
+
+    def __init__(self, recipe: Mixture, collator: CotrainCollator, faults: FaultLog) -> None:
+        self._recipe, self._collator, self._faults = recipe, collator, faults
+        self._pool: Pool | None = None
+
+    def pool(self, consumer: Consumer) -> Pool:
+        if self._pool is None:
+            sharers = consumer.ranks.on_this_machine
+            workers, budget = worker_count(self._recipe, sharers), frame_budget_bytes(self._recipe, sharers)
+            self._pool = WorkerPool(workers, budget) if workers else InProcess(budget)
+        return self._pool
+
+    def deliveries(
+        self, batches: Iterable[Sequence[Candidates]], consumer: Consumer
+    ) -> Generator[Delivery, None, None]:
+        pool, window, video = self.pool(consumer), self._recipe.window, self._recipe.video
+        waiting: deque[tuple[list[Request], np.ndarray]] = deque()
+        for candidates in batches:
+            waiting.append(_requested(pool, candidates, (len(candidates), window.frames, video.height, video.width, 3)))
+            if len(waiting) > math.ceil(pool.samples_ahead / len(candidates)):
+                yield self._delivery(*waiting.popleft(), consumer, is_crowded=_is_crowded(pool))
+        while waiting:
+            yield self._delivery(*waiting.popleft(), consumer, is_crowded=_is_crowded(pool))
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process starts workers of its own."""
+        return vars(self) | {"_pool": None}
+
+    def _delivery(
+        self, requests: list[Request], images: np.ndarray, consumer: Consumer, *, is_crowded: bool
+    ) -> Delivery:
+        samples = [request.sample(self._faults) for request in requests]
+        copies = is_crowded and not consumer.pinned
+        batch = self._collator(samples, images=torch.from_numpy(images.copy() if copies else images))
+        if consumer.pinned:
+            # A copy: only torch's own pinned memory knows when a transfer on any CUDA stream has finished with it.
+            batch = {key: value.pin_memory() for key, value in batch.items()}
+        return Delivery(batch, samples, sum(request.was_replaced for request in requests))
+
+
+def _requested(
+    pool: Pool, candidates: Sequence[Candidates], shape: tuple[int, ...]
+) -> tuple[list[Request], np.ndarray]:
+    lease = pool.buffers.lease(shape)
+    requests = [
+        Request(one, partial(_submit, pool, lease, row), lease.images[row]) for row, one in enumerate(candidates)
+    ]
+    return requests, lease.images
+
+
+def _submit(pool: Pool, lease: Lease, row: int, shot: Shot, urgent: bool) -> Promise:
+    return pool.submit(shot, lease, row, urgent=urgent)
+
+
+def _is_crowded(pool: Pool) -> bool:
+    return isinstance(pool, WorkerPool) and len(pool.buffers.alive) > _MOST_HELD + 2 * pool.samples_ahead

@@ -1,0 +1,108 @@
+"""Which slice of the stream this process takes, and doing work on one rank for all."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
+
+import torch.distributed as dist
+
+from cotrain.errors import CotrainError
+from cotrain.mixture.fingerprint import differences
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Data-parallel rank and size."""
+
+    rank: int = 0
+    world_size: int = 1
+    on_this_machine: int = 1
+    is_assumed: bool = False  # nothing said that there are others, but a process group may yet be started
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.world_size:
+            raise CotrainError(f"Rank {self.rank} is not one of {self.world_size}.", "Ranks count from 0.")
+
+    @classmethod
+    def of_process(cls) -> Self:
+        """From the process group; else from the variables that torchrun sets; else alone."""
+        local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if _has_group():
+            return cls(dist.get_rank(), dist.get_world_size(), local)
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), local)
+        return cls(is_assumed=True)
+
+    def overridden(self, rank: int | None, world_size: int | None) -> Self:
+        if rank is None and world_size is None:
+            return self
+        rank = self.rank if rank is None else rank
+        return replace(self, rank=rank, world_size=world_size or self.world_size, is_assumed=False)
+
+    def check_current(self) -> None:
+        """Refuse to give every rank of a group that began later the same samples."""
+        if self.is_assumed and _group_size() > 1:
+            raise CotrainError(
+                f"This loader was made before the {_group_size()} ranks were started, so each would get the "
+                "same samples.",
+                "Call trainer.fit(model, datamodule=data), or make the loader after init_process_group.",
+            )
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """Who takes the batches."""
+
+    ranks: Ranks
+    accumulation: int = 1  # batches in an optimizer step
+    pinned: bool = False
+
+
+def check_ranks_agree(own: Mapping[str, str]) -> None:
+    """Ranks with different streams would overlap, or hang in validation. Every rank must call this."""
+    for rank, changes in enumerate(from_every_rank(differences(on_first_rank(lambda: own), own))):
+        if changes:
+            raise CotrainError(
+                f"Rank {rank} has another stream than rank 0 (rank 0 -> rank {rank}):{changes}\n",
+                "Give every rank the same recipe, seed and datasets.",
+            )
+
+
+def on_first_rank(run: Callable[[], Result]) -> Result:
+    """Rank 0's result, or its error, on every rank. Every rank of the process group must call this."""
+    if _group_size() == 1:
+        return run()
+    outcome: list[Any] = [None, None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = run()
+        except CotrainError as error:
+            outcome[1] = error
+        except Exception as error:  # the others would wait for as long as this process lives
+            dist.broadcast_object_list(
+                [None, CotrainError(f"Rank 0 failed with {error!r}.", "Its traceback has the cause.")], src=0
+            )
+            raise
+    dist.broadcast_object_list(outcome, src=0)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def from_every_rank(value: Result) -> list[Result]:
+    """Each rank's value, on every rank. Every rank of the process group must call this."""
+    values = [value] * _group_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def _group_size() -> int:
+    return dist.get_world_size() if _has_group() else 1
+
+
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()

@@ -1,0 +1,228 @@
+"""CotrainStream: the endless stream of training batches, with no trainer."""
+
+import logging
+import math
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
+
+import torch
+
+from cotrain.artifacts.state import Bookmark, pack_text
+from cotrain.errors import CotrainError, DataFault
+from cotrain.mixture.fingerprint import fingerprint
+from cotrain.mixture.mixture import BoundMixture
+from cotrain.mixture.overview import overview
+from cotrain.recipe.loading import MixtureLike, load_mixture
+from cotrain.recipe.mixture import Mixture, Order
+from cotrain.samples.collator import Batch, collator_for
+from cotrain.samples.describing import describe
+from cotrain.samples.reading import WindowReader
+from cotrain.sampling.plan import STEPS_APART, Plan
+from cotrain.stream.cursor import Cursor
+from cotrain.stream.evaluation import EvaluationLoader
+from cotrain.stream.faults import FaultLog
+from cotrain.stream.prefetch import Delivery, Prefetcher
+from cotrain.stream.ranks import Consumer, Ranks, check_ranks_agree, on_first_rank
+from cotrain.stream.requests import exact_sample, lone_sample
+from cotrain.stream.resources import worker_count
+from cotrain.stream.tally import Tally
+from cotrain.stream.training import RisingSamples, TrainingSamples, training_batches
+
+if TYPE_CHECKING:
+    from cotrain.serving.processor import Processor
+
+log = logging.getLogger(__name__)
+
+
+class CotrainStream(Iterator[Batch]):
+    """One rank's training batches, without end. Leaving a loop and starting another goes on where it stopped.
+
+    Args:
+        recipe: A recipe file, a dataset folder, hf://owner/name, or the recipe's keys.
+        rank, world_size: Of data parallelism. By default from the process group, or from torchrun's variables.
+        accumulation: The batches in one optimizer step, so that a visit's windows fall 16 steps apart.
+        together: Whether every rank of the process group makes its stream now, so that rank 0 computes the
+            statistics for all. By default true, unless `rank` or `world_size` is given.
+        overrides: Top-level recipe keys, such as `batch_size`.
+    """
+
+    def __init__(
+        self,
+        recipe: MixtureLike | None = None,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        accumulation: int = 1,
+        together: bool | None = None,
+        **overrides: Any,
+    ) -> None:
+        if not isinstance(accumulation, int) or accumulation < 1:
+            raise CotrainError(
+                f"accumulation is {accumulation!r}.", "Give the batches in one optimizer step: 1 or more."
+            )
+        self.recipe: Mixture = load_mixture(recipe, overrides)
+        ranks = Ranks.of_process().overridden(rank, world_size)
+        self.consumer = Consumer(ranks, accumulation, pins(self.recipe, on_cuda=torch.cuda.is_available()))
+        together = rank is None and world_size is None if together is None else together
+        self.mixture = BoundMixture.open(self.recipe, on_first_rank) if together else BoundMixture.open(self.recipe)
+        self.mixture.probe_cameras()
+        self._collator, self._faults = collator_for(self.recipe), FaultLog(self.mixture)
+        self.cursor, self.tally = Cursor(self.recipe, fingerprint(self.mixture, self._collator.tokenizer)), Tally()
+        self._prefetcher = Prefetcher(self.recipe, self._collator, self._faults)
+        self._plans: dict[tuple[Order, int], Plan] = {}
+        self._ahead: tuple[object, Generator[Delivery, None, None]] | None = None  # what it was begun for, and it
+        if together:
+            check_ranks_agree(self.cursor.fingerprint)
+
+    def __next__(self) -> Batch:
+        began = time.perf_counter()
+        ahead, self._ahead = self._ahead, None  # after an error, the same batch is tried again
+        deliveries = ahead[1] if ahead and ahead[0] == self._whereabouts() else self._deliveries()
+        delivery = next(deliveries)
+        self.cursor.advance(self.consumer)
+        self._ahead = self._whereabouts(), deliveries
+        self.tally.count(delivery.samples)
+        self.tally.skips += delivery.replaced
+        self.tally.waiting_s += time.perf_counter() - began
+        return delivery.batch
+
+    @property
+    def position(self) -> int:
+        """Of the next training sample: how many all ranks together have taken."""
+        return self.cursor.position
+
+    @property
+    def dataset_names(self) -> list[str]:
+        """In the order of `dataset_index`."""
+        return [dataset.name for dataset in self.mixture.datasets]
+
+    @property
+    def passes(self) -> dict[str, float]:
+        """By dataset: the passes over it that all ranks together have made."""
+        return dict(zip(self.dataset_names, self._plan().passes(self.position).tolist(), strict=True))
+
+    @property
+    def batch_size(self) -> int:
+        """For this rank."""
+        return self.recipe.rank_batch_size(self.consumer.ranks.world_size)
+
+    @property
+    def batches_per_epoch(self) -> int:
+        """The epoch that the recipe sets, for a loop that wants one. Passes are rounded up to whole optimizer steps."""
+        if self.recipe.passes_per_epoch is None:
+            return self.recipe.batches_per_epoch
+        weighted = zip(self.mixture.datasets, self.mixture.shares.weights.T, strict=True)
+        samples = self.recipe.passes_per_epoch * sum(
+            dataset.training.steps for dataset, weights in weighted if weights.any()
+        )
+        return math.ceil(samples / self._samples_per_step()) * self.consumer.accumulation
+
+    @property
+    def num_workers(self) -> int:
+        return worker_count(self.recipe, self.consumer.ranks.on_this_machine)
+
+    def validation_loaders(self, consumer: Consumer | None = None) -> list[EvaluationLoader]:
+        """An iterable of this rank's batches for each dataset that has held-out episodes."""
+        return [
+            EvaluationLoader(self.mixture, self._prefetcher, consumer or self.consumer, index)
+            for index, dataset in enumerate(self.mixture.datasets)
+            if dataset.validation.count
+        ]
+
+    def sample(self, dataset: int | str = 0, episode: int = 0, start: int = 0) -> Batch:
+        """One window in evaluation mode, as a batch of one. `episode` is the dataset's own number."""
+        bound = self.mixture.datasets[index := self.mixture.index_of(dataset)]
+        reader = WindowReader(bound, bound.episode_numbered(episode))
+        if not 0 <= start < (length := bound.index.lengths[reader.episode]):
+            raise CotrainError(
+                f"{bound.name}: episode {episode} has {length} rows.", f"Choose a start below that, not {start}."
+            )
+        try:
+            description = describe(self.mixture, index, reader, int(start))
+            return self._collator([exact_sample(self.recipe, description, self._faults)])
+        except DataFault as fault:
+            raise fault.within(f"{bound.name}, episode {episode}") from None
+
+    def sample_at(self, positions: SupportsIndex | Iterable[SupportsIndex]) -> Batch:
+        """The training samples at these positions, exactly as a run with the same lanes got them."""
+        listed = positions if hasattr(positions, "shape") or not isinstance(positions, Iterable) else list(positions)
+        wanted = torch.as_tensor(listed).reshape(-1).tolist()
+        if not wanted or not all(type(position) is int and position >= 0 for position in wanted):
+            raise CotrainError(f"Positions are whole numbers from 0, not {wanted}.", "Take them from a training batch.")
+        samples, faults = TrainingSamples(self.mixture, self._plan()), FaultLog(self.mixture)
+        return self._collator([lone_sample(self.recipe, partial(samples.describe, one), faults) for one in wanted])
+
+    def processor(self, dataset: int | str = 0) -> "Processor":
+        """For serving the robot of one dataset, chosen by its index in the mixture or by name."""
+        from cotrain.serving.processor import Processor  # numba, which a process with workers never needs
+
+        return Processor(self.mixture.saved_processor(self.mixture.index_of(dataset)), self._collator.tokenizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the stream stands, and every dataset's processor. Plain values, the same on every rank."""
+        processors = {
+            name: self.mixture.saved_processor(index).model_dump(mode="json")
+            for index, name in enumerate(self.dataset_names)
+        }
+        tokenizer = pack_text(self._collator.tokenizer.definition)
+        return self.cursor.bookmark(self.consumer).stored() | {"processors": processors, "tokenizer": tokenizer}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue with the very next sample, on any number of ranks."""
+        self.cursor.restore(Bookmark.read(state_dict, "The saved state"))
+
+    def synchronize(self) -> None:
+        """Take part in what other ranks do as they make their streams `together`, for a stream made earlier."""
+        on_first_rank(lambda: self.mixture.statistics)
+        check_ranks_agree(self.cursor.fingerprint)
+
+    def close(self) -> None:
+        """End the worker processes and free their memory. They start again if more is asked for."""
+        self._ahead = None
+        self._prefetcher.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}: {overview(self.recipe, self.mixture)}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_ahead": None}
+
+    def _plan(self) -> Plan:
+        if (key := (self.cursor.order, self.cursor.lanes(self.consumer))) not in self._plans:
+            self._plans = {key: self.mixture.plan(*key)}
+        return self._plans[key]
+
+    def _samples_per_step(self) -> int:
+        return self.batch_size * self.consumer.ranks.world_size * self.consumer.accumulation
+
+    def _whereabouts(self) -> object:
+        return self.position, self._plan(), self.consumer
+
+    def _deliveries(self) -> Generator[Delivery, None, None]:
+        plan, ranks, pool = self._plan(), self.consumer.ranks, self._prefetcher.pool(self.consumer)
+        ranks.check_current()
+        apart = plan.lanes / self._samples_per_step()
+        if self.cursor.order == "passes" and plan.windows_per_visit > 1 and apart < STEPS_APART:
+            log.warning(
+                "With %d lanes, a visit's windows are only %.3g optimizer steps apart, which slows learning. "
+                "Set sampling.lanes to %d; a resumed run also needs `allow_changed_resume: true` for that.",
+                *(plan.lanes, apart, STEPS_APART * self._samples_per_step()),
+            )
+        pool.forget()
+        batches = training_batches(RisingSamples(self.mixture, plan), pool, self.position, ranks, self.batch_size)
+        return self._prefetcher.deliveries(batches, self.consumer)
+
+
+def pins(recipe: Mixture, *, on_cuda: bool) -> bool:
+    """Whether batches go into pinned memory."""
+    if recipe.pin_memory is True and not torch.cuda.is_available():
+        raise CotrainError("`pin_memory: true` needs CUDA, which is not available.", "Set it to auto.")
+    return on_cuda if recipe.pin_memory == "auto" else recipe.pin_memory

@@ -1,0 +1,77 @@
+"""Describe the training sample at a position."""
+
+import math
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import count
+
+from cotrain.errors import CotrainError
+from cotrain.mixture.mixture import BoundMixture
+from cotrain.render.pool import Pool, WorkerPool
+from cotrain.samples.describing import Description, describe
+from cotrain.samples.reading import StretchReader, WindowReader
+from cotrain.samples.shot import Stretch
+from cotrain.sampling.batches import rank_positions
+from cotrain.sampling.plan import Pick, Plan
+from cotrain.stream.ranks import Ranks
+from cotrain.stream.requests import Candidates
+
+
+class TrainingSamples:
+    """Each is read on its own, so positions may come in any order."""
+
+    def __init__(self, mixture: BoundMixture, plan: Plan) -> None:
+        self._mixture, self.plan = mixture, plan
+
+    def describe(self, position: int, attempt: int = 0) -> Description:
+        """A bad window gives way to the same window of another visit, so every rank and every resumed run agree."""
+        pick, rng = self.plan.pick(position, attempt), self.plan.sample_generator(position)
+        reader = self._reader(pick, position)
+        return describe(self._mixture, pick.dataset, reader, pick.starts[0], position=position, rng=rng)
+
+    def _reader(self, pick: Pick, position: int) -> WindowReader:
+        return WindowReader(self._mixture.datasets[pick.dataset], pick.episode)
+
+
+class RisingSamples(TrainingSamples):
+    """For positions that only rise. The windows of a stretch share their reading."""
+
+    def __init__(self, mixture: BoundMixture, plan: Plan) -> None:
+        super().__init__(mixture, plan)
+        self._open: dict[Hashable, StretchReader] = {}
+
+    def upcoming(self, position: int) -> Stretch | None:
+        """The stretch that this position's lane turns to next, if that is a new one."""
+        if self.plan.windows_per_visit == 1:
+            return None
+        pick = self.plan.pick(position := position + self.plan.lanes)
+        with suppress(CotrainError):  # met again when its first window is described
+            return None if pick.stretch in self._open else self._reader(pick, position).stretch
+        return None
+
+    def close_before(self, position: int) -> None:
+        self._open = {key: reader for key, reader in self._open.items() if reader.last_position >= position}
+
+    def _reader(self, pick: Pick, position: int) -> WindowReader:
+        if self.plan.windows_per_visit == 1:
+            return super()._reader(pick, position)
+        if pick.stretch not in self._open:
+            dataset, lane = self._mixture.datasets[pick.dataset], position % self.plan.lanes
+            self._open[pick.stretch] = StretchReader(dataset, pick.episode, pick.starts, lane, pick.last_position)
+        return self._open[pick.stretch]
+
+
+def training_batches(
+    samples: RisingSamples, pool: Pool, start: int, ranks: Ranks, size: int
+) -> Iterator[list[Candidates]]:
+    """One rank's batches from position `start` on. The workers are told of each stretch a round before it is due."""
+    step = size * ranks.world_size
+    keeps_lanes = ranks.world_size == 1 or samples.plan.lanes % step == 0
+    for first in count(start, step):
+        positions = rank_positions(first, ranks.rank, size)
+        samples.close_before(first - step * (math.ceil(pool.samples_ahead / size) + 1))  # stand-ins come late
+        yield [partial(samples.describe, position) for position in positions]
+        if isinstance(pool, WorkerPool) and keeps_lanes:
+            for stretch in filter(None, map(samples.upcoming, positions)):
+                pool.decode_ahead(stretch)

@@ -1,1 +1,0 @@
-"""From arrays to model inputs. Nothing here knows where the arrays were stored."""

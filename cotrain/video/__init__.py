@@ -1,1 +1,0 @@
-"""From camera frames to the canvas: layouts, crop, resize and colour jitter."""
