@@ -61,8 +61,9 @@ RAW = {
     "normalize": "none",
 }
 
-# Windows of 5 frames and 12 actions, on a canvas where the paint can be read.
+# Windows of 5 frames and 12 actions, on a canvas where the paint can be read. A worker takes a second to start.
 SMALL = {
     "window": {"blocks": 2, "block_steps": 6, "frame_stride": 3},
     "video": {"height": 48, "width": 64, "crop": 1, "augment": False},
+    "num_workers": 0,
 }

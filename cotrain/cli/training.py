@@ -98,7 +98,9 @@ def bench(
     overrides: Overrides = None,
     embodiment: EmbodimentName = None,
     tokenizer: TokenizerName = None,
-    samples: Annotated[int, typer.Option(min=1, help="Samples to time, rounded up to whole rounds of visits.")] = 512,
+    samples: Annotated[
+        int, typer.Option(min=1, help="Samples to time, rounded up to whole rounds of the lanes.")
+    ] = 512,
     as_json: AsJson = False,
 ) -> None:
     """Time the loader on your own data."""

@@ -37,6 +37,7 @@ class Dataset:
         self._declared = None if listed.lengths is None else np.asarray(listed.lengths, np.int64)[keep]
         in_use = np.intersect1d(list(listed.barred_starts), self._ids).astype(np.int64).tolist()
         self._barred = {self._episode(number): np.unique(listed.barred_starts[number]) for number in in_use}
+        self._barred_by = listed.barred_by
         self.schema = format_.schema(self._ids)
 
     def reader(self, *, cameras: Sequence[str] = (), columns: Sequence[str] = (), texts: Sequence[str] = ()) -> Reader:
@@ -46,7 +47,7 @@ class Dataset:
         scanned = tracked(self._scan(columns, texts), f"Indexing {self.location}", len(self._ids))
         arrays = cached("index", digest(files, widths, texts), lambda: index_arrays(self._ids, scanned))
         index = EpisodeIndex.from_arrays(arrays, files, self._barred)
-        return Reader(self.format, self.schema, index, tuple(self._notes(index)))
+        return Reader(self.format, self.schema, index, tuple(self._notes(index)), self._barred_by)
 
     def _episode(self, number: int) -> int:
         return int(np.searchsorted(self._ids, number))

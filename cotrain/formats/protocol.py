@@ -23,6 +23,7 @@ class Listing:
     lengths: Sequence[int] | np.ndarray | None = None  # declared rows; they count only where a table cannot be read
     discarded: Collection[int] = ()  # numbers that the dataset itself says not to use
     barred_starts: Mapping[int, np.ndarray] = field(default_factory=dict)  # by number: rows where no window starts
+    barred_by: str = "its metadata"  # for messages
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class Reader:
     schema: Schema
     index: EpisodeIndex
     notes: tuple[str, ...]  # what was adjusted in indexing it
+    barred_by: str  # what bars `index.barred_starts`
 
     def numbers(self, episode: int, columns: Sequence[str], start: int, stop: int) -> Columns:
         number = self._number(episode)

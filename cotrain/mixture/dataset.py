@@ -191,7 +191,7 @@ class BoundDataset:
             )
             advice = "Set window.short to pad, or lower window.blocks."
         else:
-            cause = "its episodes are empty, or its metadata bars every start."
+            cause = f"its episodes are empty, or {self.reader.barred_by} bars every start."
             advice = "Fix that, or set its weight to 0."
         raise CotrainError(f"no usable window: {cause}", advice, file=self.entry.path, dataset=self.name)
 

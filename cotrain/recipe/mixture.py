@@ -79,8 +79,8 @@ class DatasetEntry(Section):
     """Overrides `window.rate`."""
     resample_deltas: bool = False
     """Allow a target rate although actions hold deltas or velocities. Rows are picked, not summed or scaled."""
-    statistics: str | None = None
-    """Overrides `statistics.file`."""
+    statistics: str | Literal[False] | None = None
+    """Overrides `statistics.file`. With false, this dataset's are computed."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -172,10 +172,12 @@ class StatisticsSettings(Section):
 
 
 class OnError(Section):
-    """How much bad data a run puts up with."""
+    """How much bad data, and how long an outage, a run puts up with."""
 
     max_skip_fraction: Fraction = 0.01
     """The share of a dataset's episodes that may prove bad; 0 makes the first bad sample an error."""
+    retry_seconds: NonNegativeFloat = 120
+    """How long one read is tried again while the storage fails, before that ends the run."""
 
 
 class SampleFormat(Section):

@@ -80,8 +80,9 @@ class Worker:
             outcome = self._rendered(job)
         except CotrainError as error:
             outcome = error
-        except Exception:  # noqa: BLE001 - the training process raises it
-            outcome = RuntimeError(f"A cotrain worker failed:\n{traceback.format_exc()}")
+        except Exception as error:  # noqa: BLE001 - the training process raises it
+            outcome = error if type(error).__module__ == "builtins" else RuntimeError(repr(error))  # it must unpickle
+            outcome.add_note(f"In a worker process:\n{traceback.format_exc()}")
         logs = [(record.name, record.levelno, record.getMessage()) for record in self._logs.buffer]
         self._logs.flush()
         with suppress(ConnectionError):  # the listener is about to end the process

@@ -1,5 +1,6 @@
 """`cotrain bench`: how fast the loader is on a user's own data, and where the time goes."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -38,13 +39,13 @@ class Speed:
 
 
 def measure_speed(recipe: Mixture, samples: int) -> Speed:
-    """Times whole rounds of visits, once every lane has its first, so that decoding is paid for in full."""
+    """Times whole rounds of the lanes, once each has its first visit. They hold their full share of new visits."""
     began = time.perf_counter()
     with CotrainStream(recipe, rank=0, world_size=1) as stream:
         next(stream)
         first_batch_s = time.perf_counter() - began
         lanes = stream.cursor.lanes(stream.consumer)
-        round_size = lanes * recipe.sampling.windows_per_visit
+        round_size = math.lcm(lanes, recipe.sampling.windows_per_visit)
         warm_up, timed = (
             -(-count // stream.batch_size) for count in (2 * lanes, -(-samples // round_size) * round_size)
         )

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from cotrain import Processor
-from cotrain.samples.arrays import flattened
+from cotrain.arrays import flattened
 from tests.painted import RAW, paint, painted_dataset
 
 SCALED = RAW | {"normalize": "q99"}

@@ -99,7 +99,7 @@ def test_the_example_model_uses(key, tmp_path, small_data):
 def test_bench_reports_its_figures(cotrain, tmp_path, recipe_file):
     path = recipe_file(painted_dataset(tmp_path / "data"), sampling={"windows_per_visit": 2}, batch_size=4)
     figures = cotrain("bench", path, "--samples", 40, "--json").json
-    assert figures["samples"] == 64  # whole rounds of 16 visits
+    assert figures["samples"] == 64  # a whole round of the lanes
     assert all(
         figures[key] > 0 for key in ("samples_per_second", "cpu_ms_per_sample", "first_batch_s", "peak_memory_mb")
     )

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from cotrain.media.clip import Clip, YuvMatrix
-from cotrain.render.geometry import Box, Placement, place
-from cotrain.samples.augmentation import HUE, JITTER_RANGES, Augmentation
+from cotrain.render.geometry import Placement, fit
 from cotrain.render.painting import paint_clip, to_rgb
 from cotrain.render.reference import render
+from cotrain.samples.augmentation import HUE, JITTER_RANGES, Augmentation
+from cotrain.samples.shot import Box
 
 BT601 = YuvMatrix(0.299, 0.114, full_range=False)
 ORDERS = [(), *permutations(JITTER_RANGES)]
@@ -36,14 +37,16 @@ def test_kernel_is_within_two_levels_of_torch(kind):
         source = Box(top, left, int(rng.integers(height - top)) + 1, int(rng.integers(width - left)) + 1)
         repeat = int(rng.integers(1, 3))
         target = Box(2, 3, int(rng.integers(2, 70)), int(rng.integers(2, 70)) * repeat)
-        look = Augmentation(jitter=tuple((operation, rng.uniform(*JITTER_RANGES[operation])) for operation in order))
+        augmentation = Augmentation(
+            jitter=tuple((operation, rng.uniform(*JITTER_RANGES[operation])) for operation in order)
+        )
         placement = Placement(source, target, repeat)
         canvas = np.full((3, target.height + 5, target.width + 5, 3), 77, np.uint8)
 
-        paint_clip(clip, placement, look, canvas)
+        paint_clip(clip, placement, augmentation, canvas)
 
-        expected = render(torch.from_numpy(frames), placement, look).numpy().astype(int)
-        assert np.abs(canvas[:, target.rows, target.columns] - expected).max() <= 2, (placement, look)
+        expected = render(torch.from_numpy(frames), placement, augmentation).numpy().astype(int)
+        assert np.abs(canvas[:, target.rows, target.columns] - expected).max() <= 2, (placement, augmentation)
         canvas[:, target.rows, target.columns] = 77
         assert (canvas == 77).all()
 
@@ -52,11 +55,15 @@ def test_kernel_is_within_two_levels_of_torch(kind):
 @pytest.mark.parametrize("corner", [(0, 0), (0.4, 0.45), (0.99, 0.99)])
 def test_real_camera_sizes_and_crops(height, width, corner):
     rng = np.random.default_rng(0)
-    clip, look = noise(rng, "yuv", height, width), replace(Augmentation.draw(rng), corner=corner)
-    placement = place(height, width, Box(0, 0, 176, 320), repeat=1, mode="center_crop", crop=0.95, look=look)
+    clip, augmentation = noise(rng, "yuv", height, width), replace(Augmentation.draw(rng), corner=corner)
+    placement = fit(
+        height, width, Box(0, 0, 176, 320), repeat=1, mode="center_crop", crop=0.95, augmentation=augmentation
+    )
     canvas = np.empty((3, 176, 320, 3), np.uint8)
-    paint_clip(clip, placement, look, canvas)
-    assert np.abs(canvas - render(torch.from_numpy(to_rgb(clip)), placement, look).numpy().astype(int)).max() <= 2
+    paint_clip(clip, placement, augmentation, canvas)
+    assert (
+        np.abs(canvas - render(torch.from_numpy(to_rgb(clip)), placement, augmentation).numpy().astype(int)).max() <= 2
+    )
 
 
 def test_narrow_crops_of_wide_frames():
@@ -73,9 +80,13 @@ def test_narrow_crops_of_wide_frames():
 @pytest.mark.parametrize("turns", [*JITTER_RANGES[HUE], -1 / 6, 1 / 6])
 def test_hue_on_colours_with_equal_channels(turns):
     frames = np.array(list(product([0, 1, 100, 101, 254, 255], repeat=3)), np.uint8).reshape(1, 6, 36, 3)
-    whole, look, canvas = Placement(*[Box(0, 0, 6, 36)] * 2), Augmentation(jitter=((HUE, turns),)), np.empty_like(frames)
-    paint_clip(Clip.from_rgb(frames), whole, look, canvas)
-    assert np.abs(canvas - render(torch.from_numpy(frames), whole, look).numpy().astype(int)).max() <= 1
+    whole, augmentation, canvas = (
+        Placement(*[Box(0, 0, 6, 36)] * 2),
+        Augmentation(jitter=((HUE, turns),)),
+        np.empty_like(frames),
+    )
+    paint_clip(Clip.from_rgb(frames), whole, augmentation, canvas)
+    assert np.abs(canvas - render(torch.from_numpy(frames), whole, augmentation).numpy().astype(int)).max() <= 1
 
 
 def test_yuv_gives_the_pixels_that_pyav_gives():

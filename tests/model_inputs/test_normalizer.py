@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError
-from cotrain.steps.space import ByPart
 from cotrain.steps.codec import MotionCodec
+from cotrain.steps.space import ByPart
 from tests.model_inputs.generated import embodiment_of
 
 SPREAD = {"min": -8, "q01": -2, "mean": 1, "std": 2, "q99": 6, "max": 12}

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError
+from cotrain.artifacts.statistics import statistics_json
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import load_mixture
-from cotrain.artifacts.statistics import statistics_json
 from tests.model_inputs.generated import arm, dataset_of, motion_columns
 from tests.painted import painted_dataset
 
@@ -141,8 +141,8 @@ def test_the_cache_is_keyed_by_data_steps_and_horizon(tmp_path, opened, monkeypa
 def test_pinning(tmp_path, opened, small_data, kind):
     columns = motion_columns(0)
     trained, other = dataset_of(tmp_path / "trained", columns), dataset_of(tmp_path / "other", motion_columns(1))
-    corpus, file = opened(trained), tmp_path / "pinned.json"
-    text = statistics_json({"trained": (corpus.sources[0].robot.embodiment, corpus.statistics[0])})
+    mixture, file = opened(trained), tmp_path / "pinned.json"
+    text = statistics_json({"trained": (mixture.datasets[0].robot.embodiment, mixture.statistics[0])})
     if kind.startswith("processor"):
         small_data({"path": trained, "embodiment": arm()}).processor().save(file := tmp_path / "saved")
         file = file / "processor.json" if kind == "processor file" else file

@@ -13,13 +13,13 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from cotrain import CotrainDataModule, MixtureMonitor, StepCheckpoint
-from cotrain.loading import corpus
-from tests.stream.recording import Recorder, loader_threads, trainer_with
+from cotrain.mixture import pooling
+from tests.stream.recording import Recorder, trainer_with, workers
 
 warnings = BufferingHandler(capacity=10_000)
 logging.getLogger("cotrain").addHandler(warnings)
-measured, measure = [], corpus.measure
-corpus.measure = lambda *args: measured.append(1) or measure(*args)
+measured, measure = [], pooling.measure
+pooling.measure = lambda *args: measured.append(1) or measure(*args)
 
 
 class Reporter(Recorder):
@@ -65,7 +65,7 @@ def fit(run, folder):
     try:
         trainer.fit(model, datamodule=data, ckpt_path=run.get("resume"))
     except SystemExit:  # how Lightning ends after Ctrl-C
-        model.report(threads=len(loader_threads()))
+        model.report(workers=len(workers()))
         raise
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from cotrain import CotrainDataModule, CotrainError
-from cotrain.loading import corpus
+from cotrain.mixture import pooling
 from tests.stream.recording import stream_of
 
 
@@ -50,7 +50,7 @@ report["resumed"] = stream_of(data, 5)
 
 report["own seeds"] = error_of(CotrainDataModule(recipe, seed=int(rank)).setup)
 report["no statistics"] = error_of(CotrainDataModule(recipe, statistics={"file": "absent.json"}).setup)
-corpus.measure = out_of_memory
+pooling.measure = out_of_memory
 report["crash"] = error_of(CotrainDataModule(recipe).setup)
 
 path.with_name(f"loop-{rank}.json").write_text(json.dumps(report))

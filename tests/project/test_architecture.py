@@ -1,6 +1,10 @@
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
 
 import cotrain
 from cotrain.recipe.loading import builtin_embodiments
@@ -8,10 +12,18 @@ from cotrain.recipe.loading import builtin_embodiments
 PACKAGE = Path(cotrain.__file__).parent
 # Each may import only those before it.
 LAYERS = [
-    *("errors", "limits", "spacing", "progress", "compiling", "cache", "output", "clip"),
-    *("recipe", "datasets", "sampling", "steps", "video", "text", "transforms", "robots", "serving", "statistics"),
-    *("loading", "training", "example", "tools", "demo", "cli", "__main__"),
+    *("errors", "limits", "arrays", "spacing", "progress", "parallel", "compiling", "output", "cache"),
+    *("recipe", "storage", "media", "formats", "steps", "text", "artifacts", "statistics", "sampling", "mixture"),
+    *("samples", "render", "serving", "stream", "integrations", "example", "tools", "demo", "cli", "__main__"),
 ]
+# What a layer must not know, although it comes before it.
+UNKNOWN = {
+    "render": {"recipe", "formats", "steps", "mixture", "sampling"},
+    "serving": {"storage", "formats", "mixture"},
+    "artifacts": {"formats", "media"},
+    "samples": {"storage"},
+    "integrations": {"storage", "media", "formats"},
+}
 
 
 def imports():
@@ -28,11 +40,33 @@ def imports():
 def test_imports_point_one_way():
     inner = {(layer, module.split(".")[1]) for layer, module in imports() if module.startswith("cotrain.")}
     assert {(layer, other) for layer, other in inner if LAYERS.index(other) > LAYERS.index(layer)} == set()
-    assert not {("serving", "datasets"), ("transforms", "datasets")} & inner
+    assert {(layer, other) for layer, other in inner if other in UNKNOWN.get(layer, ())} == set()
 
 
-def test_only_training_knows_lightning():
-    assert {layer for layer, module in imports() if module.startswith("lightning")} == {"training", "example"}
+def modules_with(pattern):
+    texts = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
+    return [name for name, text in texts.items() if re.search(pattern, text, re.MULTILINE)]
+
+
+def test_only_its_integration_and_the_example_know_lightning():
+    knowing = modules_with(r"^\s*(from|import) lightning")
+    assert knowing
+    assert [name for name in knowing if not name.startswith(("integrations/lightning/", "example/"))] == []
+
+
+def test_only_the_lerobot_format_knows_its_file_names():
+    knowing = modules_with(r"meta/|info\.json|modality\.json|episodes\.jsonl")
+    assert knowing
+    assert [name for name in knowing if not name.startswith("formats/lerobot/")] == []
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [("stream.stream", ["lightning", "numba"]), ("render.worker", ["torch", "pydantic", "pyarrow"])],
+)
+def test_what_is_not_needed_is_not_imported(module, unwanted):
+    program = f"import sys, cotrain.{module}; print([name for name in {unwanted} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, cwd=PACKAGE.parent) == "[]\n"
 
 
 def test_no_robot_is_named_in_python():

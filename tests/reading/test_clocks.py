@@ -116,9 +116,9 @@ def test_a_much_shorter_video_is_a_fault(v2, load):
 
 def test_set_up_does_not_open_every_video(v2, load, monkeypatch):
     opened, real_open = [], av.open
-    monkeypatch.setattr(av, "open", lambda file, **options: opened.append(file) or real_open(file, **options))
+    monkeypatch.setattr(av, "open", lambda *given, **options: opened.append(given) or real_open(*given, **options))
     load(v2)
-    assert len(set(opened)) == 1
+    assert len(opened) == 1
 
 
 @pytest.mark.parametrize("last", [20, 19], ids=["to is n/fps", "to is (n-1)/fps"])

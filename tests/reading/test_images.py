@@ -7,7 +7,6 @@ import pytest
 from PIL import Image
 
 from cotrain import CotrainError
-from cotrain.datasets import images
 from tests.painted import paint
 from tests.reading.editing import FRONT, edit_info, edit_tables
 from tests.reading.expecting import assert_episodes
@@ -51,8 +50,8 @@ def test_pictures_in_every_form(request, load, version, form):
 
 def test_pictures_are_not_decoded_for_the_statistics(v3, infer, monkeypatch):
     store_pictures(v3, lambda content, *_: content)
-    decoded, decode = [], images._decoded
-    monkeypatch.setattr(images, "_decoded", lambda *given: decoded.append(given) or decode(*given))
+    decoded, real = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda *given, **options: decoded.append(given) or real(*given, **options))
     infer(v3)
     assert len(decoded) == 1  # to learn the camera's size
 

@@ -8,6 +8,7 @@ from cotrain.media.clip import Clip, YuvMatrix
 from cotrain.media.decoding import read_frames
 from cotrain.media.timeline import Alignment
 from cotrain.render.painting import to_rgb
+from cotrain.storage.folder import local_file
 from tests.reading.editing import encode
 
 X265 = "log-level=none:pools=none:frame-threads=1:scenecut=0:b-adapt=0:bframes=3"
@@ -35,7 +36,7 @@ def decoded_from_the_start(path):
 
 
 def sought(path, frames):
-    return to_rgb(read_frames(path, lambda _: Alignment(frames, np.ones(len(frames), bool), None)).clip)
+    return to_rgb(read_frames(local_file(path), lambda _: Alignment(frames, np.ones(len(frames), bool), None)).clip)
 
 
 @pytest.mark.parametrize("kind", CODECS)

@@ -5,11 +5,11 @@ import hashlib
 import shutil
 
 import av
-import pyarrow as pa
 import pytest
 
 from cotrain import CotrainError
-from cotrain.datasets import files
+from cotrain.storage import file
+from cotrain.storage.folder import Folder
 from tests.reading.editing import (
     FRONT,
     V3_EPISODES,
@@ -78,21 +78,20 @@ def fail_first(monkeypatch, module, name, times, error):
         return real(*given, **options)
 
     monkeypatch.setattr(module, name, flaky)
-    monkeypatch.setattr(files, "RETRY_PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr(file, "RETRY_PAUSES_S", (0, 0, 0))
     return errors
 
 
-@pytest.mark.parametrize(("module", "name"), [(av, "open"), (pa, "OSFile")])
-def test_a_passing_error_is_retried(v2, load, monkeypatch, module, name):
+def test_a_passing_error_is_retried(v2, load, monkeypatch):
     data = load(v2)
-    errors = fail_first(monkeypatch, module, name, 3, OSError(errno.ESTALE, "Stale file handle"))
+    errors = fail_first(monkeypatch, Folder, "connect", 3, OSError(errno.ESTALE, "Stale file handle"))
     assert_window(data, 1, 2)
     assert not errors
 
 
 def test_a_lasting_error_blames_the_storage_and_is_not_cached(v2, load, monkeypatch):
     with monkeypatch.context() as patch:
-        fail_first(patch, pa, "OSFile", 1000, OSError(errno.EIO, "Input/output error"))
+        fail_first(patch, Folder, "connect", 1000, OSError(errno.EIO, "Input/output error"))
         with pytest.raises(CotrainError, match=r"reading keeps failing.*Check the storage"):
             load(v2)
     assert_episodes(load(v2))

@@ -81,7 +81,7 @@ from cotrain.formats.opening import open_dataset
 from cotrain.recipe.loading import load_mixture
 dataset = open_dataset(load_mixture(sys.argv[1]).datasets[0].path)
 reader = dataset.reader(cameras=[], columns=[], texts=["task_index"])
-frames = reader.frames(0, "observation.images.front", np.arange(3))
+frames = reader.track(0, "observation.images.front").read(np.arange(3))
 print(json.dumps([reader.index.texts(0), list(dataset.schema.state_parts), len(frames.clip)]))
 """
     environment = os.environ | {"LC_ALL": "C"}

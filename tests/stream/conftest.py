@@ -19,7 +19,7 @@ def mixed(roots, small_data):
 
     def make(**overrides):
         entries = [{"path": root, "validation_episodes": [1]} for root in roots]
-        settings = {"batches_per_epoch": 6, "num_workers": 2, "video": {"augment": True, "crop": 0.9}}
+        settings = {"batches_per_epoch": 6, "video": {"augment": True, "crop": 0.9}}
         batch = {} if "global_batch_size" in overrides else {"batch_size": 2}
         return small_data(*entries, **{**settings, **batch, **overrides})
 

@@ -1,9 +1,9 @@
 """A model that writes down what it is given, and the stream that it should have been given."""
 
 import hashlib
-import threading
 from itertools import chain, count, islice
 
+import psutil
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
@@ -28,8 +28,10 @@ def stream_of(data, batches, **ranks):
     return [sample for batch in batches_of(data, batches, **ranks) for sample in digests(batch)]
 
 
-def loader_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("cotrain")]
+def workers():
+    """This process's living worker processes."""
+    alive = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in alive if "cotrain.render.worker" in child.cmdline()]
 
 
 def trainer_with(*callbacks, **flags):

@@ -1,17 +1,15 @@
 """Bad data met while training, in one process."""
 
-import errno
-
 import av
 import pytest
 import torch
 
 from cotrain import CotrainError
-from cotrain.datasets import decoding, files
-from cotrain.loading import samples
+from cotrain.media import decoding
+from cotrain.samples import describing
 from tests.painted import RAW, grid_views, painted_dataset, read_paint
 from tests.stream.damage import cut, set_action, table_of, video_of
-from tests.stream.recording import batches_of, digests, loader_threads, stream_of
+from tests.stream.recording import batches_of, digests, stream_of
 
 
 @pytest.fixture
@@ -80,7 +78,7 @@ def test_whether_a_window_is_bad_does_not_depend_on_its_visit(tmp_path, data_of)
     content[first : first + size] = bytes(size)
     video_of(root, 0).write_bytes(content)
 
-    data = data_of(root, num_workers=3)
+    data = data_of(root, num_workers=2)
     batches = batches_of(data, 24)
     starts = joined(batches, "frame_index")[joined(batches, "episode_index") == 0, 0]
     bad = {start for start in range(88) if is_bad_alone(data, start)}
@@ -98,7 +96,6 @@ def test_too_many_bad_episodes_end_the_run_with_a_summary(root, data_of):
     with pytest.raises(CotrainError, match=r"arm: 2 episode\(s\) have proved bad.*allows 1") as error:
         batches_of(data_of(root), 40)
     assert all(str(video_of(root, episode)) in str(error.value) for episode in (1, 2))
-    assert not loader_threads()
     batches = batches_of(data_of(root, on_error={"max_skip_fraction": 0.5}), 20)
     assert set(joined(batches, "episode_index").tolist()) == {0, 3}
 
@@ -107,7 +104,7 @@ def test_a_skip_fraction_of_zero_stops_at_the_first_bad_sample_and_no_sooner(roo
     episodes = joined(batches_of(data_of(root), 4), "episode_index").tolist()
     bad = max(set(episodes), key=episodes.index)
     cut(video_of(root, bad))
-    data = data_of(root, batch_size=1, on_error={"max_skip_fraction": 0})
+    data = data_of(root, batch_size=1, sampling={"lanes": 128}, on_error={"max_skip_fraction": 0})
     with pytest.raises(CotrainError, match=f"allows 0.\n  episode {bad}"):
         batches_of(data, 40)
     assert data.position == episodes.index(bad)
@@ -134,23 +131,8 @@ def test_an_unreadable_optional_view_is_black_and_masked(root, small_data, caplo
     assert caplog.text.count("the optional view 'side' is black") == 1
 
 
-def test_a_passing_io_error_costs_no_sample(root, data_of, monkeypatch):
-    expected, data = stream_of(data_of(root), 4), data_of(root, num_workers=0, on_error={"max_skip_fraction": 0})
-    errors, real = [OSError(errno.EIO, "I/O error")] * 2, av.open
-
-    def flaky(*args, **options):
-        if errors:
-            raise errors.pop()
-        return real(*args, **options)
-
-    monkeypatch.setattr(av, "open", flaky)
-    monkeypatch.setattr(files, "RETRY_PAUSES_S", (0, 0, 0))
-    assert stream_of(data, 4) == expected
-    assert not errors
-
-
 @pytest.mark.parametrize("bug", [ValueError, IndexError, KeyError])
-@pytest.mark.parametrize(("module", "name"), [(decoding, "_store"), (samples, "assemble")])
+@pytest.mark.parametrize(("module", "name"), [(decoding, "_store"), (describing, "assemble")])
 def test_a_bug_of_ours_is_not_bad_data(root, data_of, monkeypatch, caplog, module, name, bug):
     def broken(*args):
         raise bug("ours")
@@ -160,4 +142,3 @@ def test_a_bug_of_ours_is_not_bad_data(root, data_of, monkeypatch, caplog, modul
     with pytest.raises(bug, match="ours"):
         batches_of(data, 1)
     assert "skipping" not in caplog.text
-    assert not loader_threads()

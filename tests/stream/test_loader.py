@@ -1,8 +1,4 @@
-"""The training loader: threads, memory and ranks change nothing that it gives."""
-
-import gc
-import sys
-import threading
+"""The training loader: workers, memory and ranks change nothing that it gives."""
 
 import numpy as np
 import pytest
@@ -10,23 +6,21 @@ import torch
 
 from cotrain import CotrainError
 from cotrain.demo.writing import Episode, write_dataset
-from cotrain.loading import loaders
-from tests.painted import CAMERAS, FAST, RAW, grid_views, paint, painted_dataset, read_paint
-from tests.stream.recording import Recorder, batches_of, digests, loader_threads, stream_of, trainer_with
+from tests.painted import CAMERAS, FAST, RAW, grid_views, paint, read_paint
+from tests.stream.recording import Recorder, batches_of, digests, stream_of, trainer_with
 
 
 @pytest.mark.parametrize(
     "setting",
     [
-        {"num_workers": 1},
-        {"num_workers": 7},
+        {"num_workers": 3, "visit_memory_mb": 0.1},
         {"num_workers": "auto"},
         {"visit_memory_mb": 0},
         {"visit_memory_mb": 0.05},
         {"batches_per_epoch": 1},
     ],
 )
-def test_threads_memory_and_epochs_never_change_the_stream(mixed, setting):
+def test_workers_memory_and_epochs_never_change_the_stream(mixed, setting):
     assert stream_of(mixed(**setting), 30) == stream_of(mixed(num_workers=0), 30)
 
 
@@ -77,16 +71,13 @@ def test_sample_at_refuses_what_is_no_position(mixed, positions):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(
-    "keep",
-    [lambda images: images, lambda images: images[1, 2:], lambda images: images.numpy()[0], torch.Tensor.detach],
-    ids=["tensor", "slice", "numpy", "detached"],
-)
-def test_what_a_user_keeps_of_a_batch_is_never_painted_over(mixed, keep, workers):
+def test_what_a_user_keeps_of_a_batch_is_never_painted_over(mixed, workers):
+    ways = [lambda images: images, lambda images: images[1, 2:], lambda images: images.numpy()[0], torch.Tensor.detach]
     kept, addresses = [], set()
-    for number, batch in enumerate(mixed(num_workers=workers, batches_per_epoch=40).train_dataloader()):
+    for number, batch in enumerate(mixed(num_workers=workers, batches_per_epoch=64).train_dataloader()):
         addresses.add(batch["images"].data_ptr())
         if number % 8 == 0:
+            keep = ways[number // 8 % len(ways)]
             kept.append((keep(batch["images"]), np.array(keep(batch["images"]).tolist())))
     assert len(addresses) < 20  # memory was used again, so there was something to get wrong
     assert all(np.array_equal(view, copy) for view, copy in kept)
@@ -138,68 +129,3 @@ def test_pinned_batches_reach_the_gpu_unchanged(mixed):
 def test_pinning_without_cuda_is_refused(mixed):
     with pytest.raises(CotrainError, match="needs CUDA"):
         mixed(pin_memory=True).train_dataloader()
-
-
-def test_break_and_the_end_of_an_epoch_leave_no_thread(mixed):
-    loader = mixed(batches_per_epoch=20).train_dataloader()
-    for _ in loader:
-        assert loader_threads()
-        break
-    assert not loader_threads()
-    batches = iter(loader)
-    for _ in range(len(loader)):  # never asks for the batch after the last
-        next(batches)
-    assert not loader_threads()
-
-
-@pytest.mark.parametrize("hook", ["training_step", "validation_step"])
-def test_an_exception_in_a_step_leaves_no_thread(mixed, hook):
-    def fail(self, batch, batch_idx, dataloader_idx=0):
-        assert loader_threads()
-        raise MemoryError
-
-    trainer = trainer_with(max_steps=9, val_check_interval=2, num_sanity_val_steps=0)
-    with pytest.raises(MemoryError) as kept:  # its traceback keeps every frame alive
-        trainer.fit(type("Failing", (Recorder,), {hook: fail})(), datamodule=mixed(batches_per_epoch=50))
-    assert kept.traceback
-    assert not loader_threads()
-
-
-def test_a_fit_that_stops_midway_leaves_no_thread(mixed):
-    trainer_with(max_steps=2).fit(Recorder(), datamodule=mixed(batches_per_epoch=50))
-    assert not loader_threads()
-
-
-@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-def test_a_forgotten_iteration_may_be_collected_on_its_own_thread(mixed, monkeypatch):
-    forgotten, collected, real = threading.Event(), threading.Event(), loaders.training_sample
-
-    def build(corpus, plan, visits, position, canvas):
-        if position == 2:
-            forgotten.wait(60)
-            gc.collect()
-            collected.set()
-        return real(corpus, plan, visits, position, canvas)
-
-    monkeypatch.setattr(loaders, "training_sample", build)
-    cycle = [iter(mixed(num_workers=1).train_dataloader())]
-    cycle.append(cycle)
-    next(cycle[0])
-    threads = loader_threads()
-    del cycle
-    forgotten.set()
-    assert collected.wait(60)
-    for thread in threads:
-        thread.join(60)
-    assert not loader_threads()
-
-
-def test_the_switch_interval_is_short_only_while_threads_run(tmp_path, small_data):
-    before = sys.getswitchinterval()
-    loader = small_data(painted_dataset(tmp_path), batches_per_epoch=40).train_dataloader()
-    intervals = [sys.getswitchinterval() for _ in loader]
-    assert intervals[0] < before / 10
-    assert intervals[-1] == before
-    for _ in loader:
-        break
-    assert sys.getswitchinterval() == before

@@ -23,12 +23,12 @@ def logged(data, folder, *callbacks, resume=None, **flags):
 
 
 def test_it_logs_what_the_model_was_really_given(roots, small_data, tmp_path):
-    def data():
-        return small_data(roots[0], {"path": roots[1], "weight": 3, "instance": "cotrain"}, batch_size=3)
+    def data(**settings):
+        return small_data(roots[0], {"path": roots[1], "weight": 3, "instance": "cotrain"}, batch_size=3, **settings)
 
     rows = logged(data(), tmp_path, MixtureMonitor(), max_steps=5, log_every_n_steps=2, accumulate_grad_batches=2)
     assert [(row["step"], row["position"]) for row in rows] == [(1, 12), (3, 24), (4, 30)]
-    datasets = torch.cat([batch["dataset_index"] for batch in batches_of(data(), 10)]).double()
+    datasets = torch.cat([batch["dataset_index"] for batch in batches_of(data(sampling={"lanes": 96}), 10)]).double()
     for row in rows:
         share = datasets[: int(row["position"])].mean().item()
         assert [row["share/hand"], row["instance/cotrain"], 1 - row["share/arm"]] == pytest.approx([share] * 3)
@@ -38,8 +38,8 @@ def test_it_logs_what_the_model_was_really_given(roots, small_data, tmp_path):
             0,
             0,
         ]
-        assert row["passes/arm"] == pytest.approx(row["position"] * 0.25 / (140 - 4 * 12))
-        assert row["passes/hand"] == pytest.approx(row["position"] * 0.75 / (70 - 3 * 12))
+        assert row["passes/arm"] == pytest.approx(row["position"] * (1 - share) / 140)
+        assert row["passes/hand"] == pytest.approx(row["position"] * share / 70)
         assert row["samples_per_second"] > 0
         assert row["waiting_seconds"] > 0
         assert 0 < row["waiting_fraction"] < 1
@@ -55,7 +55,7 @@ def test_skips_start_again_on_resume_and_passes_go_on(small_data, tmp_path):
         small_data(root, batch_size=8), tmp_path, MixtureMonitor(2), max_steps=4, resume=tmp_path / "last.ckpt"
     )
     assert [first["skips"], second["skips"]] == whole.reshape(2, 16).sum(dim=1).tolist() != [0, 0]
-    assert [first["passes/arm"], second["passes/arm"]] == pytest.approx([1, 2])
+    assert [first["passes/arm"], second["passes/arm"]] == pytest.approx([16 / 40, 32 / 40])
 
 
 def test_it_needs_the_data_module(mixed):

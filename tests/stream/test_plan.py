@@ -9,8 +9,11 @@ from scipy.stats import chisquare
 
 from cotrain.formats.index import EpisodeIndex, ScannedEpisode, index_arrays
 from cotrain.recipe.mixture import Sampling, Window
-from cotrain.sampling.plan import Plan, evaluation_batches, lane_count, rank_positions
+from cotrain.sampling.batches import evaluation_batches, rank_positions
+from cotrain.sampling.passes import Passes
+from cotrain.sampling.plan import lane_count
 from cotrain.sampling.shares import Shares
+from cotrain.sampling.visits import Visits
 from cotrain.sampling.windows import Starts, WindowShape
 
 WINDOW = Window(blocks=2, block_steps=6, frame_stride=3)
@@ -25,17 +28,21 @@ def starts_of(index, window=WINDOW):
     return Starts.of(index, np.ones(len(index.ids), bool), WindowShape.of(window))
 
 
-def plan_of(weights, *, lanes=16, seed=42, starts=None, **sampling):
-    shares = Shares.of([{0: weight} for weight in weights], [str(place) for place in range(len(weights))])
+ORDERS = {"passes": Passes, "visits": Visits}
+in_each_order = pytest.mark.parametrize("order", ORDERS)
+
+
+def plan_of(order, weights, *, lanes=16, seed=42, starts=None, **sampling):
+    shares = Shares.of([{0: weight} for weight in weights], [str(index) for index in range(len(weights))])
     starts = starts or starts_of(index_of(40, 60))
-    return Plan([starts] * len(weights), shares, Sampling(**sampling), seed=seed, lanes=lanes)
+    return ORDERS[order]([starts] * len(weights), shares, Sampling(**sampling), seed=seed, lanes=lanes)
 
 
 def datasets_at(plan, positions):
     by_visit = {}
-    for turn in map(plan.turn, positions):
-        if turn.visit not in by_visit:
-            by_visit[turn.visit] = plan.visit(turn).dataset
+    for position in positions:
+        if (turn := plan.turn(position)).visit not in by_visit:
+            by_visit[turn.visit] = plan.pick(position).dataset
         yield by_visit[turn.visit]
 
 
@@ -59,35 +66,37 @@ def worst_share_error(datasets, weights, span):
         ((5, 3, 2), 4, 1024, 0),
     ],
 )
-def test_shares_hold_over_short_and_long_runs(weights, seed, global_batch, first):
-    plan = plan_of(weights, lanes=lane_count("auto", global_batch), seed=seed)
+def test_under_visits_shares_hold_over_short_and_long_runs(weights, seed, global_batch, first):
+    plan = plan_of("visits", weights, lanes=lane_count("visits", global_batch), seed=seed)
     datasets = np.fromiter(datasets_at(plan, range(first, first + 110_000)), int)
     assert worst_share_error(datasets, weights, 2_000) <= 3
     assert worst_share_error(datasets, weights, 100_000) <= 0.2
-    assert set(datasets.tolist()) == {place for place, weight in enumerate(weights) if weight}
+    assert set(datasets.tolist()) == {index for index, weight in enumerate(weights) if weight}
 
 
 @pytest.mark.parametrize("lanes", [1, 3, 16, 18, 50])
 @pytest.mark.parametrize("windows", [1, 5, 16])
-def test_each_visit_has_one_lane_and_gives_each_slot_once(lanes, windows):
-    plan, end = plan_of([1], lanes=lanes, windows_per_visit=windows), 4 * lanes * windows
+@in_each_order
+def test_each_visit_has_one_lane_and_gives_each_window_once(order, lanes, windows):
+    plan, end = plan_of(order, [1], lanes=lanes, windows_per_visit=windows), 4 * lanes * windows
     by_visit = {}
     for position in range(end):
         turn = plan.turn(position)
-        assert position == turn.first_position + turn.slot * lanes <= turn.last_position
+        assert position == turn.first_position + turn.nth * lanes
         assert by_visit.setdefault(turn.visit, turn.first_position) == turn.first_position
     assert len(set(by_visit.values())) == len(by_visit)
     assert sorted(by_visit) == list(range(min(by_visit), max(by_visit) + 1))
 
 
-def test_visits_do_not_end_together():
-    plan = plan_of([1], lanes=16)
+@in_each_order
+def test_visits_do_not_end_together(order):
+    plan = plan_of(order, [1], lanes=16)
     for first in range(0, 640, 16):
-        assert sum(plan.turn(position).slot == 0 for position in range(first, first + 16)) == 1
+        assert sum(plan.turn(position).nth == 0 for position in range(first, first + 16)) == 1
 
 
 def test_1024_ranks_and_200_datasets_share_no_position_and_no_visit():
-    plan, owners, positions = plan_of([1] * 200, lanes=lane_count("auto", 1024)), {}, []
+    plan, owners, positions = plan_of("visits", [1] * 200, lanes=lane_count("visits", 1024)), {}, []
     for first in range(10**9, 10**9 + 20 * 1024, 1024):
         for rank in range(1024):
             for position in rank_positions(first, rank, 1):
@@ -95,21 +104,6 @@ def test_1024_ranks_and_200_datasets_share_no_position_and_no_visit():
                 assert owners.setdefault(plan.turn(position).visit, rank) == rank
     assert positions == list(range(10**9, 10**9 + 20 * 1024))
     assert set(datasets_at(plan, positions)) == set(range(200))
-
-
-def test_a_rank_plans_as_much_in_a_large_world_as_in_a_small_one(monkeypatch):
-    made, real = [], np.random.default_rng
-    monkeypatch.setattr(np.random, "default_rng", lambda seed: made.append(seed) or real(seed))
-
-    def generators_made(world_size):
-        made.clear()
-        plan = plan_of([1] * 200, lanes=lane_count("auto", 2 * world_size))
-        for step in range(32):
-            for position in rank_positions(2 * world_size * step, world_size - 1, 2):
-                plan.visit(plan.turn(position))
-        return len(made)
-
-    assert generators_made(8) == generators_made(1024) == 1 + 2 * 3  # two lanes, and three visits in each
 
 
 @pytest.mark.parametrize("tile_steps", [128, 7])
@@ -122,8 +116,8 @@ def test_episodes_are_drawn_by_length_and_starts_uniformly(tile_steps):
         for episode, length in enumerate(lengths)
         for start in range(max(length - 12, 1))
     }
-    for slot in (0, 15):  # a visit's windows depend on each other, so each slot is tested alone
-        seen = Counter((episode, int(windows[slot])) for episode, windows in visits)
+    for nth in (0, 15):  # a visit's windows depend on each other, so each is tested alone
+        seen = Counter((episode, int(windows[nth])) for episode, windows in visits)
         assert seen.keys() == expected.keys()
         assert chisquare([seen[key] for key in expected], list(expected.values())).pvalue > 0.01
     assert max(np.ptp(windows) for _, windows in visits) < tile_steps

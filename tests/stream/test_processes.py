@@ -32,10 +32,10 @@ def recipe(folder, roots, tokenizer):
         "datasets": [{"path": str(root), "validation_episodes": [1]} for root in (arm, roots[1])],
         "tokenizer": tokenizer,
         "video": SMALL["video"] | {"augment": True, "crop": 0.9},
-        "sampling": {"windows_per_visit": 4},
+        "sampling": {"windows_per_visit": 4, "lanes": 16},
         "global_batch_size": 4,
         "batches_per_epoch": 6,
-        "num_workers": 2,
+        "num_workers": 1,
     }
 
 
@@ -88,7 +88,7 @@ def nodes(folder, recipe, killed):
     path = runs_file(
         folder,
         {"name": "nodes", "recipe": recipe, "flags": flags},
-        {"name": "resumed", "recipe": recipe | {"num_workers": 3}, "flags": flags, "resume": str(killed)},
+        {"name": "resumed", "recipe": recipe | {"num_workers": 2}, "flags": flags, "resume": str(killed)},
     )
     with ExitStack() as stack:
         commands = [torchrun(port, "--nnodes=2", f"--node-rank={node}", FIT, path) for node in range(2)]
@@ -157,11 +157,11 @@ def test_ddp_spawn_takes_a_data_module_that_was_already_used(folder, recipe, who
     check_steps(reports(folder, "spawned"), whole, range(10))
 
 
-def test_ctrl_c_leaves_no_thread_and_no_process(folder, recipe):
+def test_ctrl_c_leaves_no_process(folder, recipe):
     long_epochs = recipe | {"batches_per_epoch": 1000}
     code, output = fit_job(folder, name="stopped", recipe=long_epochs, flags=TWO_RANKS, signal=[signal.SIGINT, 2])
     assert code == 1, output
-    assert json.loads((folder / "stopped-0.json").read_text())["threads"] == 0
+    assert json.loads((folder / "stopped-0.json").read_text())["workers"] == 0
 
 
 def test_with_half_the_videos_cut_the_run_stops_and_says_why(tmp_path, recipe):

@@ -40,7 +40,7 @@ def test_every_checkpoint_continues_with_the_next_sample(mixed, tmp_path, moment
     flags |= {"val_check_interval": 2} if moment == "validation" else {}
     saver = StepCheckpoint(tmp_path, "{step:02d}", save_top_k=-1, **when[moment])
     whole = fit(mixed(batches_per_epoch=4), saver, **flags)
-    expected = stream_of(mixed(), 16)
+    expected = stream_of(mixed(sampling={"lanes": 32 * accumulation}), 16)
     assert whole.samples == expected[:24]
 
     paths = [path for path in sorted(tmp_path.glob("*.ckpt")) if stored(path)["CotrainDataModule"]["position"] <= 10]

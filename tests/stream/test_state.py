@@ -4,10 +4,10 @@ import json
 import pickle
 import shutil
 
+import av
 import pytest
 
 from cotrain import CotrainError
-from cotrain.formats.lerobot.reader import LeRobotReader
 from tests.painted import RAW, painted_dataset
 from tests.stream.damage import set_action
 from tests.stream.recording import batches_of, digests, stream_of
@@ -19,7 +19,8 @@ from tests.stream.recording import batches_of, digests, stream_of
         ({"seed": 7}, "seed: 42 -> 7"),
         ({"window": {"blocks": 1}}, "window.blocks: 2 -> 1"),
         ({"video": {"augment": True, "crop": 0.8}}, "video.crop: 0.9 -> 0.8"),
-        ({"sampling": {"lanes": 4}}, "sampling.lanes: 16 -> 4"),
+        ({"sampling": {"lanes": 4}}, "sampling.lanes: 32 -> 4"),
+        ({"sampling": {"order": "visits", "lanes": 32}}, "sampling.order: passes -> visits"),
         ({"sampling": {"windows_per_visit": 2}}, "windows_per_visit: 16 -> 2"),
         ({"size_temperature": 1}, "datasets.0.share by position"),
     ],
@@ -62,7 +63,11 @@ def test_a_changed_dataset_is_refused(roots, small_data, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "Upgrade"), ({"format": "other"}, "not in the format"), ({"position": -1}, "lacks its position")],
+    [
+        ({"version": 99}, "Upgrade"),
+        ({"format": "other"}, "not in the format"),
+        ({"position": -1}, "lacks its position"),
+    ],
 )
 def test_a_foreign_state_is_refused(mixed, change, message):
     data = mixed()
@@ -82,10 +87,10 @@ def test_a_state_loaded_in_the_middle_of_an_iteration_takes_effect_at_once(mixed
 
 
 def test_position_one_billion_decodes_one_visit_for_each_local_lane(roots, small_data, monkeypatch):
-    data = small_data(roots[1], global_batch_size=8, num_workers=0)
+    data = small_data(roots[1], global_batch_size=8, sampling={"order": "visits"})
     data.load_state_dict(data.state_dict() | {"position": 10**9})
-    reads, real = [], LeRobotReader.frames
-    monkeypatch.setattr(LeRobotReader, "frames", lambda *args: reads.append(args) or real(*args))
+    reads, real = [], av.open
+    monkeypatch.setattr(av, "open", lambda *args, **options: reads.append(args) or real(*args, **options))
     batches = iter(data.train_dataloader(rank=1, world_size=4))
     assert [next(batches)["position"].tolist() for _ in range(2)] == [[10**9 + 2, 10**9 + 3], [10**9 + 10, 10**9 + 11]]
     assert len(reads) == 4  # this rank's share of 16 lanes
@@ -95,7 +100,7 @@ def test_position_one_billion_decodes_one_visit_for_each_local_lane(roots, small
 
 
 def test_a_data_module_in_use_can_be_pickled(mixed):
-    data = mixed()
+    data = mixed(num_workers=1)
     batches = iter(data.train_dataloader())
     next(batches)
     assert stream_of(pickle.loads(pickle.dumps(data)), 1) == digests(next(batches))

@@ -6,7 +6,7 @@ import pytest
 from cotrain import CotrainError, StepCheckpoint
 from tests.painted import RAW, painted_dataset
 from tests.stream.damage import cut, video_of
-from tests.stream.recording import Recorder, TrainingRecorder, batches_of, digests, loader_threads, trainer_with
+from tests.stream.recording import Recorder, TrainingRecorder, batches_of, digests, trainer_with
 
 HELD_OUT = [[0, 0, 1, 0], [0, 0, 1, 12], [1, 1, 1, 0]]  # loader, dataset, episode, start
 
@@ -88,7 +88,6 @@ def test_validate_and_test_see_each_window_once(mixed, verb):
     results = getattr(trainer_with(), verb)(model, datamodule=mixed(), verbose=False)
     assert model.evaluated == HELD_OUT
     assert results == [{"start/dataloader_idx_0": 7}, {"start/dataloader_idx_1": 1}]
-    assert not loader_threads()
 
 
 def test_predict(mixed):

@@ -11,6 +11,7 @@ import numpy as np
 from cotrain import limits
 from cotrain.errors import CotrainError
 from cotrain.formats.lerobot.metadata import INFO, Info
+from cotrain.formats.lerobot.segments import equal_rows, segment_fields, segment_of
 from cotrain.formats.lerobot.templates import PathTemplate
 from cotrain.formats.parquet import numbers_of, read_columns
 from cotrain.media.timeline import Segment
@@ -18,7 +19,7 @@ from cotrain.storage.file import Storage
 from cotrain.storage.json_files import check_size, read_json_lines, whole_number
 
 EPISODES = "meta/episodes.jsonl"
-_STEP_FILTER = "meta/step_filter.jsonl"
+STEP_FILTER = "meta/step_filter.jsonl"
 _FIELDS = re.compile(r"episode_index|length|dataset_from_index|(data|videos/.+)/(chunk_index|file_index|\w+_timestamp)")
 
 
@@ -30,7 +31,7 @@ class Catalogue:
     declared_lengths: np.ndarray  # int64 [E]
     declared_rows: np.ndarray  # int64 [E]: where v3.0 says each starts in its table's file
     files: Mapping[str | None, np.ndarray]  # by camera, None for tables: int64 [E, 2], chunk and file. Empty in v2.
-    times: Mapping[str, np.ndarray]  # by camera: float64 [E, 5], the fields of a Segment
+    times: Mapping[str, np.ndarray]  # by camera: float64 [E, fields], from `segment_fields`
     chunk_size: int
     tables: PathTemplate
     videos: PathTemplate | None
@@ -65,14 +66,13 @@ class Catalogue:
     def segment(self, episode: int, camera: str) -> Segment | None:
         if camera not in self.times or (self.videos and self.videos.per_episode):
             return None
-        start, stop, stop_is_last_frame, following, first = self.times[camera][episode].tolist()
-        return Segment(start, stop, bool(stop_is_last_frame), following, first)
+        return segment_of(self.times[camera][episode])
 
     def by_table(self, episodes: np.ndarray) -> Iterator[tuple[str, list[int]]]:
         """Each table's name, with those of the episodes that it holds."""
         if not self.shares_tables:
             return ((self.file_name(episode), [episode]) for episode in map(int, episodes))
-        groups = (episodes[members].tolist() for members in _groups(self.files[None][episodes]))
+        groups = (episodes[members].tolist() for members in equal_rows(self.files[None][episodes]))
         return ((self.file_name(group[0]), group) for group in groups)
 
 
@@ -104,9 +104,11 @@ def read_catalogue(storage: Storage, info: Info) -> Catalogue:
                 files[camera] = np.stack([fields[f"{prefix}/chunk_index"], fields[f"{prefix}/file_index"]], axis=1)
             if camera is not None and camera in files:
                 stops = fields.get(f"{prefix}/to_timestamp", np.full(len(ids), np.nan))
-                times[camera] = _segments(files[camera], fields[f"{prefix}/from_timestamp"], stops, lengths, info.fps)
+                times[camera] = segment_fields(
+                    files[camera], fields[f"{prefix}/from_timestamp"], stops, lengths, info.fps
+                )
     rows = fields.get("dataset_from_index", np.cumsum(lengths) - lengths).copy()
-    for members in _groups(files[None]) if None in files else []:
+    for members in equal_rows(files[None]) if None in files else []:
         rows[members] -= rows[members].min()
     if listings and None not in files and not tables.per_episode:
         raise CotrainError(
@@ -123,8 +125,8 @@ def read_catalogue(storage: Storage, info: Info) -> Catalogue:
 def read_barred_starts(storage: Storage) -> dict[int, np.ndarray]:
     """By episode number, the rows at which no window may start."""
     barred: dict[int, list[int]] = {}
-    file = storage.file(_STEP_FILTER)
-    for line, record in read_json_lines(file) if storage.has(_STEP_FILTER) else ():
+    file = storage.file(STEP_FILTER)
+    for line, record in read_json_lines(file) if storage.has(STEP_FILTER) else ():
         number, steps = whole_number(record, "episode_index", file, line), record.get("step_indices")
         if not isinstance(steps, list):
             raise CotrainError("'step_indices' must be a list of row numbers.", "Fix the line.", file=file, line=line)
@@ -165,24 +167,3 @@ def _read_episode_tables(storage: Storage, names: list[str]) -> dict[str, np.nda
         whole = np.clip(np.nan_to_num(values, nan=-1), 0 if name == "length" else -1, 2**53).astype(np.int64)
         merged[name] = values if name.endswith("timestamp") else whole
     return merged
-
-
-def _groups(pairs: np.ndarray) -> list[np.ndarray]:
-    """The indices of equal rows of [N, 2]."""
-    order = np.lexsort(pairs.T[::-1])
-    return np.split(order, np.flatnonzero(np.diff(pairs[order], axis=0).any(axis=1)) + 1) if len(order) else []
-
-
-def _segments(files: np.ndarray, starts: np.ndarray, stops: np.ndarray, lengths: np.ndarray, fps: float) -> np.ndarray:
-    starts, stops = (np.where(np.abs(times) < 1e9, times, np.nan) for times in (starts, stops))
-    one_short = np.abs((stops - starts) * fps - (lengths - 1)) < 0.5
-    following, first = np.empty((2, len(starts)))
-    for members in _groups(files):
-        distinct = np.append(np.unique(np.nan_to_num(starts[members], nan=np.inf, posinf=np.inf)), np.inf)
-        later = np.searchsorted(distinct, starts[members], side="right")
-        following[members], first[members] = distinct[np.minimum(later, len(distinct) - 1)], distinct[0]
-        # Two episodes cannot start on one frame; taking either at its word would show the wrong pictures.
-        filled = members[lengths[members] > 0]
-        _, inverse, counts = np.unique(starts[filled], return_inverse=True, return_counts=True)
-        starts[filled[counts[inverse] > 1]] = np.nan
-    return np.stack([starts, stops, np.full(len(starts), one_short.mean() > 0.5), following, first], axis=1)

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from cotrain.errors import CotrainError, DataFault
-from cotrain.formats.lerobot.catalogue import read_barred_starts, read_catalogue
+from cotrain.formats.lerobot.catalogue import STEP_FILTER, read_barred_starts, read_catalogue
 from cotrain.formats.lerobot.footage import TablePictures, Timestamps
 from cotrain.formats.lerobot.metadata import INFO, VERSIONS, read_info, read_modality
 from cotrain.formats.lerobot.probing import probe
@@ -36,7 +36,9 @@ class LeRobot(Format):
 
     def episodes(self) -> Listing:
         catalogue, discarded = self._catalogue, self._info.discarded_episode_indices
-        return Listing(catalogue.ids, catalogue.declared_lengths, discarded, read_barred_starts(self.storage))
+        return Listing(
+            catalogue.ids, catalogue.declared_lengths, discarded, read_barred_starts(self.storage), STEP_FILTER
+        )
 
     def schema(self, episodes: np.ndarray) -> Schema:
         in_use = self._catalogue.only(np.isin(self._catalogue.ids, episodes))

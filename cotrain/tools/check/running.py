@@ -15,7 +15,8 @@ from cotrain.recipe.mixture import Mixture
 from cotrain.text.tokenizer import Tokenizer, load_tokenizer
 from cotrain.tools.check.findings import Finding, Severity
 from cotrain.tools.check.instructions import check_instructions
-from cotrain.tools.check.tables import check_normalising, check_stored_quantiles, check_tables, check_windows
+from cotrain.tools.check.normalising import check_normalising
+from cotrain.tools.check.tables import check_stored_quantiles, check_tables, check_windows
 from cotrain.tools.check.videos import check_videos
 from cotrain.tools.distributions import distributions
 

@@ -27,7 +27,9 @@ def render_page(mixture: BoundMixture, samples: Iterable[Sample], tokenizer: Tok
         clips.setdefault(int(sample["dataset_index"]), []).append(_clip(mixture, sample, tokenizer))
     datasets = [
         {
-            "dataset": mixture.datasets[index],
+            "name": mixture.datasets[index].name,
+            "embodiment": mixture.datasets[index].robot.embodiment.name,
+            "notes": mixture.datasets[index].notes,
             "clips": shown,
             "histograms": [_histogram(one) for one in distributions(mixture.datasets[index], mixture.codecs[index])],
         }
