@@ -13,6 +13,7 @@ from cotrain import limits
 from cotrain.errors import CotrainError, DataFault
 from cotrain.media.clip import Clip, YuvMatrix
 from cotrain.media.footage import Frames
+from cotrain.media.orientation import Orientation, orientation_of
 from cotrain.media.timeline import Alignment, Timeline
 from cotrain.media.video_files import packets, seek, timeline_of, with_video
 from cotrain.storage.file import RESTORE, File
@@ -36,8 +37,8 @@ def read_frames(file: File, align: Callable[[Timeline], Alignment]) -> Frames:
     def read(stream: VideoStream) -> Frames:
         alignment, ticks, needed = _located(file, stream, align)
         wanted, order = np.unique(ticks, return_inverse=True)
-        clip = _store(file, _decode(stream, needed, set(wanted.tolist())), wanted.tolist())
-        return Frames(clip.take(order), alignment.real, alignment.adjustment)
+        clip, upright = _store(file, _decode(stream, needed, set(wanted.tolist())), wanted.tolist())
+        return Frames(clip.take(order), alignment.real, alignment.adjustment, upright)
 
     return with_video(file, read)
 
@@ -154,7 +155,7 @@ def _is_idr(keyframe: av.Packet, header: bytes | None) -> bool:
     return False
 
 
-def _store(file: File, decoded: Iterator[av.VideoFrame], wanted: list[int]) -> Clip:
+def _store(file: File, decoded: Iterator[av.VideoFrame], wanted: list[int]) -> tuple[Clip, Orientation]:
     """Keep the wanted frames: as they are if 8-bit 4:2:0, else as RGB."""
     indices: dict[int | None, int] = {tick: index for index, tick in enumerate(wanted)}
     clip: Clip | None = None
@@ -168,6 +169,7 @@ def _store(file: File, decoded: Iterator[av.VideoFrame], wanted: list[int]) -> C
         if clip is None:
             pixels = allocate_frames(file, len(wanted), height * width * 3 // (2 if yuv else 1))
             clip = Clip(pixels, height, width, np.arange(len(wanted)), yuv)
+            upright = orientation_of(frame)
         if (height, width, yuv) != (clip.height, clip.width, clip.yuv):
             raise DataFault("its frames change size or colour format midway.", "Encode the video again.", file=file)
         if yuv:
@@ -176,7 +178,7 @@ def _store(file: File, decoded: Iterator[av.VideoFrame], wanted: list[int]) -> C
             clip.pixels[index] = _to_rgb(frame, reformatter).reshape(-1)
     if clip is None or indices:
         raise DataFault(f"the file is corrupt; {len(indices)} frame(s) did not decode.", RESTORE, file=file)
-    return clip
+    return clip, upright
 
 
 def _yuv_matrix(frame: av.VideoFrame) -> YuvMatrix | None:

@@ -1,12 +1,13 @@
 """Where an episode's frames are, as plain data that a worker process can be sent."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from cotrain.media.clip import Clip
+from cotrain.media.orientation import Orientation
 from cotrain.storage.file import File
 
 
@@ -17,6 +18,7 @@ class Frames:
     clip: Clip
     real: np.ndarray  # bool [rows]: false where the frame is missing and the one before stands in
     adjustment: str | None = None  # what had to be tolerated, worded alike for every file that needs it
+    upright: Orientation = field(default_factory=Orientation)  # what the file asks for; `clip` is as stored
 
     def take(self, indices: np.ndarray) -> Self:
         return replace(self, clip=self.clip.take(indices), real=self.real[indices])

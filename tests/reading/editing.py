@@ -1,6 +1,7 @@
 """Turn a painted dataset into one as people really write them."""
 
 import json
+import struct
 from fractions import Fraction
 
 import av
@@ -90,6 +91,18 @@ def encode(path, frames, *, rate=15, ticks=None, codec="libx264", pixels="yuv420
             silence = av.AudioFrame.from_ndarray(np.zeros((1, 24_000), np.float32), format="fltp", layout="mono")
             silence.sample_rate, silence.pts = 8000, 0
             container.mux([*sound.encode(silence), *sound.encode(None)])
+
+
+def encode_turned(path, frames, *, quarter_turns=0, mirrored=False, **settings):
+    """An MP4 as a phone writes it: players show `frames`, by mirroring what is stored and then turning it clockwise."""
+    stored = [np.rot90(frame, quarter_turns)[:, :: -1 if mirrored else 1] for frame in frames]
+    encode(path, [np.ascontiguousarray(frame) for frame in stored], **settings)
+    cos, sin = [(1, 0), (0, 1), (-1, 0), (0, -1)][quarter_turns]
+    side = -1 if mirrored else 1
+    matrix = [one << 16 for one in (side * cos, side * sin, 0, -sin, cos, 0, 0, 0)] + [1 << 30]
+    content = bytearray(path.read_bytes())
+    struct.pack_into(">9i", content, content.rindex(b"tkhd") + 44, *matrix)
+    path.write_bytes(content)
 
 
 def contents(root):
