@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -11,6 +12,7 @@ import numpy as np
 from cotrain.cache import Arrays, from_array, to_array
 from cotrain.errors import CotrainError, DataFault
 from cotrain.formats.protocol import Columns, Table
+from cotrain.formats.spans import changes, span_starts
 
 Texts = tuple[str | None, ...]  # one for each source of instructions
 
@@ -22,30 +24,33 @@ class ScannedEpisode:
     spans: Sequence[tuple[int, Texts]] = ()  # each span's first row and its texts
     checksum: int = 0
     fault: DataFault | None = None
+    wordings: Sequence[tuple[int, Texts]] = ()  # as `spans`, for each change of text; none if those are the spans
 
     @classmethod
     def of(cls, table: Table, numbers: Columns, sources: Sequence[str]) -> Self:
-        """A new span starts wherever any source's text changes."""
+        """A new span starts wherever any source's instruction changes."""
         if not table.length:
             return cls(0)
         checksum = 0
         for values in numbers.values():
             checksum = zlib.crc32(values.tobytes(), checksum)
         texts = [np.asarray(table.texts.get(source, ()), object) for source in sources]
-        changes = np.arange(table.length) == 0
+        starts, changed = {0}, {0}
         for source, rows in zip(sources, texts, strict=True):
-            if rows.shape != changes.shape:
+            if rows.shape != (table.length,):
                 raise CotrainError(
                     f"The format gave no list of {table.length} texts for {source!r}.", "Give one a row."
                 )
-            changes[1:] |= rows[1:] != rows[:-1]
-        spans = [(start, tuple(rows[start] for rows in texts)) for start in np.flatnonzero(changes).tolist()]
-        return cls(table.length, table.first_row, spans, checksum)
+            starts.update(span_starts(rows).tolist())
+            changed.update(changes(rows).tolist())
+        wordings = [(start, tuple(rows[start] for rows in texts)) for start in sorted(changed)]
+        spans = [wording for wording in wordings if wording[0] in starts]
+        return cls(table.length, table.first_row, spans, checksum, wordings=wordings if changed != starts else ())
 
 
 @dataclass(frozen=True)
 class EpisodeIndex:
-    """Flat arrays, so that a million episodes stay small. E episodes, S spans."""
+    """Flat arrays, so that a million episodes stay small. E episodes, S spans, W wordings."""
 
     ids: np.ndarray  # int64 [E], rising: the dataset's own numbers
     lengths: np.ndarray  # int64 [E]; as declared where the table is unreadable
@@ -54,6 +59,9 @@ class EpisodeIndex:
     span_episodes: np.ndarray  # int64 [S], rising
     span_starts: np.ndarray  # int64 [S]
     span_texts: np.ndarray  # int64 [S]: an index into `text_offsets`
+    wording_episodes: np.ndarray  # int64 [W], rising: only those whose text changes within a span
+    wording_starts: np.ndarray  # int64 [W]
+    wording_texts: np.ndarray  # int64 [W]
     text_offsets: np.ndarray  # int64 [distinct + 1], into `text_bytes`
     text_bytes: np.ndarray  # uint8: each distinct `Texts` as JSON
     faults: Mapping[int, DataFault]  # episode -> why its table cannot be read
@@ -78,6 +86,27 @@ class EpisodeIndex:
         """One of the distinct entries that `span_texts` points at."""
         return tuple(json.loads(self.text_bytes[self.text_offsets[text] : self.text_offsets[text + 1]].tobytes()))
 
+    def texts_at(self, episode: int, row: int) -> Texts:
+        """As that row words them."""
+        first, end = np.searchsorted(self.wording_episodes, [episode, episode + 1])
+        if first == end:
+            return self.texts(self.span_texts[self.span_at(episode, row)[0]])
+        return self.texts(self.wording_texts[first + np.searchsorted(self.wording_starts[first:end], row, "right") - 1])
+
+    def spans_with(self, chosen: np.ndarray) -> np.ndarray:
+        """bool [S]: whether any of a span's wordings is among `chosen`, which is bool [distinct]."""
+        found, worded = chosen[self.span_texts], chosen[self.wording_texts]
+        offsets = np.cumsum(self.lengths) - self.lengths
+        rows = offsets[self.wording_episodes[worded]] + self.wording_starts[worded]
+        found[np.searchsorted(offsets[self.span_episodes] + self.span_starts, rows, "right") - 1] = True
+        return found
+
+    @property
+    def text_arrays(self) -> tuple[np.ndarray, ...]:
+        """All that decides a row's texts and span."""
+        wordings = (self.wording_episodes, self.wording_starts, self.wording_texts) if len(self.wording_texts) else ()
+        return self.span_episodes, self.span_starts, self.span_texts, self.text_bytes, *wordings
+
     @classmethod
     def from_arrays(cls, arrays: Arrays, files_digest: str, barred_starts: Mapping[int, np.ndarray]) -> Self:
         faults = {int(episode): DataFault().about(**fields) for episode, fields in from_array(arrays["faults"]).items()}
@@ -90,28 +119,34 @@ def index_arrays(ids: np.ndarray, scanned: Iterable[tuple[int, ScannedEpisode]])
     lengths, first_rows = np.zeros((2, len(ids)), np.int64)
     checksums = np.zeros(len(ids), np.uint32)
     faults: dict[int, dict[str, object]] = {}
-    distinct: dict[bytes, int] = {}
-    spans: list[int] = []
+    distinct: dict[Texts, int] = {}
+    spans, wordings = array("q"), array("q")
     for episode, found in scanned:
         lengths[episode], first_rows[episode], checksums[episode] = found.length, found.first_row, found.checksum
         if found.fault:
             faults[episode] = vars(found.fault)
         for start, texts in (found.spans or [(0, ())]) if found.length else []:
-            spans += (episode, start, distinct.setdefault(json.dumps(texts).encode(), len(distinct)))
+            spans.extend((episode, start, distinct.setdefault(texts, len(distinct))))
+        for start, texts in found.wordings:
+            wordings.extend((episode, start, distinct.setdefault(texts, len(distinct))))
     # An unreadable table has only its declared length, and a wild one would draw every sample and exhaust memory.
     unread = np.isin(np.arange(len(ids)), list(faults))
     lengths[unread] = np.minimum(lengths[unread], 10 * lengths[~unread].max(initial=1))
-    table = np.array(spans, np.int64).reshape(-1, 3)
-    episodes, starts, text_numbers = table[np.argsort(table[:, 0], kind="stable")].T.copy()
+    encoded = [json.dumps(texts).encode() for texts in distinct]
     return {
         "ids": ids,
         "lengths": lengths,
         "first_rows": first_rows,
         "checksums": checksums,
-        "span_episodes": episodes,
-        "span_starts": starts,
-        "span_texts": text_numbers,
-        "text_offsets": np.cumsum([0, *map(len, distinct)]),
-        "text_bytes": np.frombuffer(b"".join(distinct), np.uint8),
+        **_by_episode("span", spans),
+        **_by_episode("wording", wordings),
+        "text_offsets": np.cumsum([0, *map(len, encoded)]),
+        "text_bytes": np.frombuffer(b"".join(encoded), np.uint8),
         "faults": to_array(faults),
     }
+
+
+def _by_episode(kind: str, triples: Sequence[int]) -> Arrays:
+    table = np.array(triples, np.int64).reshape(-1, 3)
+    episodes, starts, texts = table[np.argsort(table[:, 0], kind="stable")].T.copy()
+    return {f"{kind}_episodes": episodes, f"{kind}_starts": starts, f"{kind}_texts": texts}

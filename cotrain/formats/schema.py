@@ -1,7 +1,7 @@
 """What a dataset holds: its columns, cameras and sources of text."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from cotrain.recipe.pieces import Piece
@@ -29,12 +29,16 @@ class Schema:
     fps: float
     robot_type: str | None
     columns: Mapping[str, NumericColumn]
-    cameras: Mapping[str, str]  # short name -> key; colour cameras that have files, in the dataset's order
+    cameras: Mapping[str, str]  # short name -> key; all that can be shown, in the dataset's order
     unusable_cameras: Mapping[str, str]  # key -> why
     state_parts: Mapping[str, NamedPart]
     action_parts: Mapping[str, NamedPart]
     texts: Mapping[str, str]  # name -> the source of text that it stands for
     parts_file: str = "metadata"  # where the format declares parts, for messages
+    named_only_cameras: Mapping[str, str] = field(default_factory=dict)  # key -> why only a view that names it shows it
+    named_only_texts: frozenset[str] = frozenset()  # names in `texts` that are never taken by default
+    evaluation_splits: Mapping[str, tuple[range, ...]] = field(default_factory=dict)  # by name: episode numbers
+    notes: tuple[str, ...] = ()  # where the metadata disagrees with itself or with the files
 
     @classmethod
     def of(
@@ -43,6 +47,16 @@ class Schema:
         """From plain names. `columns` gives each numeric column's width."""
         numeric = {name: NumericColumn(width) for name, width in (columns or {}).items()}
         return cls(fps, None, numeric, {name: name for name in cameras}, {}, {}, {}, {name: name for name in texts})
+
+    @property
+    def colour_cameras(self) -> list[str]:
+        """The short names of those that are taken where an embodiment lists no views."""
+        return [name for name, key in self.cameras.items() if key not in self.named_only_cameras]
+
+    @property
+    def left_out_cameras(self) -> dict[str, str]:
+        """By key, why each of the others is not."""
+        return {**self.unusable_cameras, **self.named_only_cameras}
 
     def parts(self, kind: str) -> Mapping[str, NamedPart]:
         return self.state_parts if kind == "state" else self.action_parts

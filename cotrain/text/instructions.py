@@ -18,7 +18,14 @@ _MARKERS = regex.compile(r"<(LAPA|DREAM|COTRAIN)>")
 _PLACEHOLDERS = {"", "not provided", "n a"}
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
 _SPELT_LIST = regex.compile(rf"\[\s*({_QUOTED})(?:[\s,]*+{_QUOTED})*+[\s,]*\]")
-_LABEL = regex.compile(r"valid|rating|failure|success|quality|frame_type|_id$|\.(verb|object|hand|\w+_location)$")
+_LABEL = regex.compile(
+    r"""
+    (?<![a-z]) ((in)?valid[a-z]* | (un)?success[a-z]* | failures?) (?![a-z]) (?!.*instruction)
+    | (?<![a-z]) (?<!high.) (ratings? | quality) (?![a-z]) (?!.*(instruction|task|action|caption|prompt|language))
+    | frame_type | _id$ | \.(verb|object|hand|\w+_location)$
+    """,
+    regex.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -52,8 +59,11 @@ def markers_of(embodiment: Embodiment, instruction: Instruction) -> frozenset[st
 
 
 def is_label(name: str) -> bool:
-    """Whether an annotation's name says that it grades or tags an episode, and so is no instruction."""
-    return bool(_LABEL.search(name))
+    """Whether an annotation's name says that it grades or tags an episode, and so is no instruction.
+
+    `instruction_quality` does. `operating_instruction` and `quality_check.task` do not.
+    """
+    return bool(_LABEL.search(regex.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
 @lru_cache(maxsize=4096)

@@ -27,6 +27,7 @@ _TABLES_AHEAD = 2  # network storage is slow to answer
 
 class LeRobot(Format):
     marker = INFO
+    version = 2
     hub_tags = tuple(f"v{version}" for version in reversed(VERSIONS))
 
     def __init__(self, storage: Storage) -> None:
@@ -83,6 +84,9 @@ class LeRobot(Format):
         filmed = [camera for camera in cameras if camera not in self._in_tables]
         videos = (self._catalogue.file_name(index, camera) for camera in filmed for index in indices)
         self.storage.fetch(chain(self.files(episodes), videos))
+
+    def table_name(self, episode: int) -> str:
+        return self._catalogue.file_name(self._index(episode))
 
     def table_file(self, episode: int) -> str:
         return str(self._file(episode))
