@@ -45,8 +45,8 @@ class Bookmark:
 def migrated(state: Mapping[str, Any], origin: object) -> dict[str, Any]:
     """A state of any version, in the newest."""
     check_version(state, STATE_KEY, origin, _VERSION)
-    if state["version"] == 1:  # it knew one order
-        return {**state, "version": _VERSION, "order": "visits"}
+    if state["version"] == 1:  # it knew one order, and ignored a video's rotation metadata
+        return {**state, "version": _VERSION, "order": "visits", "upright": False}
     if state.get("order") not in get_args(Order):
         raise CotrainError(
             f"{origin}: has the order {state.get('order')!r}, which this cotrain does not know.",

@@ -26,13 +26,16 @@ log = logging.getLogger(__name__)
 Measure = Callable[[], list[Statistics]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class BoundMixture:
+    """Loading a state changes it in place, so that loaders which were made earlier follow."""
+
     recipe: Mixture
     datasets: Sequence[BoundDataset]
     shares: Shares
     statistics: Sequence[Statistics]  # for each dataset
     codecs: Sequence[MotionCodec]
+    upright: bool = True  # whether videos are turned as their metadata says; not in a run begun before that was done
 
     @classmethod
     def open(cls, recipe: Mixture, once: Callable[[Measure], list[Statistics]] = lambda run: run()) -> Self:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import torch
 
-from cotrain.artifacts.state import Bookmark, pack_text
+from cotrain.artifacts.state import Bookmark, migrated, pack_text
 from cotrain.errors import CotrainError, DataFault
 from cotrain.mixture.fingerprint import fingerprint
 from cotrain.mixture.mixture import BoundMixture
@@ -167,11 +167,14 @@ class CotrainStream(Iterator[Batch]):
             for index, name in enumerate(self.dataset_names)
         }
         tokenizer = pack_text(self._collator.tokenizer.definition)
-        return self.cursor.bookmark(self.consumer).stored() | {"processors": processors, "tokenizer": tokenizer}
+        kept = {"upright": self.mixture.upright, "processors": processors, "tokenizer": tokenizer}
+        return self.cursor.bookmark(self.consumer).stored() | kept
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue with the very next sample, on any number of ranks."""
         self.cursor.restore(Bookmark.read(state_dict, "The saved state"))
+        self.mixture.upright = migrated(state_dict, "The saved state").get("upright", self.mixture.upright)
+        self._ahead = None
 
     def synchronize(self) -> None:
         """Take part in what other ranks do as they make their streams `together`, for a stream made earlier."""

@@ -104,3 +104,11 @@ def test_a_data_module_in_use_can_be_pickled(mixed):
     batches = iter(data.train_dataloader())
     next(batches)
     assert stream_of(pickle.loads(pickle.dumps(data)), 1) == digests(next(batches))
+
+
+def test_a_run_begun_before_videos_were_turned_upright_stays_so(mixed):
+    resumed, resumed_again = mixed(), mixed()
+    assert resumed.stream.mixture.upright
+    resumed.load_state_dict(mixed(sampling={"order": "visits"}).state_dict() | {"version": 1})
+    resumed_again.load_state_dict(resumed.state_dict())
+    assert not resumed_again.stream.mixture.upright
