@@ -72,7 +72,7 @@ def describe(
     provenance = _provenance(bound, dataset, int(index.ids[reader.episode]), start)
     rows, real = reader.window(start)
     try:
-        instruction = choose_instruction(index.texts(index.span_texts[index.span_at(reader.episode, start)[0]]), rng)
+        instruction = choose_instruction(index.texts_at(reader.episode, start), rng)
         inputs = _inputs(mixture, dataset, reader, rows[:-1], real[:-1], instruction)
         values, scene = assemble(bound.robot.embodiment, mixture.recipe, inputs, rng)
         shot = Shot(scene, reader.tracks, rows[::stride], position, reader.stretch)

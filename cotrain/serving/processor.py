@@ -23,7 +23,7 @@ from cotrain.samples.layout import split_canvas
 from cotrain.serving.observation import read_observations, read_state
 from cotrain.steps.codec import MotionCodec
 from cotrain.text.instructions import choose_instruction
-from cotrain.text.tokenizer import FILE_NAME, Tokenizer, load_tokenizer
+from cotrain.text.tokenizer import Tokenizer, load_tokenizer
 
 
 class Processor:
@@ -147,7 +147,7 @@ class Processor:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write processor.json and tokenizer.json."""
         path = Path(folder).expanduser()
-        write_text(path / FILE_NAME, self._collator.tokenizer.definition.decode())
+        self._collator.tokenizer.save_pretrained(path)
         write_text(path / PROCESSOR_FILE, self._saved.model_dump_json(indent=1))
 
     @classmethod

@@ -20,11 +20,18 @@ class EvaluationLoader:
     is bad, a filler stands in: every mask false, and `position` -1.
     """
 
-    def __init__(self, mixture: BoundMixture, prefetcher: Prefetcher, consumer: Consumer, dataset: int) -> None:
+    def __init__(
+        self,
+        mixture: BoundMixture,
+        prefetcher: Prefetcher,
+        consumer: Consumer,
+        dataset: int,
+        batch_size: int | None = None,
+    ) -> None:
         recipe, ranks = mixture.recipe, consumer.ranks
         self._mixture, self._prefetcher, self._consumer = mixture, prefetcher, consumer
         self.dataset_index, self.name = dataset, mixture.datasets[dataset].name
-        self.batch_size = recipe.rank_batch_size(ranks.world_size)
+        self.batch_size = batch_size or recipe.rank_batch_size(ranks.world_size)
         self.num_workers = worker_count(recipe, ranks.on_this_machine)
         self._windows = mixture.datasets[dataset].validation.evenly(recipe.validation.max_windows)
         self._batches = evaluation_batches(len(self._windows), ranks.rank, ranks.world_size, self.batch_size)
@@ -36,6 +43,9 @@ class EvaluationLoader:
         self._consumer.ranks.check_current()
         batches = ([partial(self._describe, window) for window in windows or [None]] for windows in self._batches)
         return (delivery.batch for delivery in self._prefetcher.deliveries(batches, self._consumer))
+
+    def in_batches_of(self, size: int) -> "EvaluationLoader":
+        return EvaluationLoader(self._mixture, self._prefetcher, self._consumer, self.dataset_index, size)
 
     def close(self) -> None:
         """End the worker processes. They start again if more is asked for."""

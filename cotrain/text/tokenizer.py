@@ -10,6 +10,7 @@ import numpy as np
 import tokenizers
 
 from cotrain.errors import CotrainError, brief
+from cotrain.output import write_text
 from cotrain.text.prompts import Prompt
 
 TEXT_LENGTH = 512
@@ -58,6 +59,10 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids))
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write tokenizer.json. `transformers.Trainer` calls this on its collator's tokenizer as it saves."""
+        write_text(Path(folder) / FILE_NAME, self.definition.decode())
 
     def _fit(self, template: str, instruction: str) -> np.ndarray:
         """Shorten the instruction, not the template."""
