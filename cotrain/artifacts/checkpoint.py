@@ -1,5 +1,6 @@
-"""Find a processor in a Lightning checkpoint, without Lightning."""
+"""Find a processor in a trainer's checkpoint, without the trainer."""
 
+import json
 import os
 import pickle
 import zlib
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from cotrain.artifacts.state import STATE_KEY, migrated, unpack_text
+from cotrain.artifacts.state import STATE_FILE, STATE_KEY, migrated, unpack_text
 from cotrain.errors import CotrainError, brief, listing
 from cotrain.text.tokenizer import Tokenizer
 
@@ -30,10 +31,23 @@ def stored_processor(
     return state["processors"][name], Tokenizer(definition, origin)
 
 
+def state_in(folder: Path) -> dict[str, Any]:
+    """The stream's state in a checkpoint of `CotrainTrainer`."""
+    file = folder / STATE_FILE
+    try:
+        return migrated(json.loads(file.read_bytes()), file)
+    except (OSError, ValueError) as error:
+        raise CotrainError(
+            f"cannot be read ({brief(error)}).", "Name a checkpoint that CotrainTrainer saved.", file=file
+        ) from None
+
+
 def _loaded(file: str | os.PathLike[str]) -> object:
+    if (path := Path(file).expanduser()).is_dir():
+        return state_in(path)
     try:
         # Mapped, so that the model's weights are never read.
-        return torch.load(Path(file).expanduser(), "cpu", weights_only=True, mmap=True)
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
     except (OSError, RuntimeError, pickle.UnpicklingError) as error:
         raise CotrainError(
             f"cannot be loaded with weights_only=True ({brief(error)}).",

@@ -12,6 +12,7 @@ from cotrain.errors import CotrainError
 from cotrain.recipe.mixture import Order
 
 STATE_KEY = "cotrain.data_module"
+STATE_FILE = "cotrain_state.json"  # a stream's state_dict, in a checkpoint that is a folder
 _VERSION = 2
 
 

@@ -78,9 +78,9 @@ def bind(embodiment: Embodiment, schema: Schema, steps_per_second: float) -> tup
 
 
 def found_views(wanted: FoundViews, slots: int, schema: Schema, notes: list[str]) -> tuple[View, ...]:
-    names = sorted(schema.cameras, key=lambda name: any(word in name.lower() for word in wanted.last))
+    names = sorted(schema.colour_cameras, key=lambda name: any(word in name.lower() for word in wanted.last))
     kept = names[: min(wanted.first, slots)]
-    notes += [f"The camera {key} is left out: {why}." for key, why in schema.unusable_cameras.items()]
+    notes += [f"The camera {key} is left out: {why}." for key, why in schema.left_out_cameras.items()]
     if len(kept) < len(names):
         notes.append(f"Only {len(kept)} camera(s) are kept; left out: {listing(names[len(kept) :])}.")
     return tuple(View(name=name) for name in kept)
@@ -88,7 +88,7 @@ def found_views(wanted: FoundViews, slots: int, schema: Schema, notes: list[str]
 
 def found_instructions(schema: Schema) -> list[str]:
     """The names of the likeliest sources of instructions; none if the dataset has no text."""
-    names = [name for name in schema.texts if not is_label(name)]
+    names = [name for name in schema.texts if not is_label(name) and name not in schema.named_only_texts]
     for pattern in _INSTRUCTION_NAMES:
         if first := next((name for name in names if re.fullmatch(pattern, name)), None):
             return [name for name in names if re.fullmatch(rf"{re.escape(first)}(_\d+)?", name)]

@@ -43,7 +43,7 @@ def fingerprint(mixture: BoundMixture, tokenizer: Tokenizer) -> dict[str, str]:
             "steps": int(index.lengths.sum()),
             "held-out episodes": int(dataset.held_out.sum()),
             "choice of episodes": digest(index.ids, index.lengths, dataset.held_out, *barred),
-            "instructions": digest(index.span_episodes, index.span_starts, index.span_texts, index.text_bytes),
+            "instructions": digest(*index.text_arrays),
             "state and action values": digest(index.checksums),
             "rate": dataset.robot.steps_per_second,
             "pinned statistics": pinned and digest(pinned),
