@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 
-_FORMAT = 5  # raise this when a cached result would come out differently
+_FORMAT = 6  # raise this when a cached result would come out differently
 _CHECKSUM_BYTES = 16
 
 
@@ -45,7 +45,9 @@ def cached(kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:
     with contextlib.ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+            lock = filelock.FileLock(path.with_suffix(".lock"))
+            lock.acquire()
+            stack.callback(_release, lock)
         except (OSError, NotImplementedError) as error:  # the latter where the file system has no locks
             _warn_unwritable(str(cache_folder()), getattr(error, "strerror", None) or str(error))
         else:
@@ -53,6 +55,11 @@ def cached(kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:
                 _write(path, stored := compute())
             return stored
     return compute()
+
+
+def _release(lock: filelock.BaseFileLock) -> None:
+    with contextlib.suppress(OSError):  # the cache's own storage has gone, and the lock with it
+        lock.release()
 
 
 def _read(path: Path) -> Arrays | None:

@@ -54,7 +54,7 @@ class DataFault(CotrainError):
 
 
 class Outage(CotrainError):
-    """The storage kept failing to deliver a file, which may itself be sound."""
+    """The storage or the machine kept failing to deliver a file, which may itself be sound. It ends the run."""
 
 
 def listing(names: Iterable[object], most: int = 30) -> str:

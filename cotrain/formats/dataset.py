@@ -1,17 +1,23 @@
 """The chosen episodes of a dataset in any format, and their index."""
 
-import hashlib
+import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import product
 
 import numpy as np
 
-from cotrain.cache import cached, digest
+from cotrain.cache import Arrays, cached, digest
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.index import EpisodeIndex, ScannedEpisode, index_arrays
 from cotrain.formats.protocol import Format
-from cotrain.formats.reader import Reader, checked_columns
+from cotrain.formats.reader import Baseline, Reader, checked_columns
+from cotrain.formats.stamps import Stamps, stamp
 from cotrain.progress import tracked
-from cotrain.storage.file import LfsPointer
+from cotrain.storage.changes import Identity, changed
+from cotrain.storage.file import File, LfsPointer, Missing
+
+_MOST_VIDEOS_LOOKED_AT = 1000  # at set-up; past that, their times alone show a change
 
 
 class Dataset:
@@ -19,6 +25,7 @@ class Dataset:
 
     def __init__(self, format_: Format, choose: Callable[[np.ndarray], np.ndarray]) -> None:
         self.format, self.location = format_, format_.storage.location
+        self._set_up_ns = time.time_ns()
         listed = format_.episodes()
         ids = np.asarray(listed.numbers, np.int64)
         if (np.diff(ids) <= 0).any():
@@ -43,16 +50,28 @@ class Dataset:
     def reader(self, *, cameras: Sequence[str] = (), columns: Sequence[str] = (), texts: Sequence[str] = ()) -> Reader:
         """Index the tables. `columns` go into the index's checksums, and `texts` divide episodes into spans."""
         self.format.fetch(self._ids, cameras)
-        files, widths = self._files_digest(), {name: self.schema.columns[name].width for name in columns}
-        scanned = tracked(self._scan(columns, texts), f"Indexing {self.location}", len(self._ids))
-        arrays = cached("index", digest(files, widths, texts), lambda: index_arrays(self._ids, scanned))
-        index = EpisodeIndex.from_arrays(arrays, files, self._barred)
-        return Reader(self.format, self.schema, index, tuple(self._notes(index)), self._barred_by)
+        stamps, kind = self._stamps(), type(self.format)
+        files = digest(self.location, kind.__qualname__, kind.version, stamps.values, self._ids, self._declared)
+        widths = {name: self.schema.columns[name].width for name in columns}
+
+        def compute() -> Arrays:
+            scanned = tracked(self._scan(columns, texts, stamps), f"Indexing {self.location}", len(self._ids))
+            arrays = index_arrays(self._ids, scanned)
+            if not np.array_equal(self._stamps().values, stamps.values):  # or it would be cached for the old files
+                raise changed(self.location, "its files changed while they were indexed")
+            return arrays
+
+        index = EpisodeIndex.from_arrays(cached("index", digest(files, widths, texts), compute), files, self._barred)
+        videos, confirmed = self._videos(index, cameras), np.zeros(len(self._ids), np.uint64)
+        baseline = Baseline(self._set_up_ns, stamps, tuple(columns), videos, confirmed)
+        return Reader(self.format, self.schema, index, tuple(self._notes(index)), self._barred_by, baseline)
 
     def _episode(self, number: int) -> int:
         return int(np.searchsorted(self._ids, number))
 
-    def _scan(self, columns: Sequence[str], texts: Sequence[str]) -> Iterator[tuple[int, ScannedEpisode]]:
+    def _scan(
+        self, columns: Sequence[str], texts: Sequence[str], stamps: Stamps
+    ) -> Iterator[tuple[int, ScannedEpisode]]:
         """A table that cannot be read keeps its declared length, so that training meets it and counts it."""
         for number, table in self.format.tables(self._ids, columns, texts):
             episode = self._episode(number)
@@ -64,17 +83,27 @@ class Dataset:
             except LfsPointer:  # not a property of the data, so not to be cached
                 raise
             except DataFault as fault:
+                name = self.format.table_name(number) if isinstance(fault, Missing) else None
+                if name and stamp(name, None) not in stamps:
+                    raise changed(fault.file, "it went missing while the dataset was indexed") from None
                 length = 1 if self._declared is None else int(self._declared[episode])
                 yield episode, ScannedEpisode(length, fault=fault if length else None)
 
-    def _files_digest(self) -> str:
-        """Changes when any file behind the tables is written, replaced or removed."""
-        hasher, kind = hashlib.blake2b(digest_size=16), type(self.format)
-        for name in self.format.files(self._ids):
-            hasher.update(f"{name!a} {self.format.storage.file(name).identity()}\n".encode())
-        return digest(self.location, kind.__qualname__, kind.version, hasher.hexdigest(), self._ids, self._declared)
+    def _stamps(self) -> Stamps:
+        return Stamps.of(self.format.storage, self.format.files(self._ids))
+
+    def _videos(self, index: EpisodeIndex, cameras: Sequence[str]) -> dict[str, Identity | None]:
+        if len(self._ids) * len(cameras) > _MOST_VIDEOS_LOOKED_AT:
+            return {}
+        files: dict[str, File] = {}
+        for number, camera in product(np.delete(self._ids, list(index.faults)).tolist(), cameras):
+            with suppress(DataFault):  # training meets it again
+                file = self.format.footage(number, camera).file
+                files[str(file)] = file
+        return {path: file.identity() for path, file in files.items()}
 
     def _notes(self, index: EpisodeIndex) -> Iterator[str]:
+        yield from self.schema.notes
         if self._declared is not None and (stale := index.lengths != self._declared).any():
             yield (
                 f"The listed length of episode(s) {listing(index.ids[stale], 8)} disagrees with the table; "
@@ -82,3 +111,8 @@ class Dataset:
             )
         if (empty := index.lengths == 0).any():
             yield f"Episode(s) {listing(index.ids[empty], 8)} are empty and left out."
+        if len(reworded := np.unique(index.wording_episodes)):
+            yield (
+                f"The wording changes every few rows in episode(s) {listing(index.ids[reworded], 8)}. These are taken "
+                "for paraphrases of one instruction, and a window has the wording of its first row."
+            )

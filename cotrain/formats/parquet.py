@@ -1,5 +1,6 @@
 """Parquet tables: ranges of rows, and columns as numbers whatever type they were stored in."""
 
+import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -17,9 +18,11 @@ _BATCH_ROWS = 1024
 
 
 def with_table(file: File, use: Callable[[pq.ParquetFile], Result]) -> Result:
-    with file.open(OSError, pa.ArrowException, UnicodeDecodeError) as content:
+    def read(content: io.RawIOBase) -> Result:
         # A buffered read keeps a huge row group out of memory.
         return use(pq.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True))
+
+    return file.read_with(read, OSError, pa.ArrowException, UnicodeDecodeError)
 
 
 def read_columns(file: File, wanted: Callable[[str], bool]) -> pa.Table:

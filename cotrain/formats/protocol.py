@@ -93,9 +93,14 @@ class Format(ABC):
     def fetch(self, episodes: np.ndarray, cameras: Sequence[str]) -> None:  # noqa: B027
         """Tell the storage which files are about to be read."""
 
+    def table_name(self, episode: int) -> str | None:
+        """The one of `files` that holds the episode's rows. Without it, every read is checked by checksum."""
+        return None
+
     def table_file(self, episode: int) -> str:
         """Where the episode's table is, for messages."""
-        return self.storage.location
+        name = self.table_name(episode)
+        return self.storage.location if name is None else str(self.storage.file(name))
 
     def stored_quantiles(self) -> Mapping[str, tuple[np.ndarray, np.ndarray]]:
         """The q01 and q99 that the dataset claims for its columns, which `cotrain check` compares with the truth."""

@@ -1,44 +1,87 @@
 """The numbers and footage of an indexed dataset."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cotrain.errors import DataFault
-from cotrain.formats.index import EpisodeIndex
+from cotrain.formats.index import EpisodeIndex, ScannedEpisode
 from cotrain.formats.protocol import Columns, Format, Table
 from cotrain.formats.schema import Schema
+from cotrain.formats.stamps import Stamps, stamp
 from cotrain.media.footage import EpisodeRows, Track
-from cotrain.storage.file import RESTORE
+from cotrain.storage.changes import Identity, Seal, changed
+from cotrain.storage.file import RESTORE, File, Missing
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The dataset as it was at set-up."""
+
+    time_ns: int
+    stamps: Stamps
+    columns: tuple[str, ...]  # those in the index's checksums
+    videos: Mapping[str, Identity | None]  # by path, None if absent; empty where there were too many to look at
+    confirmed: np.ndarray  # uint64 [E], filled as it goes: a later stamp under which the episode's rows were the same
 
 
 @dataclass(frozen=True)
 class Reader:
-    """`episode` counts through `index`, and is not the dataset's own number. A bad file is a `DataFault`."""
+    """`episode` counts through `index`, and is not the dataset's own number.
+
+    A bad file is a `DataFault`, and a sound one that is not what was indexed is `Changed`.
+    """
 
     format: Format
     schema: Schema
     index: EpisodeIndex
     notes: tuple[str, ...]  # what was adjusted in indexing it
     barred_by: str  # what bars `index.barred_starts`
+    baseline: Baseline
 
     def numbers(self, episode: int, columns: Sequence[str], start: int, stop: int) -> Columns:
-        number = self._number(episode)
+        self._number(episode)
         if not columns:
             return {}
-        read = self.format.rows(number, columns, range(start, stop), int(self.index.first_rows[episode]))
-        return checked_columns(self.format, self.schema, number, read, columns, stop - start)
+        if self._table(episode):
+            # The file is looked at after the reading, so that a change in the middle of that shows too.
+            try:
+                read = self._rows(episode, columns, range(start, stop))
+            except DataFault as fault:
+                if not isinstance(fault, Missing) and self._is_unchanged(episode):
+                    raise
+            else:
+                if self._is_unchanged(episode):
+                    return read
+        return {name: values[start:stop] for name, values in self._confirmed(episode, columns).items()}
 
     def whole_episodes(self, episodes: np.ndarray, columns: Sequence[str]) -> Iterator[tuple[int, Columns | DataFault]]:
-        """Each episode's columns, in any order, reading each file once."""
+        """Each episode's columns, in any order, reading each file once. What comes of them is fit to be cached."""
         for number, table in self.format.tables(self.index.ids[episodes], columns, []):
             episode = int(np.searchsorted(self.index.ids, number))
-            yield episode, table if isinstance(table, DataFault) else self._columns(episode, table, columns)
+            found = table if isinstance(table, DataFault) else self._columns(episode, table, columns)
+            if episode not in self.index.faults and not self._is_as_indexed(episode, found, columns):
+                try:
+                    found = self._confirmed(episode, columns)
+                except DataFault as fault:
+                    if self._table(episode) or self._should_be_readable(fault, columns):
+                        raise changed(self.table_file(episode)) from fault
+                    found = fault
+            yield episode, found
 
     def track(self, episode: int, camera: str) -> Track:
+        footage, baseline = self.format.footage(self._number(episode), camera), self.baseline
+        seal: Seal | None = Seal(baseline.time_ns, baseline.videos.get(path := str(footage.file)))
+        if footage.file == self._table(episode):
+            # Its pictures lie in the same rows as its numbers, which vouch for them.
+            seal = Seal(baseline.time_ns, footage.file.identity())
+            if not self._is_unchanged(episode):
+                self._confirmed(episode, baseline.columns)
+        elif path in baseline.videos and not baseline.videos[path]:
+            seal = None  # it was absent, and may be put back
         rows = EpisodeRows(int(self.index.lengths[episode]), self.schema.fps, int(self.index.first_rows[episode]))
-        return Track(self.format.footage(self._number(episode), camera), rows)
+        return Track(replace(footage, file=replace(footage.file, seal=seal)), rows)
 
     def table_file(self, episode: int) -> str:
         return self.format.table_file(int(self.index.ids[episode]))
@@ -48,6 +91,61 @@ class Reader:
         if episode in self.index.faults:
             raise self.index.faults[episode].about()
         return int(self.index.ids[episode])
+
+    def _table(self, episode: int) -> File | None:
+        name = self.format.table_name(int(self.index.ids[episode]))
+        return None if name is None else self.format.storage.file(name)
+
+    def _rows(self, episode: int, columns: Sequence[str], rows: range) -> Columns:
+        number = self._number(episode)
+        read = self.format.rows(number, columns, rows, int(self.index.first_rows[episode]))
+        return checked_columns(self.format, self.schema, number, read, columns, len(rows))
+
+    def _is_unchanged(self, episode: int) -> bool:
+        if (table := self._table(episode)) is None:
+            return False
+        now = stamp(table.name, table.identity())
+        return now in self.baseline.stamps or now == self.baseline.confirmed[episode].tobytes()
+
+    def _is_as_indexed(self, episode: int, found: Columns | DataFault, columns: Sequence[str]) -> bool:
+        if isinstance(found, DataFault):
+            return not self._should_be_readable(found, columns) and self._is_unchanged(episode)
+        return self._is_unchanged(episode) if self._table(episode) else self._has_checksum(episode, found)
+
+    def _should_be_readable(self, fault: DataFault, columns: Sequence[str]) -> bool:
+        """Whether indexing read what has now failed."""
+        return isinstance(fault, Missing) or set(columns) <= set(self.baseline.columns)
+
+    def _has_checksum(self, episode: int, found: Columns) -> bool:
+        if not set(self.baseline.columns) <= found.keys():
+            return False
+        indexed = {name: found[name] for name in self.baseline.columns}
+        scanned = ScannedEpisode.of(Table(int(self.index.lengths[episode])), indexed, [])
+        return bool(scanned.checksum == self.index.checksums[episode])
+
+    def _confirmed(self, episode: int, columns: Sequence[str]) -> Columns:
+        """All rows of an episode whose file may have changed, if the index's checksum shows that they have not."""
+        table, indexed = self._table(episode), self.baseline.columns
+        length, wanted = int(self.index.lengths[episode]), list(dict.fromkeys([*indexed, *columns]))
+
+        def read() -> Columns:
+            before = table and stamp(table.name, table.identity())
+            try:
+                found = self._rows(episode, wanted, range(length))
+            except DataFault as fault:
+                now = self.format.table(self._number(episode), wanted, [])  # which raises if it really is bad
+                if (now.length, now.first_row) == (length, self.index.first_rows[episode]):
+                    raise
+                raise changed(self.table_file(episode)) from fault
+            # With no numbers, or with pseudo-actions, the checksum does not cover what is used.
+            is_covered = not table or (indexed and set(columns) <= set(indexed)) or self._is_unchanged(episode)
+            if not (is_covered and self._has_checksum(episode, found)):
+                raise changed(self.table_file(episode))
+            if before:
+                self.baseline.confirmed[episode] = np.frombuffer(before, np.uint64)[0]
+            return {name: found[name] for name in columns}
+
+        return replace(table, seal=Seal(self.baseline.time_ns)).reading(read) if table else read()
 
     def _columns(self, episode: int, table: Table, columns: Sequence[str]) -> Columns | DataFault:
         try:

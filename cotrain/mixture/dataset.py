@@ -16,6 +16,7 @@ from cotrain.formats.schema import Schema
 from cotrain.mixture.binding import bind
 from cotrain.mixture.entries import ResolvedEntry, chosen_episodes, held_out_episodes
 from cotrain.mixture.inference import infer_embodiment
+from cotrain.mixture.splits import split_notes
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Normalization
 from cotrain.recipe.loading import load_embodiment
 from cotrain.recipe.mixture import Mixture
@@ -61,7 +62,9 @@ class BoundDataset:
 
     @classmethod
     def _opened(cls, entry: ResolvedEntry, recipe: Mixture) -> Self:
-        dataset = open_dataset(entry.path, entry.revision, partial(chosen_episodes, entry))
+        dataset = open_dataset(
+            entry.path, entry.revision, partial(chosen_episodes, entry), recipe.on_error.retry_seconds
+        )
         robot, chain, notes = _bound(entry, dataset, recipe)
         cameras = list(dict.fromkeys(filter(None, robot.cameras)))
         reader = dataset.reader(cameras=cameras, columns=list(robot.column_widths), texts=robot.instructions)
@@ -77,6 +80,7 @@ class BoundDataset:
 
         if recipe.validation.fraction and entry.validation_episodes is None and not held_out.any():
             notes.append("validation.fraction holds out none of its episodes. Raise it, or list `validation_episodes`.")
+        notes += split_notes(dataset.schema, index.ids[~held_out & (index.lengths > 0)])
         bound = cls(entry, reader, robot, chain, held_out, training, validation, (*reader.notes, *notes))
         if bound.ordinary_spans.any():
             return bound
@@ -143,7 +147,7 @@ class BoundDataset:
         """bool [S]: `test` of each span's usable instructions, tried once for each distinct text."""
         index = self.index
         distinct = range(len(index.text_offsets) - 1)
-        return np.array([test(usable_instructions(index.texts(text))) for text in distinct], bool)[index.span_texts]
+        return index.spans_with(np.array([test(usable_instructions(index.texts(text))) for text in distinct], bool))
 
     @cached_property
     def ordinary_spans(self) -> np.ndarray:

@@ -44,6 +44,12 @@ class Painted(NamedTuple):
     logs: list[tuple[str, int, str]]  # each record's logger, level and message
 
 
+class Logged(NamedTuple):
+    logger: str
+    level: int
+    text: str
+
+
 def send_descriptor(connection: Connection, descriptor: int) -> None:
     with _socket_of(connection) as channel:
         socket.send_fds(channel, [b"\0"], [descriptor])

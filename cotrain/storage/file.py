@@ -2,34 +2,44 @@
 
 import errno
 import io
+import math
+import mmap
 import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, TypeVar
 
 from cotrain.errors import CotrainError, DataFault, Outage, brief
+from cotrain.storage.changes import Identity, Seal, changed
+from cotrain.storage.retrying import BRIEF_RETRY_S, RETRY_S, outage, patiently
 
 Result = TypeVar("Result")
 
 RESTORE = "Restore the file, or leave its episodes out with `exclude_episodes`."
-RETRY_PAUSES_S = (0.05, 0.3, 1.5)
-_ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
+ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
+_SETTLING_S = 1.0  # a file that has been left alone for so long is not in the middle of being copied
+_LARGEST_ALLOCATION = 1 << 31  # FFmpeg's
+
+
+class Missing(DataFault):
+    """The storage is there, and the file is not."""
 
 
 class LfsPointer(DataFault):
     """Git LFS left its pointer where the file should be."""
 
 
-class Identity(NamedTuple):
-    size: int  # bytes
-    version: str  # changes whenever the content may have
-
-
 class Storage(ABC):
-    """The files of one dataset, which are only ever read. A name is a path from its root, with forward slashes."""
+    """The files of one dataset, which are only ever read. A name is a path from its root, with forward slashes.
+
+    It must pickle, for the worker processes. A failure is an `OSError`, which `attempt` retries: `names` and `has`
+    go through that themselves, so that neither takes a failure for an absence.
+    """
+
+    retry_seconds: float = RETRY_S
 
     @property
     @abstractmethod
@@ -51,6 +61,30 @@ class Storage(ABC):
     def connect(self, name: str) -> BinaryIO:
         """For reading byte ranges. Raises `OSError`. Readers use `File.open`."""
 
+    def opened(self, marker: str) -> "Storage":
+        """The storage to read from, once `marker` has shown that it holds a dataset."""
+        return self
+
+    def lacks(self, name: str) -> bool:
+        """Whether "no such file" is to be believed of this name. Raises `OSError`."""
+        return True
+
+    def patience_s(self, error: Exception) -> float:
+        return self.retry_seconds
+
+    def attempt(self, name: str, action: Callable[[], Result]) -> Result:
+        """An absent file is `Missing`. Any other failure is tried again, and is then an `Outage`."""
+
+        def once() -> Result:
+            try:
+                return action()
+            except OSError as error:
+                if error.errno in ABSENT and self.lacks(name):
+                    raise Missing("the file is missing.", RESTORE, file=File(self, name)) from error
+                raise
+
+        return patiently(once, File(self, name), self.patience_s)
+
     def file(self, name: str) -> "File":
         return File(self, name)
 
@@ -68,6 +102,7 @@ class File:
 
     storage: Storage
     name: str
+    seal: Seal | None = field(default=None, compare=False)  # checked after every reading
 
     def __str__(self) -> str:
         return f"{self.storage.location.rstrip('/')}/{self.name}"
@@ -75,13 +110,21 @@ class File:
     def identity(self) -> Identity | None:
         """None if the file is absent."""
         try:
-            return _patiently(self, lambda: self.storage.identify(self.name))
-        except DataFault:
+            return self.storage.attempt(self.name, lambda: self.storage.identify(self.name))
+        except Missing:
             return None
 
     def read_bytes(self) -> bytes:
-        with self.open() as content:
-            return content.read()
+        return self.read_with(lambda content: content.read() or b"")
+
+    def read_with(self, use: Callable[[io.RawIOBase], Result], *bad_content: type[Exception]) -> Result:
+        """`use` of the open file: `open` inside `reading`."""
+
+        def read() -> Result:
+            with self.open(*bad_content) as content:
+                return use(content)
+
+        return self.reading(read)
 
     @contextmanager
     def open(self, *bad_content: type[Exception]) -> Iterator[io.RawIOBase]:
@@ -90,6 +133,8 @@ class File:
             try:
                 yield reader
             except bad_content as error:
+                if _is_the_machines(error):
+                    raise
                 reader.seek(0)
                 refuse_pointer(self, head := reader.read(64))
                 cause = f"cut or corrupt ({brief(getattr(error, 'strerror', None) or error)})" if head else "empty"
@@ -97,6 +142,45 @@ class File:
             finally:
                 if reader.failure:
                     raise reader.failure
+        if self.seal and (now := self.identity()) and not self.seal.holds(now):
+            raise changed(self)
+
+    def reading(self, read: Callable[[], Result]) -> Result:
+        """`read` of this file, begun again while memory or descriptors are short, or the file is being written."""
+        deadline = time.monotonic() + self.storage.retry_seconds
+        while True:
+            try:
+                return self._despite_shortages(read)
+            except DataFault:
+                if not self._is_being_written():  # a file that is being copied over looks cut
+                    raise
+                if time.monotonic() > deadline:
+                    raise changed(self) from None
+
+    def _despite_shortages(self, read: Callable[[], Result]) -> Result:
+        def patience_s(error: Exception) -> float:
+            return min(self.storage.patience_s(error), BRIEF_RETRY_S if _asks_too_much(error) else math.inf)
+
+        try:
+            return patiently(read, self, patience_s)
+        except Outage as error:
+            if not _asks_too_much(error.__cause__):
+                raise
+        try:
+            return read()  # the memory may have come free only after the last try
+        except (OSError, MemoryError) as error:
+            if not _asks_too_much(error):
+                raise outage(error, self, BRIEF_RETRY_S) from error
+            raise DataFault("the file is corrupt (it asks for too much memory).", RESTORE, file=self) from error
+
+    def _is_being_written(self) -> bool:
+        if not self.seal or not (before := self.identity()) or self.seal.holds(before):
+            return False
+        if before.changed_ns < time.time_ns() - _SETTLING_S * 1e9:
+            return False
+        time.sleep(_SETTLING_S)
+        # If it has just been finished, it is read once more. A time in the future would always look like that.
+        return self.identity() != before or before.changed_ns < time.time_ns()
 
 
 class _Reader(io.RawIOBase):
@@ -129,7 +213,10 @@ class _Reader(io.RawIOBase):
 
         def read_range(connection: BinaryIO) -> bytes:
             connection.seek(start)
-            return connection.read(count)
+            content = connection.read(count)
+            if len(content) < count and connection.seek(0, os.SEEK_END) == self._size:
+                raise OSError(errno.EIO, "a read ended early")
+            return content
 
         try:
             content = self._attempt(read_range)
@@ -157,7 +244,7 @@ class _Reader(io.RawIOBase):
                 self._disconnect()  # a stale handle stays stale
                 raise
 
-        return _patiently(self._file, once)
+        return self._file.storage.attempt(self._file.name, once)
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
@@ -171,15 +258,18 @@ def refuse_pointer(file: File, head: bytes) -> None:
         raise LfsPointer("a Git LFS pointer, not the file itself.", "Run `git lfs pull` in the dataset.", file=file)
 
 
-def _patiently(file: File, action: Callable[[], Result]) -> Result:
-    """An absent file is bad data. Any other failure is tried again, and is then an outage."""
-    pauses = iter(RETRY_PAUSES_S)
-    while True:
-        try:
-            return action()
-        except OSError as error:
-            if error.errno in _ABSENT:
-                raise DataFault("the file is missing.", RESTORE, file=file) from error
-            if (pause := next(pauses, None)) is None:
-                raise Outage(f"reading keeps failing ({error}).", "Check the storage.", file=file) from error
-            time.sleep(pause)
+def _is_the_machines(error: Exception) -> bool:
+    """Arrow's word for bad bytes is an `OSError` without a number, and FFmpeg's is a class of its own."""
+    is_system_call = type(error).__module__ == "builtins" and getattr(error, "errno", None) is not None
+    return is_system_call or isinstance(error, MemoryError)
+
+
+def _asks_too_much(error: BaseException | None) -> bool:
+    """FFmpeg says "out of memory" of a damaged header too. It is that if the most it ever asks for is to be had."""
+    if not isinstance(error, MemoryError) or not type(error.__cause__ or error).__module__.startswith("av."):
+        return False
+    try:
+        mmap.mmap(-1, _LARGEST_ALLOCATION, access=mmap.ACCESS_COPY).close()  # never touched, so it takes none
+    except OSError:
+        return False
+    return True

@@ -1,36 +1,73 @@
 """Files on a local or mounted disk."""
 
+import errno
 import os
 import posixpath
 import stat
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal, Self
 
 from cotrain.errors import CotrainError, DataFault
-from cotrain.storage.file import RESTORE, File, Identity, Storage
+from cotrain.storage.changes import Identity
+from cotrain.storage.file import ABSENT, RESTORE, File, Missing, Storage
+from cotrain.storage.retrying import BRIEF_RETRY_S, RETRY_S
+
+Kind = Literal["file", "folder", "link"]
+
+_MOST_MOUNTS = 16  # with more top folders than this, they are episodes
 
 
 @dataclass(frozen=True)
 class Folder(Storage):
+    """A mount that has gone says "no such file" of everything. `marker` and `mounts` tell that from an absence."""
+
     root: str  # not a Path, which would triple the cost of looking at a million files
+    retry_seconds: float = RETRY_S
+    marker: str | None = None  # something that is known to be there
+    mounts: tuple[str, ...] | None = None  # those of it and its top folders that held something on opening
 
     @property
     def location(self) -> str:
         return self.root
 
+    def opened(self, marker: str) -> Self:
+        """From now on it is known to be a dataset, and one that this user may read."""
+        try:
+            self.file(marker).read_with(lambda content: content.read(1))
+        except DataFault:  # the format is recognised by something else
+            marker = "."
+        tops: list[str] = []
+        with suppress(OSError), os.scandir(self.root) as found:  # a dataset can be read without being listed
+            tops = [one.name for one in found if one.is_dir() and not one.name.startswith((".", "lost+found"))]
+        mounts = filter(self._may_be_mount, ["", *tops] if len(tops) <= _MOST_MOUNTS else [""])
+        return replace(self, marker=marker, mounts=tuple(mounts))
+
     def names(self, folder: str = "") -> list[str]:
-        found = os.walk(Path(self.root, folder), followlinks=True)
-        return sorted(
-            Path(parent, name).relative_to(self.root).as_posix() for parent, _, names in found for name in names
-        )
+        found = []
+        for entry, kind in self.entries(folder).items() if self.is_folder(folder) else ():
+            name = posixpath.join(folder, entry)
+            found += self.names(name) if kind != "file" and self.is_folder(name) else [name]
+        return sorted(found)
 
     def has(self, name: str) -> bool:
-        return os.path.lexists(f"{self.root}/{name}")
+        return self._status(name, follow_links=False) is not None
+
+    def is_folder(self, name: str) -> bool:
+        status = self._status(name, follow_links=True)
+        return status is not None and stat.S_ISDIR(status.st_mode)
+
+    def entries(self, folder: str) -> dict[str, Kind]:
+        def scan() -> dict[str, Kind]:
+            with os.scandir(f"{self.root}/{folder}") as found:
+                return {one.name: "link" if one.is_symlink() else "folder" if one.is_dir() else "file" for one in found}
+
+        return self.attempt(folder, scan)
 
     def identify(self, name: str) -> Identity:
         status = os.stat(f"{self.root}/{name}")  # noqa: PTH116
-        return Identity(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+        return Identity(status.st_size, str(status.st_mtime_ns), status.st_ctime_ns)
 
     def connect(self, name: str) -> BinaryIO:
         path = f"{self.root}/{name}"
@@ -38,16 +75,62 @@ class Folder(Storage):
             raise DataFault("not a regular file.", RESTORE, file=path)
         return open(path, "rb")  # noqa: PTH123
 
+    def lacks(self, name: str) -> bool:
+        """It looks again between two checks of the mount, which may have come back in the meantime."""
+        self._check_mounted(name)
+        try:
+            self.identify(name)
+        except OSError as error:
+            if error.errno not in ABSENT:
+                raise
+            self._check_mounted(name)
+            return True
+        return False
+
+    def patience_s(self, error: Exception) -> float:
+        """Credentials lapse and are renewed, but a folder that has never let us in is unlikely to."""
+        is_barred = isinstance(error, PermissionError) and self.mounts is None
+        return min(self.retry_seconds, BRIEF_RETRY_S) if is_barred else self.retry_seconds
+
     def neighbours(self) -> list[Storage]:
         root = Path(self.root)
         try:
-            return [Folder(str(path)) for path in (root.parent, *sorted(root.iterdir()))]
+            return [Folder(str(path), retry_seconds=0) for path in (root.parent, *sorted(root.iterdir()))]
         except OSError as error:
             raise CotrainError(f"not a dataset folder ({error.strerror}).", "Check the path.", file=root) from None
 
+    def _status(self, name: str, *, follow_links: bool) -> os.stat_result | None:
+        path = f"{self.root}/{name}"
+        try:
+            return self.attempt(name, lambda: os.stat(path, follow_symlinks=follow_links))  # noqa: PTH116
+        except (Missing, ValueError):  # the latter for a name that no file can have
+            return None
+
+    def _check_mounted(self, name: str) -> None:
+        mounts = {"", name.partition("/")[0]}.intersection(self.mounts or ())
+        try:
+            if self.marker:
+                self.identify(self.marker)
+            is_there = all(map(self._is_filled, mounts))
+        except FileNotFoundError:
+            is_there = False
+        if not is_there:
+            raise OSError(errno.ENOENT, "its whole folder has gone")
+
+    def _may_be_mount(self, folder: str) -> bool:
+        try:
+            return self._is_filled(folder)
+        except OSError:  # it may be no part of the dataset, so it is not waited for
+            return False
+
+    def _is_filled(self, folder: str) -> bool:
+        with os.scandir(f"{self.root}/{folder}") as found:
+            return any(found)
+
 
 def local_file(path: Path) -> File:
-    return Folder(str(path.parent)).file(path.name)
+    """A file that a recipe or a command names."""
+    return Folder(str(path.parent), BRIEF_RETRY_S).file(path.name)
 
 
 def stays_inside(name: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cotrain import limits
 from cotrain.errors import CotrainError, DataFault
-from cotrain.storage.file import File, refuse_pointer
+from cotrain.storage.file import File, LfsPointer, refuse_pointer
 
 
 def read_json(file: File) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def _opened(file: File, limit: int) -> Iterator[io.BufferedReader]:
         with file.open() as content:
             yield io.BufferedReader(content)
     except DataFault as fault:  # no other sample can stand in for metadata
-        advice = "Check the path, or restore the file." if type(fault) is DataFault else fault.advice
+        advice = fault.advice if isinstance(fault, LfsPointer) else "Check the path, or restore the file."
         raise CotrainError(fault.cause, advice).about(file=fault.file) from None
 
 

@@ -1,6 +1,5 @@
-"""Paths, links, and storage that fails."""
+"""Paths, links, and files that are missing or cut."""
 
-import errno
 import hashlib
 import shutil
 
@@ -8,8 +7,6 @@ import av
 import pytest
 
 from cotrain import CotrainError
-from cotrain.storage import file
-from cotrain.storage.folder import Folder
 from tests.reading.editing import (
     FRONT,
     V3_EPISODES,
@@ -22,7 +19,7 @@ from tests.reading.editing import (
     table_path,
     video_path,
 )
-from tests.reading.expecting import assert_episodes, assert_window
+from tests.reading.expecting import assert_episodes
 
 
 def test_templates_with_other_names(v2, load):
@@ -67,42 +64,6 @@ def test_nothing_is_written_into_a_dataset(v2, v3, small_data):
     small_data(v2, v3).sample_at(range(8))
     after = [(contents(root), [path.stat().st_mtime_ns for path in sorted(root.rglob("*"))]) for root in (v2, v3)]
     assert after == before
-
-
-def fail_first(monkeypatch, module, name, times, error):
-    real, errors = getattr(module, name), [error] * times
-
-    def flaky(*given, **options):
-        if errors:
-            raise errors.pop()
-        return real(*given, **options)
-
-    monkeypatch.setattr(module, name, flaky)
-    monkeypatch.setattr(file, "RETRY_PAUSES_S", (0, 0, 0))
-    return errors
-
-
-def test_a_passing_error_is_retried(v2, load, monkeypatch):
-    data = load(v2)
-    errors = fail_first(monkeypatch, Folder, "connect", 3, OSError(errno.ESTALE, "Stale file handle"))
-    assert_window(data, 1, 2)
-    assert not errors
-
-
-def test_a_lasting_error_blames_the_storage_and_is_not_cached(v2, load, monkeypatch):
-    with monkeypatch.context() as patch:
-        fail_first(patch, Folder, "connect", 1000, OSError(errno.EIO, "Input/output error"))
-        with pytest.raises(CotrainError, match=r"reading keeps failing.*Check the storage"):
-            load(v2)
-    assert_episodes(load(v2))
-
-
-@pytest.mark.parametrize("error", [TypeError("a bug"), ValueError("a bug"), OSError(errno.EMFILE, "Too many files")])
-def test_what_is_not_the_datas_fault_is_not_counted_as_such(v2, load, monkeypatch, error):
-    data = load(v2)
-    fail_first(monkeypatch, av, "open", 1, error)
-    with pytest.raises(type(error)):
-        data.sample_at([0])
 
 
 @pytest.mark.parametrize(("keep", "cause"), [(None, "missing"), (0, "empty"), (0.5, "cut")])

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from cotrain.errors import CotrainError, listing
+from cotrain.errors import CotrainError, Outage, listing
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.entries import resolve_entries
 from cotrain.mixture.ids import embodiment_identity, with_ids
@@ -25,6 +25,7 @@ from cotrain.tools.distributions import distributions
 class Report:
     findings: list[Finding] = field(default_factory=list)
     datasets: dict[str, dict[str, object]] = field(default_factory=dict)  # figures, for those that could be opened
+    unreachable: set[str | None] = field(default_factory=set)  # the datasets whose checks an outage cut short
 
     def count(self, severity: Severity) -> int:
         return sum(finding.severity == severity for finding in self.findings)
@@ -41,6 +42,9 @@ class Report:
     def catching(self, code: str, dataset: str | None, where: str, severity: Severity = "error") -> Iterator[None]:
         try:
             yield
+        except Outage as error:  # which says nothing of any episode
+            self.unreachable.add(dataset)
+            self.findings.append(Finding.of_error(error, "outage", dataset, where, severity))
         except CotrainError as error:
             self.findings.append(Finding.of_error(error, code, dataset, where, severity))
 
@@ -74,11 +78,14 @@ def check(recipe: Mixture, *, deep: bool, workers: int) -> Report:
             check_stored_quantiles(dataset, recipe),
         ]
         for findings in checks:
+            if dataset.name in report.unreachable:  # each check would wait as long again
+                break
             with report.catching("set_up", dataset.name, dataset.entry.path):
                 report.findings += findings
     for group in statistics_groups(datasets, recipe):
-        with report.catching("statistics", group[0].name, group[0].entry.path):
-            _check_statistics(group, recipe, report)
+        if report.unreachable.isdisjoint(dataset.name for dataset in group):
+            with report.catching("statistics", group[0].name, group[0].entry.path):
+                _check_statistics(group, recipe, report)
     report.findings.sort(key=lambda finding: finding.severity != "error")
     return report
 
