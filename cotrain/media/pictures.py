@@ -8,7 +8,7 @@ from PIL import Image
 
 from cotrain.errors import DataFault
 from cotrain.media.clip import Clip
-from cotrain.media.decoding import allocate_frames
+from cotrain.media.memory import allocate_frames
 from cotrain.media.video_files import check_frame_size
 from cotrain.storage.file import RESTORE, File
 

@@ -1,40 +1,34 @@
-"""When each frame of a video file is shown, and which frame belongs to each row of an episode."""
+"""When each frame of a video file is shown, and which of them are one episode's."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-
-from cotrain.errors import DataFault
-
-_SAME_RATE = 0.02  # 29.97 and 30 fps are one rate
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """Presentation times in the stream's ticks: evenly spaced, or listed one by one."""
-
     tick_s: float
-    count: int
-    first: int
-    step: int = 0
-    listed: np.ndarray | None = None  # int64 [count], rising
+    ticks: np.ndarray  # int64 [frames], strictly rising: presentation times
 
-    def ticks(self, frames: np.ndarray) -> np.ndarray:
-        return self.first + frames * self.step if self.listed is None else self.listed[frames]
+    def __len__(self) -> int:
+        return len(self.ticks)
 
-    def nearest(self, seconds: np.ndarray) -> np.ndarray:
-        """The frames nearest these times since the first frame; `count` for a time past the end."""
-        ticks = np.asarray(seconds) / self.tick_s
-        if self.listed is None:
-            return np.clip(np.floor(ticks / self.step + 0.5), 0, self.count).astype(np.int64)
-        last_step = np.diff(self.listed[-2:]).sum() or 1
-        times = np.append(self.listed, self.listed[-1] + last_step) - self.first
-        return np.searchsorted((times[:-1] + times[1:]) / 2, ticks, side="right")
+    @cached_property
+    def step(self) -> float:
+        """The usual number of ticks from one frame to the next."""
+        return float(np.median(np.diff(self.ticks))) if len(self) > 1 else 1.0
 
-    def seconds_between(self, frame: int, later: int) -> float:
-        return float(np.diff(self.ticks(np.array([frame, later])))[0]) * self.tick_s
+    def seconds(self, frames: int | slice) -> np.ndarray:
+        """Since the first frame."""
+        return np.asarray((self.ticks[frames] - self.ticks[0]) * self.tick_s)
+
+    def first_from(self, seconds: float) -> int:
+        """The frame nearest this time or, in a gap, the next. Past the end it is the number of frames."""
+        tick = self.ticks[0] + seconds / self.tick_s - self.step / 2
+        return len(self) if tick >= self.ticks[-1] else int(np.searchsorted(self.ticks, math.floor(tick), "right"))
 
 
 @dataclass(frozen=True)
@@ -46,60 +40,36 @@ class Segment:
     stop_is_last_frame: bool = False  # rather than one past it
     next_start_s: float = math.inf  # of the following episode in the file
     file_start_s: float = 0.0  # of the file's first episode
+    file_stop_s: float = math.nan  # one frame past the file's last episode; NaN if not known, or if there is only one
+    rows_before: int = 0  # of the file's earlier episodes
+    file_rows: int = 0  # of all its episodes
 
 
-@dataclass(frozen=True)
-class Alignment:
-    frames: np.ndarray  # int64 [rows], never falling: frame numbers in the file
-    real: np.ndarray  # bool [rows]
-    adjustment: str | None
+class Extent(NamedTuple):
+    """An episode's frames in its file."""
+
+    first: int
+    stop: int  # one past the last
+    late_s: float = 0.0  # from the episode's start to its first frame
+    surplus: int = 0  # frames by which the whole file outlasts its episodes; negative if it falls short
 
 
-def align(
-    timeline: Timeline,
-    segment: Segment | None,
-    *,
-    rows: np.ndarray,
-    length: int,
-    fps: float,
-    timestamps: Callable[[], np.ndarray],
-) -> Alignment:
-    """Row k shows the episode's k-th frame, unless the video really runs at another rate than the table."""
-    first, stop = _episode_frames(timeline, segment) if segment else (0, timeline.count)
-    count = stop - first
-    ratio = (count - 1) / timeline.seconds_between(first, stop - 1) / fps if count > 1 else 1.0
-    if abs(ratio - 1) > _SAME_RATE and abs(count - length * ratio) < abs(count - length) and count != length - 1:
-        seconds = timestamps()
-        if not (np.isfinite(seconds).all() and (np.diff(seconds) > 0).all()):
-            raise DataFault(f"it runs at {ratio * fps:.4g} fps, not {fps:g}, and the table's timestamps do not rise.")
-        since_start = timeline.seconds_between(0, first) + seconds - seconds[0]
-        frames, last_needed = timeline.nearest(since_start[rows]), timeline.nearest(since_start[-2:])[0]
-        adjustment: str | None = "the video's rate differs from the table's, so frames are matched by timestamp"
-        if ratio < 1:  # a slower video's last frame lasts through several rows
-            lasts_until = timeline.seconds_between(0, stop - 1) + 1 / (ratio * fps)
-            frames = np.where(since_start[rows] < lasts_until, np.minimum(frames, stop - 1), frames)
-            last_needed -= 1
-    else:
-        frames, last_needed = first + rows, first + length - 2
-        adjustment = None
-        if count > length:
-            adjustment = "the video is longer than the table; its extra frames are ignored"
-        elif count < length:
-            adjustment = "the video is one frame short; the frame before stands in, with frame_mask false"
-    if count < 1 or last_needed >= stop:
-        raise DataFault(f"it holds {max(count, 0)} frames for an episode of {length} rows.")
-    return Alignment(np.minimum(frames, stop - 1), frames < stop, adjustment)
-
-
-def _episode_frames(timeline: Timeline, segment: Segment) -> tuple[int, int]:
-    """The episode's first frame, and one past its last."""
+def extent_of(timeline: Timeline, segment: Segment | None, length: int) -> Extent:
+    if segment is None:
+        return Extent(0, len(timeline))
     # Times count from the first frame, unless the file's first episode shows that they are the stream's own.
-    first_s = timeline.first * timeline.tick_s
-    frame_s = timeline.seconds_between(0, min(1, timeline.count - 1))
+    first_s, frame_s = timeline.ticks[0] * timeline.tick_s, timeline.step * timeline.tick_s
     origin_s = first_s if abs(segment.file_start_s - first_s) < frame_s / 2 else 0.0
-    first, limit = timeline.nearest(np.array([segment.start_s, segment.next_start_s]) - origin_s).tolist()
-    if not segment.stop_s > segment.start_s:
-        return first, limit
-    stop = int(timeline.nearest(np.array(segment.stop_s - origin_s)))
-    # What follows is the surer guide; the stated end matters where an episode was removed from the metadata.
-    return first, limit if limit - stop <= 1 else stop + segment.stop_is_last_frame
+    surplus = 0
+    if len(timeline) > 1 and not math.isnan(segment.file_stop_s):
+        surplus = round((float(timeline.seconds(-1)) + origin_s - segment.file_stop_s) / frame_s + 1)
+    if surplus and len(timeline) == segment.file_rows:  # every frame is there, and only the clocks differ
+        return Extent(segment.rows_before, min(segment.rows_before + length, len(timeline)))
+
+    first, stop = (timeline.first_from(seconds - origin_s) for seconds in (segment.start_s, segment.next_start_s))
+    if segment.stop_s > segment.start_s:
+        stated = timeline.first_from(segment.stop_s - origin_s)
+        # What follows is the surer guide; the stated end matters where an episode was removed from the metadata.
+        stop = stop if stop - stated <= 1 else stated + segment.stop_is_last_frame
+    late_s = float(timeline.seconds(first)) + origin_s - segment.start_s if first < stop else 0.0
+    return Extent(first, stop, late_s if late_s > frame_s / 2 else 0.0, surplus)

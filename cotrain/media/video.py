@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 
 from cotrain.errors import DataFault
+from cotrain.media.alignment import Alignment, align
 from cotrain.media.decoding import find_frames, read_frames
 from cotrain.media.footage import EpisodeRows, Footage, Frames
-from cotrain.media.timeline import Alignment, Segment, Timeline, align
+from cotrain.media.survey import REORDERED_FRAMES
+from cotrain.media.timeline import Segment, Timeline
 from cotrain.storage.file import RESTORE
-
-_REORDERED_FRAMES = 17  # with B-frames, the last packet of a file is one of so many last frames
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class Video(Footage):
         return read_frames(self.file, partial(self._align, rows, episode))
 
     def examine(self, episode: EpisodeRows) -> str | None:
-        ending = np.arange(max(0, episode.length - _REORDERED_FRAMES), episode.length)
+        # With B-frames, the last packet of a file is not its last frame's.
+        ending = np.arange(max(0, episode.length - REORDERED_FRAMES - 1), episode.length)
         return find_frames(self.file, partial(self._align, ending, episode)).adjustment
 
     def _align(self, rows: np.ndarray, episode: EpisodeRows, timeline: Timeline) -> Alignment:
@@ -42,4 +43,6 @@ class Video(Footage):
                 timeline, self.segment, rows=rows, length=episode.length, fps=episode.fps, timestamps=timestamps
             )
         except DataFault as fault:
+            if fault.file:  # the table's
+                raise
             raise DataFault(fault.cause, RESTORE, file=self.file) from None

@@ -1,39 +1,70 @@
-"""Open a video file safely and learn when its frames are shown."""
+"""Open a video file safely, and move about in it."""
 
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from typing import TypeVar
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import av
-import numpy as np
+from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from cotrain import limits
-from cotrain.cache import Arrays, cached, digest
 from cotrain.errors import DataFault
-from cotrain.media.timeline import Timeline
-from cotrain.storage.file import RESTORE, File, Identity
-
-Result = TypeVar("Result")
+from cotrain.storage.file import RESTORE, File
 
 # Playlists and concat scripts would make FFmpeg open other files or URLs, so only plain containers are allowed.
 _CONTAINER_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "none"}
-_DECODER_OPTIONS = {"threads": "1", "max_pixels": str(limits.FRAME_PIXELS), "err_detect": "crccheck+explode"}
-_WORTH_CACHING_BYTES = 16 * limits.MIB
+# One thread, as samples are what is spread over cores.
+_DECODER_OPTIONS = {"threads": "1", "max_pixels": str(limits.FRAME_PIXELS)}
+_WITHOUT_TRIAL = {"skip_frame": "all", "probesize": "32"}
+_WITHOUT_DECODER = {"codec_whitelist": "none"}
 
 
-def with_video(file: File, use: Callable[[VideoStream], Result]) -> Result:
-    with (
-        file.open(av.FFmpegError, UnicodeDecodeError) as content,
-        av.open(content, "r", options=_CONTAINER_OPTIONS | _DECODER_OPTIONS, metadata_errors="ignore") as container,
-    ):
-        stream = next(iter(container.streams.video), None)
-        if stream is None or stream.codec_context is None or not stream.time_base:
-            raise DataFault("holds no video that FFmpeg can decode.", RESTORE, file=file)
-        check_frame_size(file, stream.codec_context.height, stream.codec_context.width)
-        stream.codec_context.thread_count = 1  # samples are what is spread over cores
-        stream.codec_context.options = dict(_DECODER_OPTIONS)
-        return use(stream)
+@dataclass(frozen=True)
+class OpenVideo:
+    file: File
+    content: io.RawIOBase
+    container: InputContainer
+    stream: VideoStream
+
+    def packets(self) -> Iterator[av.Packet]:
+        """From the current position on, in decoding order."""
+        try:
+            yield from (packet for packet in self.container.demux(self.stream) if packet.size)
+        except IndexError:  # PyAV's way to say that a damaged file grew a new stream
+            return
+
+    def seek(self, tick: int) -> None:
+        """Go to a keyframe near or before this time."""
+        self.container.seek(tick, stream=self.stream, backward=True)
+
+    @contextmanager
+    def raw_bytes(self) -> Iterator[io.RawIOBase]:
+        """The file itself, which is then put back where FFmpeg left it."""
+        offset = self.content.tell()
+        yield self.content
+        self.content.seek(offset)
+
+
+@contextmanager
+def open_video(file: File, *, trial: bool = True) -> Iterator[OpenVideo]:
+    """With `trial`, FFmpeg decodes the first frames to learn how far they are reordered, which is most of the cost.
+
+    A failed read is raised only on leaving the block, so nothing learnt inside may be kept before then.
+    """
+    with file.open(av.FFmpegError, UnicodeDecodeError) as content:
+        try:
+            with _container(content, {} if trial else _WITHOUT_TRIAL) as container:
+                stream = next(iter(container.streams.video), None)
+                if stream is None or stream.codec_context is None or not stream.time_base:
+                    raise DataFault("holds no video that FFmpeg can decode.", RESTORE, file=file)
+                video, decoder = OpenVideo(file, content, container, stream), stream.codec_context
+                check_frame_size(file, *((decoder.height, decoder.width) if decoder.width else _stated_size(video)))
+                decoder.thread_count, decoder.options = 1, dict(_DECODER_OPTIONS)
+                yield video
+        except av.error.MemoryError as error:  # one of FFmpeg's errors, but not the file's fault
+            raise MemoryError(f"FFmpeg ran out of memory in {file}") from error
 
 
 def check_frame_size(where: object, height: int, width: int) -> None:
@@ -45,60 +76,15 @@ def check_frame_size(where: object, height: int, width: int) -> None:
         )
 
 
-def packets(stream: VideoStream) -> Iterator[tuple[int, av.Packet]]:
-    """Each packet from the current position on, with its presentation time in ticks."""
-    container = stream.container
-    assert isinstance(container, av.container.InputContainer)
-    try:
-        for packet in container.demux(stream):
-            if packet.size and packet.pts is not None:
-                yield packet.pts, packet
-    except IndexError:  # PyAV's way to say that a damaged file grew a new stream
-        return
+def _container(content: io.RawIOBase, options: Mapping[str, str]) -> InputContainer:
+    options = {**_CONTAINER_OPTIONS, **_DECODER_OPTIONS, **options}
+    return av.open(content, "r", options=options, metadata_errors="ignore")
 
 
-def seek(stream: VideoStream, tick: int) -> None:
-    """Go to a keyframe near or before this time."""
-    container = stream.container
-    assert isinstance(container, av.container.InputContainer)
-    container.seek(tick, stream=stream, backward=True)
-
-
-def timeline_of(file: File, stream: VideoStream, *, trust_header: bool = True) -> Timeline:
-    """From the header if that shows evenly spaced frames, which spares reading a long file; else from each packet."""
-    if trust_header and (even := _even_timeline(stream)):
-        return even
-    return _listed_timeline(file, file.identity())
-
-
-def _even_timeline(stream: VideoStream) -> Timeline | None:
-    count, first, duration = stream.frames, stream.start_time, stream.duration
-    if count < 2 or first is None or not duration or duration < 0 or duration % count:
-        return None
-    step = duration // count
-    last = first + (count - 1) * step
-    seek(stream, last)
-    if any(tick > last for tick, _ in packets(stream)):  # a dropped frame, hidden by a last one of no duration
-        return None
-    return Timeline(float(stream.time_base or 0), count, first, step)
-
-
-@lru_cache(maxsize=256)
-def _listed_timeline(file: File, identity: Identity | None) -> Timeline:
-    def scan(stream: VideoStream) -> Arrays:
-        found = [(tick, packet.is_discard, packet.is_corrupt) for tick, packet in packets(stream)]
-        ticks = np.sort(np.array([tick for tick, hidden, _ in found if not hidden], np.int64))
-        if not len(ticks) or len(found) < stream.frames or any(corrupt for *_, corrupt in found):
-            raise DataFault(
-                f"the file is cut; {len(found)} of its {stream.frames} frames are there.", RESTORE, file=file
-            )
-        if not np.diff(ticks).all():
-            raise DataFault("two frames have the same time.", "Encode the video again.", file=file)
-        return {"ticks": ticks, "tick_s": np.array(float(stream.time_base or 0))}
-
-    if identity is None or identity.size < _WORTH_CACHING_BYTES:
-        arrays = with_video(file, scan)
-    else:
-        arrays = cached("timelines", digest(str(file), identity), lambda: with_video(file, scan))
-    ticks = arrays["ticks"]
-    return Timeline(float(arrays["tick_s"]), len(ticks), int(ticks[0]), listed=ticks)
+def _stated_size(video: OpenVideo) -> tuple[int, int]:
+    """The header's height and width. A decoder that refuses a size forgets it."""
+    with video.raw_bytes() as content:
+        content.seek(0)
+        with _container(content, _WITHOUT_DECODER) as container:
+            decoder = container.streams.video[0].codec_context
+            return decoder.height, decoder.width

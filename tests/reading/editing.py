@@ -65,7 +65,8 @@ def pictures(episode, count, camera=0, **size):
 def encode(path, frames, *, rate=15, ticks=None, codec="libx264", pixels="yuv420p", options=(), **extras):
     """`frames` are RGB arrays or ready frames, and `ticks` their times in 1/90,000 s.
 
-    `extras` are `audio`, the `muxer`'s options, and the `tags` to set on the encoder.
+    `extras` are `audio`, the `muxer`'s options, the `tags` to set on the encoder, and in place of `ticks` the times in
+    frames: the `first` one's, or all `slots`.
     """
     frames = [av.VideoFrame.from_ndarray(one, format="rgb24") if isinstance(one, np.ndarray) else one for one in frames]
     rate = Fraction(rate).limit_denominator(1001)
@@ -82,9 +83,9 @@ def encode(path, frames, *, rate=15, ticks=None, codec="libx264", pixels="yuv420
         tick = stream.codec_context.time_base = 1 / rate if ticks is None else Fraction(1, 90_000)
         for name, value in extras.get("tags", {}).items():
             setattr(stream.codec_context, name, value)
-        for number, frame in enumerate(frames):
-            frame.pts = extras.get("first", 0) + number if ticks is None else int(ticks[number])
-            frame.time_base = tick
+        slots = extras.get("slots", extras.get("first", 0) + np.arange(len(frames)))
+        for frame, time in zip(frames, slots if ticks is None else ticks, strict=True):
+            frame.pts, frame.time_base = int(time), tick
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
         if sound:
@@ -103,6 +104,23 @@ def encode_turned(path, frames, *, quarter_turns=0, mirrored=False, **settings):
     content = bytearray(path.read_bytes())
     struct.pack_into(">9i", content, content.rindex(b"tkhd") + 44, *matrix)
     path.write_bytes(content)
+
+
+def remux(source, path, change=lambda number, packet: packet):
+    """Copy a video into another container. `change` returns a packet, new bytes for it, or None to leave it out."""
+    with av.open(str(source)) as old, av.open(str(path), "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0], opaque=True)
+        if path.suffix == ".avi" and stream.name == "h264":
+            stream.codec_context.codec_tag = "avc1"  # as `ffmpeg -c copy` leaves it
+        for number, packet in enumerate(packet for packet in old.demux(video=0) if packet.size):
+            changed = change(number, packet)
+            if isinstance(changed, bytes):
+                changed = av.Packet(changed)
+                for name in ("time_base", "pts", "dts", "duration", "is_keyframe"):
+                    setattr(changed, name, getattr(packet, name))
+            if changed is not None:
+                changed.stream = stream
+                new.mux(changed)
 
 
 def contents(root):

@@ -1,27 +1,39 @@
 """Seeking gives the pixels that decoding from the start gives."""
 
+import zlib
+
 import av
 import numpy as np
 import pytest
 
-from cotrain.media.clip import Clip, YuvMatrix
+from cotrain.media.alignment import Alignment
 from cotrain.media.decoding import read_frames
-from cotrain.media.timeline import Alignment
-from cotrain.render.painting import to_rgb
 from cotrain.storage.folder import local_file
-from tests.reading.editing import encode
+from tests.reading.editing import encode, remux
 
 X265 = "log-level=none:pools=none:frame-threads=1:scenecut=0:b-adapt=0:bframes=3"
 CODECS = {
     "H.264": ("libx264", {"bf": "0"}),
     "H.264 with B-frames": ("libx264", {"x264-params": "bframes=3:b-adapt=0:b-pyramid=normal:ref=4"}),
     "H.264 with open groups": ("libx264", {"x264-params": "bframes=3:b-adapt=0:open-gop=1:scenecut=0"}),
+    "H.264 with intra-refresh": ("libx264", {"x264-params": "bframes=0:intra-refresh=1:scenecut=0"}),
+    "H.264 with intra-refresh and B-frames": ("libx264", {"x264-params": "bframes=2:intra-refresh=1:scenecut=0"}),
     "HEVC with open groups": ("libx265", {"x265-params": f"{X265}:open-gop=1"}),
     "HEVC": ("libx265", {"x265-params": f"{X265}:open-gop=0"}),
+    "HEVC with intra-refresh": ("libx265", {"x265-params": f"{X265}:intra-refresh=1"}),
     "MPEG-4": ("mpeg4", {}),
     "MPEG-4 with B-frames": ("mpeg4", {"bf": "2"}),
     "AV1": ("libsvtav1", {}),
+    "VP9": ("libvpx-vp9", {"deadline": "realtime", "cpu-used": "8"}),
 }
+CONTAINERS = ["mp4", "mov", "fragments.mp4", "mkv", "webm", "avi", "remuxed.avi", "from_avi.mp4"]
+INTERVALS = (1, 2, 5, 7, 12, 30, 250)
+
+
+def holds(container, codec):
+    if codec in ("libsvtav1", "libvpx-vp9"):
+        return container in ("mp4", "fragments.mp4", "mkv", "webm")
+    return container != "webm" and not (codec == "libx265" and "avi" in container)  # PyAV will not write that
 
 
 def moving_texture(rng, count):
@@ -29,33 +41,43 @@ def moving_texture(rng, count):
     return [np.ascontiguousarray(texture[:, shift : shift + 64]) for shift in range(count)]
 
 
+def write(path, frames, **settings):
+    """As the file's name says."""
+    if source := {"remuxed": "mp4", "from_avi": "avi"}.get(path.stem.partition(".")[2]):
+        encode(original := path.with_name(f"original.{source}"), frames, **settings)
+        remux(original, path)
+    else:
+        muxer = {"movflags": "frag_keyframe+empty_moov"} if "fragments" in path.name else {}
+        encode(path, frames, muxer=muxer, **settings)
+
+
 def decoded_from_the_start(path):
     with av.open(str(path)) as container:
-        planes = np.stack([frame.to_ndarray().reshape(-1) for frame in container.decode(video=0)])
-    return to_rgb(Clip(planes, 64, 64, np.arange(len(planes)), YuvMatrix(0.299, 0.114, False)))
+        container.streams.video[0].thread_count = 1
+        return np.stack([frame.to_ndarray().reshape(-1) for frame in container.decode(video=0)])
 
 
 def sought(path, frames):
-    return to_rgb(read_frames(local_file(path), lambda _: Alignment(frames, np.ones(len(frames), bool), None)).clip)
+    clip = read_frames(local_file(path), lambda _: Alignment(frames, np.ones(len(frames), bool), None)).clip
+    return clip.pixels[clip.order]
 
 
-@pytest.mark.parametrize("kind", CODECS)
-def test_seeking_is_decoding_from_the_start(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "container"), [(kind, name) for kind in CODECS for name in CONTAINERS if holds(name, CODECS[kind][0])]
+)
+def test_seeking_is_decoding_from_the_start(tmp_path, kind, container):
     codec, options = CODECS[kind]
-    rng = np.random.default_rng(list(CODECS).index(kind))
-    for interval in (2, 7, 250) if codec == "libsvtav1" else (1, 2, 5, 7, 12, 30, 250):
-        count, rate = int(rng.integers(30, 70)), float(rng.choice([1, 5, 15, 30_000 / 1001, 30, 50]))
-        first, path = int(rng.choice([0, 1, 100])), tmp_path / f"{interval}.{rng.choice(['mp4', 'mp4', 'mkv'])}"
-        encode(
-            path,
-            moving_texture(rng, count),
-            codec=codec,
-            rate=rate,
-            first=first,
-            options=options | {"g": str(interval)},
-        )
+    rng = np.random.default_rng(zlib.crc32(f"{kind} {container}".encode()))
+    intervals = rng.permutation(INTERVALS[2:] if "refresh" in kind else INTERVALS).tolist()
+    for is_variable, interval in zip((False, True), intervals, strict=False):
+        count, rate = int(rng.integers(30, 50)), float(rng.choice([1, 5, 15, 30_000 / 1001, 30, 50]))
+        slots = np.cumsum(rng.choice([1, 1, 1, 2, 5], count)) - 1 if is_variable else np.arange(count)
+        path = tmp_path / f"{interval}.{container}"
+        settings = {"codec": codec, "rate": rate, "options": options | {"g": str(interval)}}
+        write(path, moving_texture(rng, count), slots=slots + rng.choice([0, 1, 100]), **settings)
         expected = decoded_from_the_start(path)
-        assert len({frame.tobytes() for frame in expected}) == count
-        for start in range(count):
+        count = len({frame.tobytes() for frame in expected})  # a remux may hide the last few
+        assert count == len(expected) >= 25
+        for start in rng.permutation(count):
             frames = np.arange(start, count, rng.integers(1, 12))[: rng.integers(1, 9)]
-            assert np.array_equal(sought(path, frames), expected[frames]), (path.name, rate, first, frames)
+            assert np.array_equal(sought(path, frames), expected[frames]), (path.name, rate, slots, frames)

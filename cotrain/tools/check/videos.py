@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cotrain import limits
 from cotrain.errors import DataFault
+from cotrain.media.alignment import WRONG_TOTAL
 from cotrain.media.clip import Clip
+from cotrain.media.footage import Track
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.parallel import map_ahead
 from cotrain.progress import tracked
@@ -22,8 +25,13 @@ from cotrain.tools.check.findings import EXCLUDE, Finding, Severity
 _EPISODES_LOOKED_AT = 64  # without --deep
 _FRAMES_LOOKED_AT = 7
 _ROWS_AT_ONCE = 250
+_BYTES_AT_ONCE = 512 * limits.MIB
 _THUMBNAIL = Box(0, 0, 36, 64)  # averaging removes the codec's noise
 _BLACK_LEVEL, _SAME_LEVEL = 10, 2
+_FIX_TOTAL = (
+    "Look at the file's last episode with `cotrain preview`. If it is out of step, correct from_timestamp in the list "
+    "of episodes, or leave the episodes out with `exclude_episodes`."
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,10 @@ def check_videos(dataset: BoundDataset, *, deep: bool, workers: int) -> Iterator
             goes_black = optional[camera] and not is_last_view and not isinstance(seen.fault, LfsPointer)
             severity: Severity = "warning" if goes_black else "error"
             yield Finding.of_fault(dataset, episode, severity, "bad_video", seen.fault)
-        if seen.adjustment:
+        if seen.adjustment == WRONG_TOTAL:
+            file = dataset.reader.track(episode, camera).footage.file
+            gathered["video_total", f"{file}: {WRONG_TOTAL}.", _FIX_TOTAL].append(episode)
+        elif seen.adjustment:
             gathered[
                 "video_length", f"{camera}: {seen.adjustment}.", "Nothing is needed, if that is as recorded."
             ].append(episode)
@@ -78,8 +89,8 @@ def _look(dataset: BoundDataset, episode: int, camera: str, rows: np.ndarray) ->
     try:
         track = dataset.reader.track(episode, camera)
         adjustment = track.examine()
-        for at in range(0, len(rows), _ROWS_AT_ONCE):
-            for picture in _thumbnails(track.read(rows[at : at + _ROWS_AT_ONCE]).clip):
+        for clip in _clips(track, rows, size.nbytes if (size := dataset.frame_sizes.get(camera)) else 1):
+            for picture in _thumbnails(clip):
                 black += picture.max() <= _BLACK_LEVEL
                 if held is not None and np.abs(picture - held).max() <= _SAME_LEVEL:
                     still += 1
@@ -89,6 +100,15 @@ def _look(dataset: BoundDataset, episode: int, camera: str, rows: np.ndarray) ->
     except DataFault as fault:
         return _Seen(fault)
     return _Seen(None, adjustment, black > len(rows) / 4, longest >= max(2, (len(rows) - 1) / 2))
+
+
+def _clips(track: Track, rows: np.ndarray, frame_bytes: int) -> Iterator[Clip]:
+    """The rows' frames in pieces. Each is read with the row before it, as a window that spans the two would be."""
+    count = max(1, min(_ROWS_AT_ONCE, _BYTES_AT_ONCE // frame_bytes))
+    for at in range(0, len(rows), count):
+        overlap = min(at, 1)
+        clip = track.read(rows[at - overlap : at + count]).clip
+        yield clip.take(np.arange(overlap, len(clip)))
 
 
 def _thumbnails(clip: Clip) -> np.ndarray:

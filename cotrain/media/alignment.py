@@ -1,0 +1,161 @@
+"""Which frame of a video each row of an episode shows. It depends on the whole episode, never on the rows asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from cotrain.errors import DataFault
+from cotrain.media.timeline import Segment, Timeline, extent_of
+
+WRONG_TOTAL = (
+    "the frames of a shared video do not add up to its episodes' rows, so its later episodes may be out of step"
+)
+_LONGER = "the video is longer than the table; its extra frames are ignored"
+_ONE_SHORT = "the video is one frame short; the frame before stands in, with frame_mask false"
+_OTHER_RATE = "the video's rate differs from the table's, so frames are matched by timestamp"
+_DROPPED_FRAMES = "the video's times show dropped frames; the frame before stands in, with frame_mask false"
+_DROPPED_ROWS = "the table's timestamps show dropped rows; their frames are passed over"
+
+_SAME_RATE = 0.02  # 29.97 and 30 fps are one rate
+_ON_THE_BEAT = 0.1  # in frames: how far a step may be from a whole number of them
+_FEW_FRAMES = 5
+_FARTHEST = 0.75  # in frames or rows, whichever last longer: how far a frame may be from the row that it belongs to
+
+
+@dataclass(frozen=True)
+class Alignment:
+    frames: np.ndarray  # int64 [rows], never falling: frame numbers in the file
+    real: np.ndarray  # bool [rows]
+    adjustment: str | None
+
+
+@dataclass(frozen=True)
+class _Beats:
+    """Frames or rows, counted in steps of 1 / fps."""
+
+    numbers: np.ndarray  # int64, strictly rising
+    is_steady: bool = True  # every step is a whole number of beats, so a gap is no mere stall of a wall clock
+
+    @property
+    def span(self) -> int:
+        return int(self.numbers[-1]) + 1
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.span > len(self.numbers)
+
+
+def align(
+    timeline: Timeline,
+    segment: Segment | None,
+    *,
+    rows: np.ndarray,
+    length: int,
+    fps: float,
+    timestamps: Callable[[], np.ndarray],
+) -> Alignment:
+    """Row k shows the episode's k-th frame, unless gaps or another rate explain why their numbers differ."""
+    first, stop, late_s, surplus = extent_of(timeline, segment, length)
+    if segment and surplus < -1 and segment.start_s > segment.file_start_s:
+        raise DataFault(
+            f"it is {-surplus} frames short of the episodes that share it, and its times do not show where, "
+            "so all but the first may be out of step."
+        )
+    if stop <= first:
+        raise _too_few(0, length)
+    seconds = timeline.seconds(slice(first, stop)) - timeline.seconds(first) + late_s
+    timestamps = cache(timestamps)  # read only if needed, and then once
+    alignment = (
+        _across_gaps(seconds, rows, length, fps, timestamps)
+        or _by_timestamp(seconds, rows, length, fps, timestamps)
+        or _in_order(len(seconds), rows, length)
+    )
+    return replace(
+        alignment, frames=first + alignment.frames, adjustment=WRONG_TOTAL if surplus else alignment.adjustment
+    )
+
+
+def _in_order(count: int, rows: np.ndarray, length: int) -> Alignment:
+    if count < length - 1:
+        raise _too_few(count, length)
+    adjustment = None if count == length else _LONGER if count > length else _ONE_SHORT
+    return Alignment(np.minimum(rows, count - 1), rows < count, adjustment)
+
+
+def _across_gaps(
+    seconds: np.ndarray, rows: np.ndarray, length: int, fps: float, timestamps: Callable[[], np.ndarray]
+) -> Alignment | None:
+    count = len(seconds)
+    if count <= length and seconds[0] * fps < 0.5 and (np.diff(seconds) * fps < 1.5).all():
+        return None  # the usual case, which needs no timestamps
+    video = _beats(seconds * fps)
+    if video is None or 4 * np.count_nonzero(np.abs(np.diff(seconds) * fps - 1) < 0.25) < count - 1:
+        return None  # it runs at another rate
+    plain_video, plain_table = _Beats(np.arange(count)), _Beats(np.arange(length))
+    table = _table_beats(timestamps() * fps, video.span) or plain_table
+    is_steady = video.is_steady and table.is_steady
+    if count == length:
+        choices = [(video, table)] if is_steady and video.span == table.span else []
+    else:
+        choices = [(video, table), (video, plain_table), (plain_video, table)]
+        choices = [(frames, steps) for frames, steps in choices if frames.span == steps.span]
+        # The end may be ragged as well, as it may without gaps.
+        if is_steady and -1 <= video.span - table.span <= (_FEW_FRAMES if video.has_gaps else count):
+            choices.append((video, table))
+    if not choices or not any(side.has_gaps for side in choices[0]):
+        return None
+    video, table = choices[0]
+    before = np.maximum(np.searchsorted(video.numbers, table.numbers, side="right") - 1, 0)
+    real = video.numbers[before] == table.numbers
+    adjustment = _DROPPED_FRAMES if not real.all() else _DROPPED_ROWS if count > length else None
+    return Alignment(before[rows], real[rows], adjustment)
+
+
+def _beats(times: np.ndarray) -> _Beats | None:
+    """`times` are in beats. None if one is not finite or comes too soon, as with a clock that jitters widely."""
+    with np.errstate(invalid="ignore"):
+        steps = np.diff(times, prepend=-1)
+    if not ((steps > 0.5) & (steps < 1e9)).all():
+        return None
+    whole = np.floor(steps + 0.5)
+    return _Beats(np.cumsum(whole).astype(np.int64) - 1, bool((np.abs(steps - whole) < _ON_THE_BEAT).all()))
+
+
+def _table_beats(times: np.ndarray, video_span: int) -> _Beats | None:
+    """From the first row, unless the video also holds the rows that came before it. Clocks often start at 1 / fps."""
+    from_zero = _beats(times)
+    if from_zero and from_zero.is_steady and from_zero.numbers[0] > 1 and from_zero.span <= video_span:
+        return from_zero
+    return _beats(times - times[0]) if np.isfinite(times[0]) else None
+
+
+def _by_timestamp(
+    seconds: np.ndarray, rows: np.ndarray, length: int, fps: float, timestamps: Callable[[], np.ndarray]
+) -> Alignment | None:
+    count = len(seconds)
+    if count in (1, length - 1, length):
+        return None
+    steps = np.diff(seconds)
+    ratio = 1 / steps.mean() / fps
+    if abs(ratio - 1) <= _SAME_RATE or abs(count - length * ratio) >= abs(count - length):
+        return None
+    times = timestamps()
+    if not (np.isfinite(times).all() and (np.diff(times) > 0).all()):
+        raise DataFault(f"it runs at {ratio * fps:.4g} fps, not {fps:g}, and the table's timestamps do not rise.")
+    times, frame_s = times - times[0], float(np.median(steps))
+    # A slower video's last frame lasts through several rows.
+    ends_s = seconds[-1] + steps[-1] / 2 if ratio > 1 else seconds[-1] + max(steps[-1] / 2, frame_s)
+    if length > 1 and times[-2] >= ends_s + (frame_s if ratio < 1 else 0):
+        raise _too_few(count, length)
+    times = times[rows]
+    nearest = np.searchsorted((seconds[:-1] + seconds[1:]) / 2, times, side="right")
+    is_near = np.abs(seconds[nearest] - times) <= _FARTHEST * max(frame_s, 1 / fps)
+    real = np.where(times > seconds[-1], times < ends_s, is_near)
+    before = np.maximum(np.searchsorted(seconds, times, side="right") - 1, 0)
+    return Alignment(np.where(real, nearest, before), real, _OTHER_RATE)
+
+
+def _too_few(count: int, length: int) -> DataFault:
+    return DataFault(f"it holds {count} frames for an episode of {length} rows.")
