@@ -22,7 +22,6 @@ from cotrain.samples.augmentation import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, SAT
 
 _GREY_R, _GREY_G, _GREY_B = (f32(weight) for weight in GREY_WEIGHTS)
 _ZERO, _WHITE = f32(0), f32(255)
-_ROUNDING_SLACK = f32(1e-3)  # levels are truncated; 99.99999 must still give 100
 _LINE_BYTES = 64  # of the processor's cache
 _LINE = _LINE_BYTES // 4  # float32
 
@@ -62,7 +61,7 @@ class _Scratch(NamedTuple):
     ring: np.ndarray  # uint8 [taps, 3 * columns]: the latest source rows
     blended: np.ndarray  # float32 [3 * columns], with margins of zeros for the band to reach into
     picture: np.ndarray  # float32 [h, 3 * G * VECTOR]
-    levels: np.ndarray  # uint8 [3 * G * VECTOR]
+    ragged: np.ndarray  # uint8 [6 * VECTOR]: the end of a row that is no whole vector
 
 
 @_compiled
@@ -240,19 +239,26 @@ def _grey_sum(row: np.ndarray) -> f32:
 
 
 @_compiled
-def _write_row(row: np.ndarray, width: int, levels: np.ndarray, out: np.ndarray) -> None:
-    """Each pixel once, or twice if `out` has room for that."""
-    for x in range(len(row)):
-        levels[x] = i32(row[x] + _ROUNDING_SLACK)
-    red, green, blue = _planes(levels)
-    if len(out) == 3 * width:
-        for x in range(width):
-            out[3 * x], out[3 * x + 1], out[3 * x + 2] = red[x], green[x], blue[x]
+def _write_vector(row: np.ndarray, x: int, is_doubled: bool, out: np.ndarray, at: int) -> None:
+    plane = len(row) // 3
+    red, green, blue = simd.load(row, x), simd.load(row, plane + x), simd.load(row, 2 * plane + x)
+    if is_doubled:
+        simd.store_doubled_pixels(out, at, red, green, blue)
     else:
-        for x in range(width):
-            out[6 * x] = out[6 * x + 3] = red[x]
-            out[6 * x + 1] = out[6 * x + 4] = green[x]
-            out[6 * x + 2] = out[6 * x + 5] = blue[x]
+        simd.store_pixels(out, at, red, green, blue)
+
+
+@_compiled
+def _write_row(row: np.ndarray, width: int, ragged: np.ndarray, out: np.ndarray) -> None:
+    """Each pixel once, or twice if `out` has room for that."""
+    is_doubled, whole = len(out) > 3 * width, width // VECTOR * VECTOR
+    step = 6 if is_doubled else 3
+    for x in range(0, whole, VECTOR):
+        _write_vector(row, x, is_doubled, out, step * x)
+    if whole < width:
+        _write_vector(row, whole, is_doubled, ragged, 0)
+        for at in range(step * whole, len(out)):
+            out[at] = ragged[at - step * whole]
 
 
 @_compiled
@@ -282,7 +288,7 @@ def _finish_picture(
         for at in range(start, stop, _LINE_BYTES):
             simd.prefetch(ahead, at)
         _jitter_row(scratch.picture[y], jitter, mean_grey)
-        _write_row(scratch.picture[y], width, scratch.levels, rows[y, start:stop])
+        _write_row(scratch.picture[y], width, scratch.ragged, rows[y, start:stop])
 
 
 @_compiled
@@ -323,7 +329,7 @@ def paint(
         np.zeros((taps, 3 * source.columns), np.uint8),
         _aligned_zeros(_LINE + 3 * source.columns + band + VECTOR),
         _aligned_zeros(height * 3 * groups * VECTOR).reshape(height, -1),
-        np.empty(3 * groups * VECTOR, np.uint8),
+        np.empty(6 * VECTOR, np.uint8),
     )
     start, stop = 3 * left, 3 * (left + resize.width * repeat)
 

@@ -12,6 +12,7 @@ from numba.extending import intrinsic, models, register_model
 
 VECTOR = 8  # float32
 
+_ROUNDING_SLACK = 1e-3  # 99.99999 must still give 100
 _IR_VECTOR = ir.VectorType(ir.FloatType(), VECTOR)
 
 
@@ -66,6 +67,33 @@ def add_product(typing: Any, total: _VectorType, one: _VectorType, other: _Vecto
         return builder.fadd(values[0], builder.fmul(values[1], values[2], flags=["fast"]), flags=["fast"])
 
     return _vector(_vector, _vector, _vector), build
+
+
+def _pixel_store(repeat: int) -> Any:
+    @intrinsic
+    def store_pixels(
+        typing: Any, out: types.Array, at: types.Integer, red: _VectorType, green: _VectorType, blue: _VectorType
+    ) -> Any:
+        """VECTOR pixels as RGB bytes from `out[at]` on, each `repeat` times. Levels are truncated."""
+
+        def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+            words = ir.VectorType(ir.IntType(32), VECTOR)
+            packed = words([0] * VECTOR)
+            for channel, levels in enumerate(values[2:]):
+                whole = builder.fptosi(builder.fadd(levels, _IR_VECTOR([_ROUNDING_SLACK] * VECTOR)), words)
+                packed = builder.or_(packed, builder.shl(whole, words([8 * channel] * VECTOR)))
+            spaced = builder.bitcast(packed, ir.VectorType(ir.IntType(8), 4 * VECTOR))
+            picks = [4 * (pixel // repeat) + channel for pixel in range(VECTOR * repeat) for channel in range(3)]
+            pixels = builder.shuffle_vector(spaced, spaced, ir.VectorType(ir.IntType(32), len(picks))(picks))
+            address = builder.bitcast(_address(context, builder, out, *values[:2]), pixels.type.as_pointer())
+            builder.store(pixels, address, align=1)
+
+        return types.void(out, types.intp, _vector, _vector, _vector), build
+
+    return store_pixels
+
+
+store_pixels, store_doubled_pixels = _pixel_store(1), _pixel_store(2)
 
 
 @intrinsic
