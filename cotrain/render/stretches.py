@@ -26,7 +26,7 @@ class KeptStretches:
         if view not in views:
             track = stretch.tracks[view]
             try:
-                views[view] = track.footage.read(stretch.rows, track.episode) if track else None
+                views[view] = track.read(stretch.rows) if track else None
             except DataFault:
                 views[view] = None  # each window meets the fault if it is its own
         return views[view]

@@ -95,7 +95,7 @@ def _stacked(key: str, values: Sequence[Any]) -> torch.Tensor:
         )
     if arrays[0].dtype.kind not in "buif":
         raise CotrainError(f"CotrainCollator: {key!r} is not numbers, and a batch holds only tensors.", "Remove it.")
-    return torch.from_numpy(np.stack(arrays))
+    return torch.from_numpy(np.array(arrays))
 
 
 def _trimmed(batch: Batch) -> Batch:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cotrain.errors import CotrainError, DataFault
+from cotrain.errors import CotrainError, DataFault, Outage
 from cotrain.recipe.mixture import Mixture
 from cotrain.render.pool import Promise
 from cotrain.samples.assembly import Sample
@@ -42,6 +42,8 @@ class Request:
     def _begun(self, attempt: int) -> tuple[Description, Promise] | Exception:
         try:
             description = self._candidates(attempt)
+        except Outage:  # or each sample that is read ahead would wait as long again
+            raise
         except Exception as error:  # noqa: BLE001 - raised when the sample is due
             return error
         return description, self._submit(description.shot, attempt > 0)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 
-from cotrain.errors import CotrainError
+from cotrain.errors import DataFault
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.render.pool import Pool, WorkerPool
 from cotrain.samples.describing import Description, describe
@@ -46,7 +46,7 @@ class RisingSamples(TrainingSamples):
         if self.plan.windows_per_visit == 1:
             return None
         pick = self.plan.pick(position := position + self.plan.lanes)
-        with suppress(CotrainError):  # met again when its first window is described
+        with suppress(DataFault):  # met again when its first window is described
             return None if pick.stretch in self._open else self._reader(pick, position).stretch
         return None
 

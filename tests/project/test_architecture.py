@@ -2,6 +2,7 @@ import ast
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from cotrain.recipe.loading import builtin_embodiments
 PACKAGE = Path(cotrain.__file__).parent
 # Each may import only those before it.
 LAYERS = [
-    *("errors", "limits", "arrays", "spacing", "progress", "parallel", "compiling", "output", "cache"),
+    *("errors", "limits", "arrays", "spacing", "progress", "parallel", "compiling", "output", "cache", "words"),
     *("recipe", "storage", "media", "formats", "steps", "text", "artifacts", "statistics", "sampling", "mixture"),
     *("samples", "render", "serving", "stream", "integrations", "example", "tools", "demo", "cli", "__main__"),
 ]
@@ -78,3 +79,17 @@ def test_everything_public_is_documented():
     for name in cotrain.__all__:
         assert f"`{name}`" in cotrain.__doc__
         assert getattr(cotrain, name).__doc__
+
+
+RELEASED = {
+    "cotrain": "CotrainCollator CotrainDataModule CotrainDataset CotrainError DreamTransform MixtureMonitor Processor "
+    "StepCheckpoint",
+    "cotrain.steps": "Dimension Motion PartSpec PartStep Parts Space Step register_step",
+    "cotrain.example.model": "WorldActionModel",
+    "cotrain.cli.main": "main",
+}
+
+
+@pytest.mark.parametrize("module", RELEASED)
+def test_every_released_name_still_imports(module):
+    assert [name for name in RELEASED[module].split() if not hasattr(import_module(module), name)] == []
