@@ -1,7 +1,8 @@
 """From a recipe's `path` to a dataset: find its storage, and recognise its format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +21,17 @@ def open_dataset(
     revision: str | None = None,
     choose: Callable[[np.ndarray], np.ndarray] = lambda ids: np.ones(len(ids), bool),
     retry_seconds: float = RETRY_S,
+    *,
+    format: str | None = None,
+    fps: float | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """`choose` takes the numbers of all episodes and returns a mask of those to use."""
     storage = _storage(path, revision, retry_seconds)
-    if format_ := _format_of(storage):
-        return Dataset(format_(storage.opened(format_.marker)), choose)
+    if format is not None and format not in known_formats():
+        raise CotrainError(f"there is no format {format!r}.", f"Choose from: {listing(known_formats())}.", file=path)
+    if format_ := known_formats()[format] if format else _format_of(storage):
+        return Dataset(format_.open(storage.opened(format_.marker), fps, options or {}), choose)
     sought = listing(f"{one.marker} ({name})" for name, one in known_formats().items())
     near = [one.location for one in storage.neighbours() if _looks_like_dataset(one)]
     raise CotrainError(

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from cotrain.errors import DataFault
+from cotrain.errors import CotrainError, DataFault
 from cotrain.formats.schema import Schema
 from cotrain.media.footage import Footage
 from cotrain.storage.file import Storage
@@ -53,6 +53,17 @@ class Format(ABC):
     @classmethod
     def recognises(cls, storage: Storage) -> bool:
         return storage.has(cls.marker)
+
+    @classmethod
+    def open(cls, storage: Storage, fps: float | None, options: Mapping[str, Any]) -> Self:
+        """With the recipe's `fps` and `options`. A format that takes either overrides this."""
+        if fps is not None or options:
+            raise CotrainError(
+                "its format takes neither `fps` nor `options`.",
+                "Remove them. To sample at another rate, set `rate`.",
+                file=storage.location,
+            )
+        return cls(storage)
 
     @abstractmethod
     def episodes(self) -> Listing: ...

@@ -63,7 +63,13 @@ class BoundDataset:
     @classmethod
     def _opened(cls, entry: ResolvedEntry, recipe: Mixture) -> Self:
         dataset = open_dataset(
-            entry.path, entry.revision, partial(chosen_episodes, entry), recipe.on_error.retry_seconds
+            entry.path,
+            entry.revision,
+            partial(chosen_episodes, entry),
+            recipe.on_error.retry_seconds,
+            format=entry.format,
+            fps=entry.fps,
+            options=entry.options,
         )
         robot, chain, notes = _bound(entry, dataset, recipe)
         cameras = list(dict.fromkeys(filter(None, robot.cameras)))

@@ -59,6 +59,12 @@ class DatasetEntry(Section):
     """For logs and files; by default the folder's name."""
     revision: str | None = None
     """Of a hub dataset: a tag, branch or commit. By default the newest format tag, such as v3.0."""
+    format: str | None = None
+    """The name of its format; by default recognised from the files."""
+    fps: PositiveFloat | None = None
+    """Rows a second, where the files do not say."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Settings that belong to the format."""
     embodiment: EmbodimentOrName | None = None
     """A built-in name, a file, or the recipe itself. By default inferred."""
     embodiment_id: EmbodimentId | None = None

@@ -74,12 +74,13 @@ class WorkerProcess:
                 if not wait and not connection.poll():
                     return
                 answer = connection.recv()
+            if isinstance(answer, messages.Logged):
+                logging.getLogger(answer.logger).log(answer.level, "%s", answer.text)
+                continue
             if answer is None:
                 self._count_death()
             else:
                 self._deaths, self.jobs.pop(answer.job).outcome = 0, answer.outcome
-                for name, level, message in answer.logs:
-                    logging.getLogger(name).log(level, "%s", message)
             if wait:
                 return
 

@@ -16,27 +16,27 @@ log = logging.getLogger(__name__)
 
 class Cursor:
     def __init__(self, recipe: Mixture, fingerprint: Mapping[str, str]) -> None:
-        self._recipe, self.fingerprint = recipe, fingerprint
+        self.recipe, self.fingerprint = recipe, fingerprint
         self._restored: Bookmark | None = None
         self._lanes: int | None = None  # once the stream has moved, as other lanes would be another stream
         self.position = 0  # of the next global batch
 
     @property
     def order(self) -> Order:
-        return self._restored.order if self._restored else self._recipe.sampling.order
+        return self._restored.order if self._restored else self.recipe.sampling.order
 
     @property
     def restored_position(self) -> int:
         return self._restored.position if self._restored else 0
 
     def lanes(self, consumer: Consumer) -> int:
-        if self._lanes or self._recipe.sampling.lanes != "auto":
-            return self._lanes or int(self._recipe.sampling.lanes)
-        return lane_count(self.order, self._recipe.samples_per_batch(consumer.ranks.world_size), consumer.accumulation)
+        if self._lanes or self.recipe.sampling.lanes != "auto":
+            return self._lanes or int(self.recipe.sampling.lanes)
+        return lane_count(self.order, self.recipe.samples_per_batch(consumer.ranks.world_size), consumer.accumulation)
 
     def advance(self, consumer: Consumer) -> None:
         self._lanes = self.lanes(consumer)
-        self.position += self._recipe.samples_per_batch(consumer.ranks.world_size)
+        self.position += self.recipe.samples_per_batch(consumer.ranks.world_size)
 
     def rewind(self) -> None:
         """To the start of the stream, or to the bookmark last restored."""
@@ -47,7 +47,7 @@ class Cursor:
 
     def restore(self, saved: Bookmark) -> None:
         """The order and the lanes are the saved ones, unless the recipe names its own."""
-        sampling = self._recipe.sampling
+        sampling = self.recipe.sampling
         now = replace(
             saved,
             order=sampling.order if "order" in sampling.model_fields_set else saved.order,
@@ -55,7 +55,7 @@ class Cursor:
             fingerprint=self.fingerprint,
         )
         changes = differences(_facts(saved), _facts(now))
-        if changes and not self._recipe.allow_changed_resume:
+        if changes and not self.recipe.allow_changed_resume:
             raise CotrainError(
                 f"The checkpoint was made with another stream (then -> now):{changes}\n",
                 "Undo the change; or set `allow_changed_resume: true` to go on from the same position "

@@ -106,4 +106,4 @@ def test_shares_hold_over_short_and_long_runs(weights, global_batch, first):
 def test_no_rank_is_tied_to_a_dataset():
     plan = plan_of("passes", [1, 1], lanes=lane_count("passes", 2))
     first_rank = np.fromiter(datasets_at(plan, range(0, 16_000, 2)), int)
-    assert worst_share_error(first_rank, [1, 1], 4_000) < 10
+    assert worst_share_error(first_rank, [1, 1], 4_000) < 30  # it would be 50; there are 31 independent draws in each
