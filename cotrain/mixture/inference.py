@@ -53,13 +53,14 @@ def _pieces(schema: Schema, kind: Kind, notes: list[str]) -> dict[str, Piece]:
         )
     if present:
         return present
+    pictures = {*schema.cameras.values(), *schema.unusable_cameras} - schema.named_only_cameras.keys()
+    numeric = [name for name in schema.columns if name not in pictures]
     whole = next((name for name in _WHOLE[kind] if name in schema.columns), None)
     families = (
-        {name.removeprefix(prefix): name for name in schema.columns if name.startswith(prefix)}
-        for prefix in _PREFIXES[kind]
+        {name.removeprefix(prefix): name for name in numeric if name.startswith(prefix)} for prefix in _PREFIXES[kind]
     )
     columns = {kind: whole} if whole else next(filter(None, families), {})
-    if unused := [name for name in schema.columns if name.startswith(_PREFIXES[kind]) and name not in columns.values()]:
+    if unused := [name for name in numeric if name.startswith(_PREFIXES[kind]) and name not in columns.values()]:
         notes.append(
             f"These columns are not used as {kind}: {listing(unused)}. List them in an embodiment recipe to use them."
         )

@@ -12,9 +12,12 @@ from cotrain.formats.schema import Schema
 def split_notes(schema: Schema, trained: np.ndarray) -> Iterator[str]:
     """`trained` is int64, rising: the numbers of the episodes that training draws from."""
     for name, ranges in schema.evaluation_splits.items():
-        inside = [trained[slice(*np.searchsorted(trained, [one.start, one.stop]))] for one in ranges]
-        if spelt := [f"{numbers[0]}:{numbers[-1] + 1}" for numbers in inside if len(numbers)]:
+        inside = np.zeros(len(trained), bool)
+        for one in ranges:
+            inside[slice(*np.searchsorted(trained, [one.start, one.stop]))] = True
+        edges = np.flatnonzero(np.diff(inside, prepend=False, append=False)).reshape(-1, 2)
+        if spelt := [f"{trained[first]}:{trained[end - 1] + 1}" for first, end in edges]:
             yield (
-                f"Episode(s) {listing(np.concatenate(inside), 8)} are in the dataset's {name!r} split, and are trained "
+                f"Episode(s) {listing(trained[inside], 8)} are in the dataset's {name!r} split, and are trained "
                 f"on. To keep them out, add {json.dumps(spelt)} to `validation_episodes` or `exclude_episodes`."
             )

@@ -3,10 +3,12 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from cotrain import CotrainError
 from cotrain.formats.opening import open_dataset
+from tests.painted import paint
 from tests.reading.editing import FRONT, edit_info, edit_tables, encode, pictures, video_path
 from tests.reading.expecting import assert_episodes, painted_in, warnings_with
 
@@ -86,6 +88,76 @@ def test_depth_maps_are_left_out_and_named(v2, infer, caplog, key, details):
     add_camera(v2, key, 1, VIDEO | details)
     assert cameras_shown(infer(v2)) == [0]
     assert len(warnings_with(caplog, f"{key} is left out: a depth map")) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "details"),
+    [
+        ("seg_instance_id.head", {}),
+        ("frontSegmentation", {}),
+        ("front_mask", {}),
+        ("normal.head", {}),
+        ("front_ir", {}),
+        ("range", {"shape": [24, 32, 1]}),
+    ],
+)
+def test_streams_that_are_not_colour_are_shown_only_when_named(v2, infer, load, caplog, name, details):
+    add_camera(v2, f"observation.images.{name}", 1, VIDEO | details)
+    assert cameras_shown(infer(v2)) == [0]
+    assert len(warnings_with(caplog, f"{name} is left out")) == 1
+    assert cameras_shown(load(v2, views=[name, "front"])) == [1, 0]
+
+
+def test_a_name_that_only_contains_such_a_word_is_a_camera(v2, infer):
+    for number, name in enumerate(["segway", "third_person", "flower_bed"], start=1):
+        add_camera(v2, f"observation.images.{name}", number)
+    assert cameras_shown(infer(v2)) == [0, 1, 2, 3]
+
+
+def add_arrays(root, key, arrange=lambda picture: picture, dtype="uint8", stored=np.uint8, flat=False):
+    def column(table):
+        rows = zip(table["frame_index"].to_pylist(), table["episode_index"].to_pylist(), strict=True)
+        frames = np.array([arrange(paint(frame, episode, 0)) for frame, episode in rows], stored)
+        values = pa.array(frames.reshape(-1))
+        for side in [frames[0].size] if flat else frames.shape[:0:-1]:
+            values = pa.ListArray.from_arrays(np.arange(0, len(values) + 1, side), values)
+        return values
+
+    edit_tables(root, {key: column})
+    edit_info(root, {key: {"dtype": dtype, "shape": arrange(paint(0, 0, 0)).shape}})
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {},
+        {"arrange": lambda picture: picture.transpose(2, 0, 1), "dtype": "image"},
+        {"arrange": lambda picture: np.dstack([picture, 255 - picture[..., 0]]), "stored": np.int64},
+        {"flat": True},
+    ],
+    ids=["channels last", "channels first", "with alpha", "flat"],
+)
+def test_a_camera_stored_as_arrays(v3, infer, form):
+    edit_info(v3, {FRONT: None})
+    add_arrays(v3, "observation.top", **form)
+    assert_episodes(infer(v3), [0, 2], numbers=False)
+
+
+def test_arrays_keep_their_colours_and_are_no_state(v2, infer):
+    edit_info(v2, {FRONT: None})
+    add_arrays(v2, "observation.top", lambda picture: np.ones_like(picture) * [200, 100, 50])
+    edit_tables(v2, {"observation.joints": lambda table: table["observation.state"], "observation.state": None})
+    batch = infer(v2).sample(0, 0, 0)
+    assert np.unique(batch["images"].reshape(-1, 3), axis=0).tolist() == [[200, 100, 50]]
+    assert batch["state_mask"][0, 0].sum() == 4
+
+
+def test_other_arrays_are_left_out_and_named(v2, infer, caplog):
+    add_arrays(v2, "observation.tactile")
+    add_arrays(v2, "observation.images.scaled", dtype="float32", stored=np.float32)
+    assert cameras_shown(infer(v2)) == [0]
+    assert len(warnings_with(caplog, "tactile is left out: an array that is not named like a camera")) == 1
+    assert len(warnings_with(caplog, "scaled is left out: its arrays hold float, not uint8")) == 1
 
 
 def widen_action(root, filler):

@@ -133,3 +133,14 @@ def test_all_weights_zero(v2, v3, small_data):
     with pytest.raises(CotrainError, match="weight") as refusal:
         small_data({"path": v2, "weight": 0}, {"path": v3, "weight": 0})
     assert "v2" in str(refusal.value)
+
+
+@pytest.mark.parametrize("changes", [{}, {"storage_format": "lance"}, {"storage_format": "lance", "data_path": None}])
+def test_lance_storage_is_refused_by_name(v3, load, changes):
+    shutil.rmtree(v3 / "videos")
+    shutil.rmtree(v3 / "data")
+    (v3 / "frames.lance/data").mkdir(parents=True)
+    (v3 / "frames.lance/data/0.lance").touch()
+    edit_info(v3, **changes)
+    with refused(v3, "Lance storage", "default storage"):
+        load(v3)

@@ -2,12 +2,15 @@
 
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from cotrain import CotrainError
-from tests.reading.editing import V3_EPISODES, edit_table, edit_tables, table_path, write_lines
+from cotrain.formats.spans import span_starts
+from cotrain.text.instructions import is_label
+from tests.reading.editing import V3_EPISODES, edit_table, edit_tables, read_lines, table_path, write_lines
 from tests.reading.expecting import painted_in, prompt_of, warnings_with
 
 TASKS = {7: "wipe the table", 0: "stack the cups", 3: "open the drawer", 1: "valid"}
@@ -117,3 +120,90 @@ def test_a_task_that_is_not_listed_is_a_fault(v2, load):
     edit_table(table_path(v2, 1), {"task_index": [9] * 20})
     with pytest.raises(CotrainError, match="task_index is 9, which the dataset's list of tasks lacks"):
         load(v2).sample(0, 1, 0)
+
+
+def test_a_wording_that_changes_on_every_row_keeps_whole_windows(v2, load):
+    write_tasks(v2)
+    edit_tables(v2, {"task_index": ([3, 7, 0] * 7)[:20]})
+    data = load(v2)
+    assert data.sample_at(range(8))["action_mask"][..., 0].all()
+    for start, task in enumerate([3, 7, 0, 3]):
+        assert TASKS[task] in prompt_of(data, 1, start)
+
+
+@pytest.mark.parametrize(
+    ("rows", "starts"),
+    [
+        ("abc" * 20, [0]),
+        ("aaaaabbbbbccccc" * 4, [0]),
+        ("abcdefghijklmnopqrstuvwxyz", [0]),
+        ("abc" * 10 + "xy" * 15, [0, 30]),
+        ("ab" * 10 + "x" * 20 + "ab" * 10, [0, 20, 40]),
+        ("a" * 20 + "b" * 20 + "a" * 20, [0, 20, 40]),
+        ("a" * 20 + "-" + "b" * 20 + "--" + "c" * 5, [0, 20, 21, 41, 43]),
+        ("aaaaabbbbbcccccdddddeeeee", [0, 5, 10, 15, 20]),
+    ],
+)
+def test_spans_follow_instructions_and_not_their_wordings(rows, starts):
+    assert span_starts(np.array(list(rows), object)).tolist() == starts
+
+
+@pytest.mark.parametrize("column", ["coarse_task_index", "task_index_2", "quality_index", "language_instruction"])
+def test_a_further_column_of_task_numbers_is_used_when_named(v2, load, column):
+    write_tasks(v2)
+    edit_tables(v2, {column: by_episode(3, 7, 3)})
+    assert_instructions(load(v2, instructions=[column]), TASKS[3], TASKS[7], TASKS[3])
+    data = load(v2)
+    assert data.sample_at(range(16))["text"].unique(dim=0).tolist() == data.sample(0, 0, 0)["text"].tolist()
+    assert_instructions(data, TASKS[0], TASKS[0])
+
+
+@pytest.mark.parametrize(
+    ("column", "file", "kind"),
+    [("task_index_high_level", "tasks_high_level", "task"), ("skill_index", "skills", "skill")],
+)
+def test_a_column_with_a_list_of_its_own(v3, load, column, file, kind):
+    edit_tables(v3, {column: by_episode(0, 0, 0)})
+    for text in (TASKS[3], TASKS[7]):
+        pq.write_table(pa.table({f"{kind}_index": [0], kind: [text]}), v3 / f"meta/{file}.parquet")
+        assert_instructions(load(v3, instructions=[column]), text)
+
+
+def records(*ranges):
+    return [{"start_frame": start, "end_frame": end, "action_text": text} for start, end, text in ranges]
+
+
+@pytest.mark.parametrize("version", ["v2", "v3"])
+@pytest.mark.parametrize(
+    ("source", "fields"),
+    [
+        ("action_config", {"action_config": records((0, 8, "reach out"), (8, 20, "lift it"))}),
+        ("labels.steps", {"labels": {"steps": records((8, 19, "lift it"), (0, 7, "reach out"))}}),
+        (
+            "subtask_names",
+            {"subtask_names": ["reach out", "lift it"], "subtask_start_frames": [0, 8], "subtask_end_frames": [7, 19]},
+        ),
+    ],
+)
+def test_subtasks_as_frame_ranges_in_the_episode_list(request, load, version, source, fields):
+    root = request.getfixturevalue(version)
+    if version == "v3":
+        edit_table(root / V3_EPISODES, {name: [None, value, value] for name, value in fields.items()})
+    else:
+        first, *rest = read_lines(root / "meta/episodes.jsonl")
+        write_lines(root / "meta/episodes.jsonl", [first, *(line | fields for line in rest)])
+    assert "pick up the cube" in prompt_of(load(root), 1)
+    data = load(root, instructions=[source])
+    for start, text in {0: "reach out", 7: "reach out", 8: "lift it", 19: "lift it"}.items():
+        assert text in prompt_of(data, 1, start)
+
+
+def test_labels_are_told_by_whole_words():
+    labels = ["human.validity", "is_invalid", "taskSuccess", "failure_description", "instruction_quality", "rating_2"]
+    others = ["operating_instruction", "narrating.task", "high_quality_description", "quality_check.task", "equality"]
+    assert [name for name in labels + others if is_label(f"annotation.{name}")] == labels
+
+
+def test_an_instruction_whose_name_contains_a_labels(v2, load):
+    edit_tables(v2, {"annotation.operating.task_description": [TASKS[3]] * 20, "annotation.rating": ["good"] * 20})
+    assert_instructions(load(v2), TASKS[3])

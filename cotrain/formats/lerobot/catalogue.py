@@ -1,7 +1,5 @@
 """The list of episodes, and the file that holds each one's table and videos."""
 
-import re
-from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
@@ -9,18 +7,16 @@ from typing import Self
 import numpy as np
 
 from cotrain import limits
-from cotrain.errors import CotrainError
+from cotrain.errors import CotrainError, DataFault
+from cotrain.formats.lerobot.episode_list import EpisodeList, Pointers
 from cotrain.formats.lerobot.metadata import INFO, Info
 from cotrain.formats.lerobot.segments import equal_rows, segment_fields, segment_of
 from cotrain.formats.lerobot.templates import PathTemplate
-from cotrain.formats.parquet import numbers_of, read_columns
 from cotrain.media.timeline import Segment
 from cotrain.storage.file import Storage
-from cotrain.storage.json_files import check_size, read_json_lines, whole_number
+from cotrain.storage.json_files import read_json_lines, whole_number
 
-EPISODES = "meta/episodes.jsonl"
 STEP_FILTER = "meta/step_filter.jsonl"
-_FIELDS = re.compile(r"episode_index|length|dataset_from_index|(data|videos/.+)/(chunk_index|file_index|\w+_timestamp)")
 
 
 @dataclass(frozen=True)
@@ -30,12 +26,12 @@ class Catalogue:
     ids: np.ndarray  # int64 [E]
     declared_lengths: np.ndarray  # int64 [E]
     declared_rows: np.ndarray  # int64 [E]: where v3.0 says each starts in its table's file
-    files: Mapping[str | None, np.ndarray]  # by camera, None for tables: int64 [E, 2], chunk and file. Empty in v2.
+    files: Mapping[str | None, np.ndarray]  # by camera, None for tables: int64 [E, 2], chunk and file; -1 for null
     times: Mapping[str, np.ndarray]  # by camera: float64 [E, fields], from `segment_fields`
     chunk_size: int
     tables: PathTemplate
     videos: PathTemplate | None
-    listings: tuple[str, ...]  # the tables that list the episodes; none where a .jsonl file does
+    episode_list: EpisodeList
 
     def only(self, keep: np.ndarray) -> Self:
         """The episodes where the mask is true."""
@@ -50,12 +46,28 @@ class Catalogue:
 
     @property
     def shares_tables(self) -> bool:
-        return bool(self.files) and not self.tables.per_episode
+        return None in self.files and not self.tables.per_episode
 
     def has_videos(self, camera: str) -> bool:
         return self.videos is not None and (not self.files or camera in self.files or self.videos.per_episode)
 
+    def is_located(self, episode: int, camera: str | None = None) -> bool:
+        """Whether the episode list says which file holds the episode's rows, or this camera's frames."""
+        return camera not in self.files or bool(self.files[camera][episode].min() >= 0)
+
+    def unlocated(self, episode: int, camera: str | None = None) -> DataFault:
+        columns = "data" if camera is None else f"videos/{camera}"
+        return DataFault(
+            f"{columns}/chunk_index or file_index is null or absent for episode {self.ids[episode]}"
+            f"{', and no table holds its rows' if camera is None else ', so its video cannot be found'}.",
+            "Fill them in, or leave the episode out with `exclude_episodes`.",
+            file=self.episode_list.storage.file(self.episode_list.name),
+        )
+
     def file_name(self, episode: int, camera: str | None = None) -> str:
+        """The episode list's own, for an episode that it does not locate."""
+        if not self.is_located(episode, camera):
+            return self.episode_list.name
         template = self.tables if camera is None else self.videos
         assert template is not None
         number = int(self.ids[episode])
@@ -78,48 +90,39 @@ class Catalogue:
 
 def read_catalogue(storage: Storage, info: Info) -> Catalogue:
     origin = f"{storage.file(INFO)}:"
-    cameras = [key for key, feature in info.features.items() if feature.dtype in ("video", "image")]
     tables = PathTemplate.parse(info.data_path, f"{origin} data_path", [])
-    videos = PathTemplate.parse(info.video_path, f"{origin} video_path", cameras) if info.video_path else None
-    listings = _episode_tables(storage) if info.shares_files else []
-    if listings:
-        fields = _read_episode_tables(storage, listings)
-    elif storage.has(EPISODES) and (tables.per_episode or not info.shares_files):
-        fields = _read_episode_lines(storage)
-    else:
-        missing = "meta/episodes/chunk-000/file-000.parquet" if info.shares_files else EPISODES
-        raise CotrainError("the list of episodes is missing.", "Restore the file.", file=storage.file(missing))
-    if not len(fields["episode_index"]):
-        raise CotrainError("lists no episodes.", "Restore the file.", file=storage.file((listings or [EPISODES])[0]))
+    videos = PathTemplate.parse(info.video_path, f"{origin} video_path", info.cameras) if info.video_path else None
+    episode_list, pointers = EpisodeList.read(storage, info, may_be_lines=tables.per_episode or not info.shares_files)
+    if not len(pointers["episode_index"]):
+        raise CotrainError("lists no episodes.", "Restore the file.", file=storage.file(episode_list.name))
 
     # An episode that was recorded again is listed twice, and the later line holds.
-    _, from_the_end = np.unique(fields["episode_index"][::-1], return_index=True)
-    fields = {name: values[::-1][from_the_end] for name, values in fields.items()}
-    ids, lengths = fields["episode_index"], np.minimum(fields["length"], limits.EPISODE_ROWS)
+    _, from_the_end = np.unique(pointers["episode_index"][::-1], return_index=True)
+    pointers = {name: values[::-1][from_the_end] for name, values in pointers.items()}
+    ids, lengths = pointers["episode_index"].astype(np.int64), _lengths(pointers)
+    own_files = np.stack([ids // info.chunks_size, ids], axis=1)
     files: dict[str | None, np.ndarray] = {}
     times: dict[str, np.ndarray] = {}
-    for camera, prefix in [(None, "data"), *((camera, f"videos/{camera}") for camera in cameras)]:
-        if f"{prefix}/chunk_index" in fields and f"{prefix}/file_index" in fields:
-            if camera is None or f"{prefix}/from_timestamp" in fields:
-                files[camera] = np.stack([fields[f"{prefix}/chunk_index"], fields[f"{prefix}/file_index"]], axis=1)
-            if camera is not None and camera in files:
-                stops = fields.get(f"{prefix}/to_timestamp", np.full(len(ids), np.nan))
-                times[camera] = segment_fields(
-                    files[camera], fields[f"{prefix}/from_timestamp"], stops, lengths, info.fps
-                )
-    rows = fields.get("dataset_from_index", np.cumsum(lengths) - lengths).copy()
+    if episode_list.tables:
+        files[None] = _files(pointers, "data", tables, own_files)
+    for camera in info.cameras if episode_list.tables and videos else ():
+        assert videos is not None
+        pairs = _files(pointers, prefix := f"videos/{camera}", videos, own_files)
+        starts = _column(pointers, f"{prefix}/from_timestamp")
+        if np.isnan(starts).all() and len(np.unique(pairs, axis=0)) == len(ids):  # a file each, so it goes unsaid
+            starts = np.zeros(len(ids))
+        if (pairs >= 0).all(axis=1).any() and not np.isnan(starts).all():
+            files[camera] = pairs
+            stops = _column(pointers, f"{prefix}/to_timestamp")
+            times[camera] = segment_fields(pairs, starts, stops, lengths, info.fps)
+    rows = _whole(pointers.get("dataset_from_index", np.cumsum(lengths) - lengths))
     for members in equal_rows(files[None]) if None in files else []:
         rows[members] -= rows[members].min()
-    if listings and None not in files and not tables.per_episode:
-        raise CotrainError(
-            "lacks data/chunk_index or data/file_index.", "Restore the file.", file=storage.file(listings[0])
-        )
-    own_files = np.stack([ids // info.chunks_size, ids], axis=1)
     tables.check_tells_apart(files.get(None, own_files))
-    for camera in cameras:
+    for camera in info.cameras:
         if videos and info.features[camera].dtype == "video" and (camera in files or not files):
             videos.check_tells_apart(files.get(camera, own_files))
-    return Catalogue(ids, lengths, rows, files, times, info.chunks_size, tables, videos, tuple(listings))
+    return Catalogue(ids, lengths, rows, files, times, info.chunks_size, tables, videos, episode_list)
 
 
 def read_barred_starts(storage: Storage) -> dict[int, np.ndarray]:
@@ -135,35 +138,28 @@ def read_barred_starts(storage: Storage) -> dict[int, np.ndarray]:
     return {number: np.array(rows, np.int64) for number, rows in barred.items() if rows}
 
 
-def _read_episode_lines(storage: Storage) -> dict[str, np.ndarray]:
-    file = storage.file(EPISODES)
-    ids, lengths = array("q"), array("q")
-    for line, record in read_json_lines(file):
-        ids.append(whole_number(record, "episode_index", file, line))
-        lengths.append(1 if record.get("length") is None else whole_number(record, "length", file, line))
-    return {"episode_index": np.array(ids, np.int64), "length": np.array(lengths, np.int64)}
+def _column(pointers: Pointers, name: str) -> np.ndarray:
+    return pointers.get(name, np.full(len(pointers["episode_index"]), np.nan))
 
 
-def _episode_tables(storage: Storage) -> list[str]:
-    pattern = r"meta/episodes/(chunk-\d+/)?(file|episodes?)[-_]\d+\.parquet"
-    return [name for name in storage.names("meta/episodes") if re.fullmatch(pattern, name)]
+def _whole(values: np.ndarray) -> np.ndarray:
+    """int64, with -1 for null."""
+    return np.clip(np.nan_to_num(values, nan=-1), -1, 2**53).astype(np.int64)
 
 
-def _read_episode_tables(storage: Storage, names: list[str]) -> dict[str, np.ndarray]:
-    storage.fetch(names)
-    pieces: list[dict[str, np.ndarray]] = []
-    for file in (storage.file(name) for name in names):
-        check_size(file, limits.LISTING_BYTES)
-        table = read_columns(file, lambda name: bool(_FIELDS.fullmatch(name)))
-        fields = {name: numbers_of(table, name, file, 1)[:, 0] for name in table.column_names}
-        ids = fields.get("episode_index")
-        if ids is None or not ((ids >= 0) & (ids < 2**53) & (ids == np.floor(ids))).all():
-            raise CotrainError("`episode_index` must hold whole numbers, 0 or more.", "Restore the file.", file=file)
-        pieces.append({"length": np.ones(len(ids)), **fields})
-    merged = {}
-    for name in dict.fromkeys(name for piece in pieces for name in piece):
-        values = np.concatenate([piece.get(name, np.full(len(piece["length"]), np.nan)) for piece in pieces])
-        # A missing file number becomes one that no file has, which makes a fault of that episode alone.
-        whole = np.clip(np.nan_to_num(values, nan=-1), 0 if name == "length" else -1, 2**53).astype(np.int64)
-        merged[name] = values if name.endswith("timestamp") else whole
-    return merged
+def _lengths(pointers: Pointers) -> np.ndarray:
+    """int64 [E], with 1 where nothing says."""
+    lengths = _column(pointers, "length")
+    with np.errstate(invalid="ignore"):
+        spanned = _column(pointers, "dataset_to_index") - _column(pointers, "dataset_from_index")
+    return _whole(np.nan_to_num(np.where(np.isnan(lengths), spanned, lengths), nan=1)).clip(0, limits.EPISODE_ROWS)
+
+
+def _files(pointers: Pointers, prefix: str, template: PathTemplate, own_files: np.ndarray) -> np.ndarray:
+    """int64 [E, 2]: chunk and file, with -1 for null."""
+    pairs = np.stack([_whole(_column(pointers, f"{prefix}/{field}_index")) for field in ("chunk", "file")], axis=1)
+    if template.per_episode:
+        return np.where(pairs < 0, own_files, pairs)
+    if f"{prefix}/chunk_index" not in pointers:  # a writer with one chunk may not mention it
+        pairs[:, 0] = 0
+    return pairs

@@ -1,17 +1,21 @@
 """LeRobot behind the format protocol."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
-from cotrain.errors import CotrainError, DataFault
+from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.formats.lerobot.array_pictures import ArrayPictures
 from cotrain.formats.lerobot.catalogue import STEP_FILTER, read_barred_starts, read_catalogue
 from cotrain.formats.lerobot.footage import TablePictures, Timestamps
 from cotrain.formats.lerobot.metadata import INFO, VERSIONS, read_info, read_modality
 from cotrain.formats.lerobot.probing import probe
+from cotrain.formats.lerobot.reconciling import reconciled
 from cotrain.formats.lerobot.tables import read_tables
-from cotrain.formats.lerobot.texts import TEXT_FILES, TextSource
+from cotrain.formats.lerobot.texts import TextSource, text_files
+from cotrain.formats.lerobot.unlocated import Unlocated
 from cotrain.formats.parquet import numbers_of, read_rows
 from cotrain.formats.protocol import Columns, Format, Listing, Table
 from cotrain.formats.schema import Schema
@@ -42,9 +46,23 @@ class LeRobot(Format):
         )
 
     def schema(self, episodes: np.ndarray) -> Schema:
-        in_use = self._catalogue.only(np.isin(self._catalogue.ids, episodes))
-        self._schema, self._in_tables = probe(self.storage, self._info, read_modality(self.storage), in_use)
-        return self._schema
+        storage, in_use = self.storage, np.isin(self._catalogue.ids, episodes)
+        self._catalogue, notes = reconciled(storage, self._info, self._catalogue, in_use)
+        self._schema, self._cameras = probe(storage, self._info, read_modality(storage), self._catalogue.only(in_use))
+        return replace(self._schema, notes=tuple(notes))
+
+    def episode_field_names(self) -> list[str]:
+        """Of the episode list's fields that hold a scalar, a text or a list of texts. Nested ones are `outer.inner`."""
+        return self._catalogue.episode_list.plain_fields
+
+    def episode_fields(self, names: Sequence[str]) -> dict[str, list]:
+        """For each name, a value for each of `episodes().numbers`; None where an episode has none."""
+        episode_list, known = self._catalogue.episode_list, self.episode_field_names()
+        if unknown := [name for name in names if name not in known]:
+            file = self.storage.file(episode_list.name)
+            raise CotrainError(f"has no field {listing(unknown)}.", f"Name one of: {listing(known)}.", file=file)
+        numbers = self._catalogue.ids.tolist()
+        return {name: [values[number] for number in numbers] for name, values in episode_list.fields(names).items()}
 
     def table(self, episode: int, columns: Sequence[str], texts: Sequence[str]) -> Table:
         [(_, table)] = self.tables(np.array([episode]), columns, texts)
@@ -53,8 +71,13 @@ class LeRobot(Format):
         return table
 
     def footage(self, episode: int, camera: str) -> Footage:
-        if camera in self._in_tables:
+        if camera in self._cameras.encoded:
             return TablePictures(self._file(episode), camera, episode, self.storage)
+        if camera in self._cameras.arrays:
+            return ArrayPictures(self._file(episode), camera, self._info.features[camera].sides)
+        if not self._catalogue.is_located(self._index(episode), camera):
+            fault = self._catalogue.unlocated(self._index(episode), camera)
+            return Unlocated(self._file(episode, camera), fault.cause, fault.advice)
         timestamps = Timestamps(self._file(episode)) if "timestamp" in self._schema.columns else None
         return Video(self._file(episode, camera), self._catalogue.segment(self._index(episode), camera), timestamps)
 
@@ -63,7 +86,7 @@ class LeRobot(Format):
     ) -> Iterator[tuple[int, Table | DataFault]]:
         storage, catalogue, known = self.storage, self._catalogue, self._schema.columns
         widths = {name: known[name].width for name in columns}
-        sources = [TextSource.open(storage, one, is_index=one in known, listings=catalogue.listings) for one in texts]
+        sources = [TextSource.open(catalogue.episode_list, one, is_index=one in known) for one in texts]
         by_file = map_ahead(
             lambda group: read_tables(storage.file(group[0]), group[1], catalogue, widths, sources),
             catalogue.by_table(np.searchsorted(catalogue.ids, episodes)),
@@ -77,19 +100,16 @@ class LeRobot(Format):
 
     def files(self, episodes: np.ndarray) -> Iterable[str]:
         tables = (name for name, _ in self._catalogue.by_table(np.searchsorted(self._catalogue.ids, episodes)))
-        return chain(tables, TEXT_FILES, self._catalogue.listings)
+        return chain(tables, text_files(self._schema.texts.values()), self._catalogue.episode_list.tables)
 
     def fetch(self, episodes: np.ndarray, cameras: Sequence[str]) -> None:
         indices = np.searchsorted(self._catalogue.ids, episodes)
-        filmed = [camera for camera in cameras if camera not in self._in_tables]
+        filmed = [camera for camera in cameras if camera not in self._cameras.encoded | self._cameras.arrays]
         videos = (self._catalogue.file_name(index, camera) for camera in filmed for index in indices)
         self.storage.fetch(chain(self.files(episodes), videos))
 
     def table_name(self, episode: int) -> str:
         return self._catalogue.file_name(self._index(episode))
-
-    def table_file(self, episode: int) -> str:
-        return str(self._file(episode))
 
     def stored_quantiles(self) -> Mapping[str, tuple[np.ndarray, np.ndarray]]:
         stored = read_json(self.storage.file(_STATS)) if self.storage.has(_STATS) else {}

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from cotrain.errors import CotrainError, listing
+from cotrain.formats.words import words_of
 from cotrain.recipe.section import Section
 from cotrain.storage.file import Storage
 from cotrain.storage.json_files import read_json
@@ -13,6 +14,7 @@ from cotrain.storage.json_files import read_json
 INFO = "meta/info.json"
 MODALITY = "meta/modality.json"
 VERSIONS = ("2.0", "2.1", "3.0")
+_EVALUATION_WORDS = {"test", "testing", "val", "valid", "validation", "eval", "evaluation", "dev", "holdout", "heldout"}
 
 
 class _Lenient(Section):
@@ -40,6 +42,12 @@ class Feature(_Lenient):
     def has_one_channel(self) -> bool:
         return isinstance(self.shape, list) and (len(self.shape) == 2 or 1 in self.shape)
 
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """The shape; empty if it is not a list of whole numbers."""
+        is_shape = isinstance(self.shape, list) and all(isinstance(side, int) for side in self.shape)
+        return tuple(self.shape) if is_shape else ()
+
     def dimension_names(self, width: int) -> tuple[str, ...] | None:
         """One name for each dimension, if `names` gives that, however it is nested."""
         names = _flat_names(self.names)
@@ -66,6 +74,26 @@ class Info(_Lenient):
     chunks_size: Annotated[int, Field(ge=1, lt=2**62)] = 1000
     robot_type: Any = None
     discarded_episode_indices: tuple[Annotated[int, Field(ge=0, lt=2**62)], ...] = ()
+    total_episodes: Any = None
+    total_frames: Any = None
+    splits: Any = None
+
+    @property
+    def cameras(self) -> list[str]:
+        """The keys that are declared as videos or pictures."""
+        return [key for key, feature in self.features.items() if feature.dtype in ("video", "image")]
+
+    @property
+    def evaluation_splits(self) -> dict[str, tuple[range, ...]]:
+        """The episode numbers of each split that is named for testing or validation."""
+        return {
+            name: tuple(
+                range(int(start or 0), int(stop or 2**62)) if colon else range(int(one), int(one) + 1)
+                for start, colon, stop, one in re.findall(r"(\d{0,18}) *(:) *(\d{0,18})|(\d{1,18})", _spelt(episodes))
+            )
+            for name, episodes in (self.splits.items() if isinstance(self.splits, dict) else ())
+            if _EVALUATION_WORDS.intersection(words_of(name))
+        }
 
     @property
     def shares_files(self) -> bool:
@@ -99,6 +127,9 @@ class Modality(_Lenient):
 def read_info(storage: Storage) -> Info:
     file = storage.file(INFO)
     keys = read_json(file)
+    says_lance = "lance" in str(keys.get("storage_format")).lower() or ".lance" in str(keys.get("data_path"))
+    if says_lance and not any(name.endswith(".parquet") for name in storage.names("data")):
+        raise lance_refusal(storage)
     if _version(keys.get("codebase_version")) not in VERSIONS:
         raise CotrainError(
             f"codebase_version is {repr(keys.get('codebase_version'))[:60]}, but cotrain reads LeRobot "
@@ -109,10 +140,23 @@ def read_info(storage: Storage) -> Info:
     return Info.parse(keys, file)
 
 
+def lance_refusal(storage: Storage) -> CotrainError:
+    return CotrainError(
+        "the dataset is in LeRobot's Lance storage, and cotrain reads only its parquet and video files.",
+        "Use the dataset that this one was converted from, or write it again in LeRobot's default storage.",
+        file=storage.location,
+    )
+
+
 def read_modality(storage: Storage) -> Modality:
     if not storage.has(MODALITY):
         return Modality()
     return Modality.parse(read_json(storage.file(MODALITY)), storage.file(MODALITY))
+
+
+def _spelt(episodes: object) -> str:
+    """A split is a range such as "40:50", or a list of ranges and numbers."""
+    return ",".join(map(str, episodes)) if isinstance(episodes, list) else episodes if isinstance(episodes, str) else ""
 
 
 def _version(declared: object) -> str:

@@ -9,26 +9,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cotrain import limits
-from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.errors import CotrainError, DataFault
+from cotrain.formats.lerobot.cameras import Cameras, find_cameras
 from cotrain.formats.lerobot.catalogue import Catalogue
-from cotrain.formats.lerobot.metadata import INFO, Feature, Info, Modality, ModalityPart
-from cotrain.formats.lerobot.texts import (
-    EPISODE_SOURCES,
-    EPISODE_TASKS,
-    PERSISTENT_COLUMN,
-    SUBTASK_COLUMN,
-    lists_tasks,
-)
-from cotrain.formats.parquet import column_of, is_numeric, is_text, numbers_of, row_batches, with_table
+from cotrain.formats.lerobot.metadata import INFO, Feature, Info, Modality, ModalityPart, lance_refusal
+from cotrain.formats.lerobot.texts import EPISODE_SOURCES, EPISODE_TASKS, PERSISTENT_COLUMN, SUBTASK_COLUMN
+from cotrain.formats.parquet import column_of, is_numeric, is_text, leaf_type, numbers_of, row_batches, with_table
 from cotrain.formats.schema import NamedPart, NumericColumn, Schema
+from cotrain.formats.words import words_of
 from cotrain.recipe.pieces import Piece
 from cotrain.spacing import evenly
 from cotrain.storage.file import File, LfsPointer, Storage
 
 _PROBES = 16
 _VOTES = 3
-_DEPTH_KEY = re.compile(r"depth(?!.*(rgb|colou?r))", re.IGNORECASE)  # a depth camera's colour stream is a colour camera
 _INDEX_COLUMN = re.compile(rf"task_index|{SUBTASK_COLUMN}|annotation\..*")
+_ROW_NUMBERS = {"index", "frame_index", "episode_index"}
+_TASK_WORDS = {"task", "tasks", "subtask", "instruction", "language", "annotation", "prompt", "description", "skill"}
 
 
 class _Column(NamedTuple):
@@ -36,8 +33,7 @@ class _Column(NamedTuple):
     width: int | None  # None unless it is numeric
 
 
-def probe(storage: Storage, info: Info, modality: Modality, catalogue: Catalogue) -> tuple[Schema, frozenset[str]]:
-    """The schema, and the cameras whose pictures are in the tables."""
+def probe(storage: Storage, info: Info, modality: Modality, catalogue: Catalogue) -> tuple[Schema, Cameras]:
     features = info.features
     found = _probe_tables(storage, catalogue, features)
     types = {name: column.kind for name, column in found.items()}
@@ -46,34 +42,36 @@ def probe(storage: Storage, info: Info, modality: Modality, catalogue: Catalogue
         for name, (_, width) in found.items()
         if width and width <= limits.COLUMN_WIDTH
     }
-    in_tables = frozenset(
-        key
-        for key, feature in features.items()
-        if feature.dtype in ("image", "video") and key in types and _holds_pictures(types[key], feature)
-    )
-    cameras, unusable = _cameras(storage, info, modality, catalogue, in_tables)
+    cameras = find_cameras(storage, info, modality, catalogue, types)
+    texts = _texts(storage, modality, catalogue, {name: types[name] for name in types if name not in cameras.encoded})
+    further = [name for name, column in found.items() if _may_number_tasks(name, column)]
+    further += catalogue.episode_list.subtask_sources
+    further = [name for name in further if name not in texts and name not in texts.values()]
     schema = Schema(
         fps=info.fps,
         robot_type=info.robot_type if isinstance(info.robot_type, str) else None,
         columns=columns,
-        cameras=cameras,
-        unusable_cameras=unusable,
+        cameras=cameras.keys,
+        unusable_cameras=cameras.unusable,
         state_parts=_parts(modality.state, "observation.state"),
         action_parts=_parts(modality.action, "action"),
-        texts=_texts(
-            storage, modality, catalogue, {name: kind for name, kind in types.items() if name not in in_tables}
-        ),
+        texts=texts | {name: name for name in further},
         parts_file="modality.json",
+        named_only_cameras=cameras.named_only,
+        named_only_texts=frozenset(further),
+        evaluation_splits=info.evaluation_splits,
     )
-    return schema, in_tables
+    return schema, cameras
 
 
 def _probe_tables(storage: Storage, catalogue: Catalogue, declared: Container[str]) -> dict[str, _Column]:
     """What most of a few tables agree on, so that an odd one is a fault of its own and not of all the others."""
     faults = []
     tables: list[dict[str, _Column]] = []
-    for name in dict.fromkeys(catalogue.file_name(episode) for episode in evenly(len(catalogue.ids), _PROBES)):
+    for name, episode in {catalogue.file_name(one): one for one in evenly(len(catalogue.ids), _PROBES)}.items():
         try:
+            if not catalogue.is_located(episode):
+                raise catalogue.unlocated(episode)
             tables.append(_probe_table(storage.file(name)))
         except LfsPointer:
             raise
@@ -82,6 +80,8 @@ def _probe_tables(storage: Storage, catalogue: Catalogue, declared: Container[st
         if len(tables) == _VOTES or (len(tables) == 2 and tables[0] == tables[1]):
             break
     if not tables:
+        if any(".lance/" in name for name in storage.names()):
+            raise lance_refusal(storage)
         raise CotrainError(
             f"none of the {len(faults)} table(s) tried can be read. The first: {faults[0].cause}",
             f"Restore the files; or if they are elsewhere, fix `data_path` in {INFO}.",
@@ -119,45 +119,6 @@ def _width(parquet: pq.ParquetFile, name: str, file: File) -> int:
     return 1
 
 
-def _holds_pictures(kind: pa.DataType, feature: Feature) -> bool:
-    if pa.types.is_struct(kind) and "bytes" in [field.name for field in kind]:
-        return True
-    return feature.dtype == "image" and not is_numeric(kind)
-
-
-def _cameras(
-    storage: Storage, info: Info, modality: Modality, catalogue: Catalogue, in_tables: frozenset[str]
-) -> tuple[dict[str, str], dict[str, str]]:
-    declared = [key for key, feature in info.features.items() if feature.dtype in ("video", "image")]
-    unusable = {}
-    for key in declared:
-        feature = info.features[key]
-        if feature.is_depth or _DEPTH_KEY.search(key) or (feature.has_one_channel and feature.dtype == "image"):
-            unusable[key] = "a depth map, not a colour camera"
-        elif key not in in_tables and not catalogue.has_videos(key):
-            unusable[key] = "neither a column of pictures nor a video file is listed for it"
-        elif key not in in_tables:
-            names = [catalogue.file_name(episode, key) for episode in evenly(len(catalogue.ids), _PROBES)]
-            if not any(map(storage.has, names)):
-                unusable[key] = f"no video at {storage.file(names[0])}"
-    usable = [key for key in declared if key not in unusable]
-    if not usable:
-        causes = listing(f"{key} ({why})" for key, why in unusable.items())
-        raise CotrainError(
-            "no usable colour camera. Expected a feature of dtype video or image, with its files where "
-            f"`video_path` says; declared: {causes}.",
-            "Restore the files, or fix the template.",
-            file=storage.file(INFO),
-        )
-    keys = {name: entry.original_key or f"observation.images.{name}" for name, entry in modality.video.items()}
-    cameras = {name: key for name, key in keys.items() if key in usable}
-    for key in usable:
-        if key not in cameras.values():
-            short = re.sub(r"^(observations?[./_])?((images?|videos?|rgb)[./])?", "", key) or key
-            cameras[key if short in cameras else short] = key
-    return cameras, unusable
-
-
 def _parts(entries: Mapping[str, ModalityPart], default_column: str) -> dict[str, NamedPart]:
     return {
         name: NamedPart(
@@ -165,6 +126,15 @@ def _parts(entries: Mapping[str, ModalityPart], default_column: str) -> dict[str
         )
         for name, entry in entries.items()
     }
+
+
+def _may_number_tasks(name: str, column: _Column) -> bool:
+    """Such as `coarse_task_index`, or `quality_index`, which some writers also look up in the list of tasks."""
+    if column.width != 1 or name in _ROW_NUMBERS:
+        return False
+    words = set(words_of(name))
+    is_whole = pa.types.is_integer(leaf_type(column.kind)) or "id" in words
+    return bool(words & {"index", "idx"} or (is_whole and words & _TASK_WORDS))
 
 
 def _texts(
@@ -177,6 +147,6 @@ def _texts(
     for column, kind in types.items():
         if is_text(kind) or (is_numeric(kind) and _INDEX_COLUMN.fullmatch(column)) or column == PERSISTENT_COLUMN:
             texts.setdefault(column.removeprefix("annotation."), column)
-    if lists_tasks(storage, catalogue.listings):
+    if "tasks" in catalogue.episode_list.examples:
         texts[EPISODE_TASKS] = EPISODE_TASKS
     return texts | {name: name for name, (file, _) in EPISODE_SOURCES.items() if storage.has(file)}

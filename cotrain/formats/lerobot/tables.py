@@ -19,6 +19,8 @@ def read_tables(
 ) -> list[tuple[int, Table | DataFault]]:
     """Each episode's number and table. `episodes` count through the catalogue."""
     numbers = catalogue.ids[episodes].tolist()
+    if not catalogue.is_located(episodes[0]):
+        return [(number, catalogue.unlocated(episode)) for number, episode in zip(numbers, episodes, strict=True)]
     wanted = {"episode_index", "frame_index", *widths, *(source.name for source in sources)}
     if PERSISTENT_COLUMN in wanted:
         wanted.add("timestamp")
@@ -60,7 +62,8 @@ def _episode(
     sources: Sequence[TextSource],
 ) -> Table:
     if rows is None:
-        raise DataFault(f"the rows of episode {number} are missing or scattered.", RESTORE, file=file)
+        cause = f"the rows of episode {number} are scattered, or are neither here nor in exactly one other table."
+        raise DataFault(cause, RESTORE, file=file)
     if not rows:
         return Table(0)
     table = table.slice(rows.start, len(rows))

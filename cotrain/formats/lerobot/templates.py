@@ -3,12 +3,14 @@
 import re
 import string
 from dataclasses import dataclass
+from itertools import product
 from typing import NoReturn, Self
 
 import numpy as np
 
 from cotrain import limits
 from cotrain.errors import CotrainError
+from cotrain.storage.file import Storage
 from cotrain.storage.folder import stays_inside
 
 # Writers name the fields in many ways. The first pattern that a name matches says what it means.
@@ -69,3 +71,14 @@ class PathTemplate:
 
     def name(self, *, episode: int, chunk: int, file: int, camera: str = "") -> str:
         return self.text.format(episode=episode, chunk=chunk, file=file, camera=camera)
+
+    def shared_files(self, storage: Storage) -> dict[str, tuple[int, int]]:
+        """By name, the chunk and file numbers of all files that this template can name. Others are strays."""
+        found = {}
+        for name in storage.names(self.text.partition("{")[0].rpartition("/")[0]):
+            numbers = [0, *map(int, re.findall(r"\d{1,15}", name)[-4:])]
+            for chunk, file in product(numbers, repeat=2):
+                if self.name(episode=0, chunk=chunk, file=file) == name:
+                    found[name] = chunk, file
+                    break
+        return found

@@ -1,7 +1,8 @@
 """Instructions, from wherever a dataset keeps them: indices into a list of tasks, text columns, or a file."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,12 +11,15 @@ import pyarrow as pa
 
 from cotrain import limits
 from cotrain.errors import CotrainError, DataFault
-from cotrain.formats.parquet import column_of, is_numeric, is_text, numbers_of, read_columns, with_table
+from cotrain.formats.lerobot.episode_list import EpisodeList
+from cotrain.formats.lerobot.subtasks import Range, ranges_of, texts_of
+from cotrain.formats.parquet import column_of, is_numeric, is_text, numbers_of, read_columns
 from cotrain.storage.file import File, Storage
 from cotrain.storage.json_files import check_size, read_json_lines, whole_number
 
 SUBTASK_COLUMN = "subtask_index"
 PERSISTENT_COLUMN = "language_persistent"
+_ENDINGS = ("parquet", "jsonl")
 # Sources that give one text for a whole episode: the file, and the field of its lines.
 _DETAILS = "meta/episodes_detail_global_instruction.jsonl"
 EPISODE_TASKS = "episode_tasks"
@@ -24,10 +28,6 @@ EPISODE_SOURCES = {
     "detailed_global_instruction_medium": (_DETAILS, "detailed_global_instruction_medium"),
     "detailed_global_instruction_concise": (_DETAILS, "detailed_global_instruction_concise"),
 }
-TEXT_FILES = (
-    *(f"meta/{kind}s.{ending}" for kind in ("task", "subtask") for ending in ("parquet", "jsonl")),
-    *(name for name, _ in EPISODE_SOURCES.values()),
-)
 
 
 @dataclass(frozen=True)
@@ -37,21 +37,33 @@ class TextSource:
     name: str
     by_index: Mapping[int, str | None] | None = None
     by_episode: Mapping[int, str | None] | None = None
+    by_range: Mapping[int, list[Range] | None] | None = None  # by episode; None for one whose ranges are malformed
 
     @classmethod
-    def open(cls, storage: Storage, name: str, *, is_index: bool, listings: Sequence[str]) -> Self:
-        """`listings` are the tables that list the episodes, in a dataset whose metadata is in parquet."""
-        if name == EPISODE_TASKS and lists_tasks(storage, listings):
-            return cls(name, by_episode=_read_listed_tasks(storage, listings))
+    def open(cls, episode_list: EpisodeList, name: str, *, is_index: bool) -> Self:
+        storage = episode_list.storage
+        if name == EPISODE_TASKS and (tasks := episode_list.fields(["tasks"])):
+            return cls(name, by_episode={number: _first_text(cell) for number, cell in tasks["tasks"].items()})
         if name in EPISODE_SOURCES:
             return cls(name, by_episode=_read_episode_texts(storage, *EPISODE_SOURCES[name]))
-        kind = "subtask" if name == SUBTASK_COLUMN else "task"
-        return cls(name, by_index=_read_tasks(storage, kind, prefer_parquet=bool(listings)) if is_index else None)
+        if is_index:
+            return cls(name, by_index=_read_tasks(storage, name, prefer_parquet=bool(episode_list.tables)))
+        if names := episode_list.subtask_sources.get(name):
+            fields = list(episode_list.fields(names).values())
+            return cls(name, by_range={number: ranges_of([field[number] for field in fields]) for number in fields[0]})
+        return cls(name)
 
     def rows(self, table: pa.Table, episode_id: int, file: File) -> np.ndarray:
         """object [rows]: each row's text, or None."""
         if self.by_episode is not None:
             return np.full(len(table), self.by_episode.get(episode_id), object)
+        if self.by_range is not None and self.name not in table.column_names:
+            if (ranges := self.by_range[episode_id]) is None:
+                cause = f"in the episode list, {self.name!r} of episode {episode_id} is not frame ranges with texts."
+                raise DataFault(cause, "Fix it, or leave the episode out with `exclude_episodes`.", file=file)
+            is_numbered = "frame_index" in table.column_names
+            frames = numbers_of(table, "frame_index", file, 1)[:, 0] if is_numbered else np.arange(len(table))
+            return texts_of(ranges, frames)
         column = column_of(table, self.name, file)
         if self.name == PERSISTENT_COLUMN:
             return _active_subtasks(column[0].as_py(), numbers_of(table, "timestamp", file, 1)[:, 0])
@@ -70,6 +82,18 @@ class TextSource:
         return np.array([self.by_index.get(index) for index in distinct.tolist()], object)[inverse]
 
 
+def text_files(sources: Iterable[str]) -> list[str]:
+    """All that the texts of these sources can come from, besides the tables and the episode list."""
+    lists = (f"{stem}.{ending}" for source in sources for stem in _list_stems(source) for ending in _ENDINGS)
+    return list(dict.fromkeys([*lists, *(name for name, _ in EPISODE_SOURCES.values())]))
+
+
+def _list_stems(column: str) -> list[str]:
+    """Where a column's numbers are looked up: `skill_index` in the list of skills, or without one in that of tasks."""
+    own = [f"meta/{column.replace('_index', 's')}"] if re.fullmatch(r"\w+_index\w*", column) else []
+    return own if column == SUBTASK_COLUMN else [*own, "meta/tasks"]
+
+
 def _first_text(cell: Any) -> str | None:
     while isinstance(cell, list):
         cell = cell[0] if cell else None
@@ -84,34 +108,22 @@ def _active_subtasks(entries: Any, timestamps: np.ndarray) -> np.ndarray:
     return texts
 
 
-def lists_tasks(storage: Storage, listings: Sequence[str]) -> bool:
-    return bool(listings) and with_table(
-        storage.file(listings[0]), lambda parquet: "tasks" in parquet.schema_arrow.names
-    )
-
-
-def _read_listed_tasks(storage: Storage, listings: Sequence[str]) -> dict[int, str | None]:
-    tasks: dict[int, str | None] = {}
-    for file in map(storage.file, listings):
-        table = read_columns(file, {"episode_index", "tasks"}.__contains__)
-        numbers = numbers_of(table, "episode_index", file, 1)[:, 0].astype(np.int64).tolist()
-        tasks.update(zip(numbers, map(_first_text, column_of(table, "tasks", file).to_pylist()), strict=True))
-    return tasks
-
-
 def _read_episode_texts(storage: Storage, name: str, field: str) -> dict[int, str | None]:
     file = storage.file(name)
     lines = read_json_lines(file)
     return {whole_number(record, "episode_index", file, line): _first_text(record.get(field)) for line, record in lines}
 
 
-def _read_tasks(storage: Storage, kind: str, prefer_parquet: bool) -> dict[int, str | None]:
-    names = [f"meta/{kind}s.parquet", f"meta/{kind}s.jsonl"][:: 1 if prefer_parquet else -1]
-    file = storage.file(next((name for name in names if storage.has(name)), names[0]))
-    records = _table_records(file, kind) if file.name.endswith(".parquet") else read_json_lines(file)
+def _read_tasks(storage: Storage, column: str, *, prefer_parquet: bool) -> dict[int, str | None]:
+    stems = _list_stems(column)
+    names = [f"{stem}.{ending}" for stem in stems for ending in _ENDINGS[:: 1 if prefer_parquet else -1]]
+    name = next((name for name in names if storage.has(name)), names[-len(_ENDINGS)])
+    kinds = ["task"] if name.startswith("meta/tasks.") else [column.partition("_index")[0], "task"]
+    file = storage.file(name)
     tasks: dict[int, str | None] = {}
-    for line, record in records:
-        index, text = whole_number(record, f"{kind}_index", file, line), record.get(kind, 0)
+    for line, record in _table_records(file, kinds) if name.endswith(".parquet") else read_json_lines(file):
+        kind = _kind_of(record, kinds)
+        index, text = whole_number(record, f"{kind}_index", file, line), record.get(kind, record.get("task", 0))
         if not isinstance(text, str | list | None):
             raise CotrainError(f"{kind!r} must hold the text of the {kind}.", "Fix the line.", file=file, line=line)
         if tasks.setdefault(index, _first_text(text)) != _first_text(text):
@@ -119,9 +131,14 @@ def _read_tasks(storage: Storage, kind: str, prefer_parquet: bool) -> dict[int, 
     return tasks
 
 
-def _table_records(file: File, kind: str) -> list[tuple[int, dict[str, Any]]]:
+def _kind_of(fields: Container[str], kinds: list[str]) -> str:
+    return next((kind for kind in kinds if f"{kind}_index" in fields), kinds[0])
+
+
+def _table_records(file: File, kinds: list[str]) -> list[tuple[int, dict[str, Any]]]:
     check_size(file, limits.LISTING_BYTES)
     table = read_columns(file, lambda _: True)
+    kind = _kind_of(table.column_names, kinds)
     texts = [field.name for field in table.schema if is_text(field.type)]
     # pandas stored the text as its index, under a name that changed between LeRobot's releases.
     pandas = (table.schema.metadata or {}).get(b"pandas", b"")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.errors import CotrainError, DataFault, Outage, listing
 from cotrain.formats.protocol import Columns
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.progress import tracked
@@ -84,6 +84,8 @@ def check_stored_quantiles(dataset: BoundDataset, recipe: Mixture) -> Iterator[F
             for name, ends in dataset.reader.format.stored_quantiles().items()
             if name in dataset.robot.column_widths
         }
+    except Outage:
+        raise
     except CotrainError as error:
         yield Finding.of_error(error, "stored_quantiles", dataset.name, dataset.entry.path, "warning")
         return

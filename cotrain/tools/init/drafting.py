@@ -18,6 +18,11 @@ from cotrain.recipe.robot import Robot
 from cotrain.steps.space import KINDS, Kind
 from cotrain.tools.init.guessing import camera_role, fitting_builtins, split_by_names, tracking_parts
 
+_STAYS_ABSOLUTE = (
+    "To make one relative, slice off any gripper or hand, mark any angles with `rotation`, and list it under a "
+    "relative_action step."
+)
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -68,6 +73,8 @@ def draft_embodiment(path: str) -> Draft:
             "# guess: these actions track the state, so they are learnt as changes from it.",
         ]
         lines += ["steps:", f"  - {_flow({'step': 'relative_action', 'parts': tracking})}"]
+    if absolute := [part.name for part in robot.embodiment.action if part.absolute and part.name not in tracking]:
+        lines += ["", *_comment(f"guess: these actions stay absolute: {', '.join(absolute)}. {_STAYS_ABSOLUTE}")]
     lines += ["", "normalize: q99", ""]
     needed = {kind: sum(part.width or 0 for part in getattr(robot.embodiment, kind)) for kind in KINDS}
     return Draft(
@@ -76,7 +83,14 @@ def draft_embodiment(path: str) -> Draft:
 
 
 def _split(parts: tuple[Part, ...], schema: Schema) -> tuple[Part, ...]:
-    return tuple(split_by_names(parts[0], schema)) if len(parts) == 1 else parts
+    """One of several columns keeps its name, which comes before those of any pieces."""
+    if len(parts) == 1:
+        return tuple(split_by_names(parts[0], schema))
+    found = []
+    for part in parts:
+        pieces = split_by_names(part, schema)
+        found += [one.with_changes(name=f"{part.name}_{one.name}") for one in pieces] if len(pieces) > 1 else [part]
+    return tuple(found) if len({part.name for part in found}) == len(found) else parts
 
 
 def _view_lines(robot: Robot) -> list[str]:

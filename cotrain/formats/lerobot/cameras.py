@@ -1,0 +1,110 @@
+"""Which of a dataset's features are cameras, and which of those show colour."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from cotrain.errors import CotrainError, listing
+from cotrain.formats.lerobot.array_pictures import is_picture_shape
+from cotrain.formats.lerobot.catalogue import Catalogue
+from cotrain.formats.lerobot.metadata import INFO, Feature, Info, Modality
+from cotrain.formats.parquet import is_numeric, leaf_type
+from cotrain.formats.words import words_of
+from cotrain.spacing import evenly
+from cotrain.storage.file import Storage
+
+_PROBES = 16
+_DEPTH_KEY = re.compile(r"depth(?!.*(rgb|colou?r))", re.IGNORECASE)  # a depth camera's colour stream is a colour camera
+# These match whole words of a key.
+_CAMERA_WORDS = re.compile(r"\b(images?|img|rgb|cam|cameras?|pixels|videos?)\b")
+_NOT_COLOUR = {
+    "a segmentation": re.compile(r"\b(seg|segm|segmentations?|segmaps?|semantics?|instances?|panoptic|masks?)\b"),
+    "a map of geometry or motion": re.compile(r"\b(normals?(?! cam| view| lens)|flow|disparity|point ?cloud|xyz)\b"),
+    "infrared": re.compile(r"\b(ir|infra|infrared|thermal)\b(?!.*(rgb|colou?r))"),
+}
+
+
+class Cameras(NamedTuple):
+    keys: dict[str, str]  # by short name
+    unusable: dict[str, str]  # key -> why
+    named_only: dict[str, str]  # key -> why
+    encoded: frozenset[str]  # the keys of columns that hold encoded pictures, or their paths
+    arrays: frozenset[str]  # the keys of columns that hold pixels
+
+
+def find_cameras(
+    storage: Storage, info: Info, modality: Modality, catalogue: Catalogue, types: Mapping[str, pa.DataType]
+) -> Cameras:
+    """`types` are those of the tables' columns."""
+    features = info.features
+    encoded = frozenset(key for key in info.cameras if key in types and _holds_encoded(types[key], features[key]))
+    arrays = frozenset(key for key in features if key in types and _holds_arrays(key, types[key], features[key]))
+    unusable = {}
+    declared = [key for key in features if key in arrays or key in info.cameras]
+    for key in declared:
+        feature = features[key]
+        if feature.is_depth or _DEPTH_KEY.search(key) or (feature.has_one_channel and feature.dtype == "image"):
+            unusable[key] = "a depth map, not a colour camera"
+        elif key in arrays and not pa.types.is_integer(leaf_type(types[key])):
+            unusable[key] = f"its arrays hold {leaf_type(types[key])}, not uint8"
+        elif key not in encoded | arrays and (why := _why_no_videos(storage, catalogue, key)):
+            unusable[key] = why
+    usable = [key for key in declared if key not in unusable]
+    if not usable:
+        causes = listing(f"{key} ({why})" for key, why in unusable.items())
+        raise CotrainError(
+            "no usable colour camera. Expected a feature of dtype video or image, with its files where "
+            f"`video_path` says, or a column of uint8 arrays; declared: {causes}.",
+            "Restore the files, or fix the template.",
+            file=storage.file(INFO),
+        )
+    doubts = {key: why for key in usable if (why := _why_not_colour(key, features[key]))}
+    named_only = {key: f"{why}. List it under `views` to use it" for key, why in doubts.items()}
+    if len(named_only) == len(usable):  # with nothing else to show, they are what the dataset is about
+        named_only = {}
+    return Cameras(_by_short_name(usable, modality), unusable, named_only, encoded, arrays)
+
+
+def _holds_encoded(kind: pa.DataType, feature: Feature) -> bool:
+    if pa.types.is_struct(kind) and "bytes" in [field.name for field in kind]:
+        return True
+    return feature.dtype == "image" and not is_numeric(kind)
+
+
+def _holds_arrays(key: str, kind: pa.DataType, feature: Feature) -> bool:
+    is_meant = feature.dtype in ("uint8", "image") or _CAMERA_WORDS.search(" ".join(words_of(key)))
+    return bool(is_meant) and feature.dtype != "video" and is_numeric(kind) and is_picture_shape(feature.sides)
+
+
+def _why_no_videos(storage: Storage, catalogue: Catalogue, key: str) -> str | None:
+    if catalogue.videos is None:
+        return "neither a column of pictures nor a video file is listed for it"
+    episodes = evenly(len(catalogue.ids), _PROBES)
+    names = [catalogue.file_name(episode, key) for episode in episodes if catalogue.is_located(episode, key)]
+    if not (names and catalogue.has_videos(key)):
+        columns = f"videos/{key}/chunk_index, file_index and from_timestamp"
+        return f"{catalogue.episode_list.name} does not say where its videos are: that takes the columns {columns}"
+    return None if any(map(storage.has, names)) else f"no video at {storage.file(names[0])}"
+
+
+def _why_not_colour(key: str, feature: Feature) -> str | None:
+    words = " ".join(words_of(key))
+    if kind := next((kind for kind, pattern in _NOT_COLOUR.items() if pattern.search(words)), None):
+        return f"{kind} by its name, not a colour camera"
+    if len(feature.sides) == 3 and 1 in feature.sides:
+        return "it has one channel, so it is not a colour camera"
+    if feature.dtype not in ("video", "image") and not _CAMERA_WORDS.search(words):
+        return "an array that is not named like a camera"
+    return None
+
+
+def _by_short_name(usable: list[str], modality: Modality) -> dict[str, str]:
+    keys = {name: entry.original_key or f"observation.images.{name}" for name, entry in modality.video.items()}
+    cameras = {name: key for name, key in keys.items() if key in usable}
+    for key in usable:
+        if key not in cameras.values():
+            short = re.sub(r"^(observations?[./_])?((images?|videos?|rgb)[./])?", "", key) or key
+            cameras[key if short in cameras else short] = key
+    return cameras
