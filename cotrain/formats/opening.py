@@ -1,18 +1,21 @@
 """From a recipe's `path` to a dataset: find its storage, and recognise its format."""
 
 from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cotrain.errors import CotrainError, Outage, listing
+from cotrain.errors import CotrainError, listing
 from cotrain.formats.dataset import Dataset
 from cotrain.formats.protocol import Format
+from cotrain.formats.recognising import recognised
 from cotrain.formats.registry import known_formats
 from cotrain.recipe.loading import HUB_PREFIX
 from cotrain.storage.file import Storage
 from cotrain.storage.folder import Folder
+from cotrain.storage.patterns import matching_folders
 from cotrain.storage.retrying import RETRY_S
 
 
@@ -27,44 +30,82 @@ def open_dataset(
     options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """`choose` takes the numbers of all episodes and returns a mask of those to use."""
-    storage = _storage(path, revision, retry_seconds)
+    return Dataset(open_format(path, revision, retry_seconds, format=format, fps=fps, options=options), choose)
+
+
+def open_format(
+    path: str,
+    revision: str | None = None,
+    retry_seconds: float = RETRY_S,
+    *,
+    format: str | None = None,
+    fps: float | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Format:
     if format is not None and format not in known_formats():
         raise CotrainError(f"there is no format {format!r}.", f"Choose from: {listing(known_formats())}.", file=path)
-    if format_ := known_formats()[format] if format else _format_of(storage):
-        return Dataset(format_.open(storage.opened(format_.marker), fps, options or {}), choose)
-    sought = listing(f"{one.marker} ({name})" for name, one in known_formats().items())
-    near = [one.location for one in storage.neighbours() if _looks_like_dataset(one)]
-    raise CotrainError(
-        f"no {sought}, so this is not a dataset in a known format.",
-        f"Did you mean {listing(near, 5)}?" if near else "Give the folder that holds that file.",
-        file=storage.location,
-    )
+    storage, file = _storage(path, revision, retry_seconds)
+    format_ = known_formats()[format] if format else recognised(storage, file)
+    if file and not format_.suffixes:
+        raise CotrainError(f"the format {format!r} reads a folder.", "Give the dataset's folder.", file=path)
+    return format_.open(storage.opened(file or format_.marker or "."), fps, options or {}, *([file] if file else []))
+
+
+def matching_datasets(pattern: str, retry_seconds: float, format: str | None = None) -> list[str] | None:
+    """The paths that a glob stands for, or None if the text is a plain path.
+
+    Files match only where the pattern ends in a format's suffix, so that `data/*` takes no stray table for a dataset.
+    """
+    if (folders := matching_folders(pattern, retry_seconds)) is None:
+        return None
+    if "**" in pattern:
+        folders = _outermost_datasets(folders, retry_seconds, format)
+    suffixes = tuple(suffix for one in known_formats().values() for suffix in one.suffixes)
+    return sorted(folders + _matching_files(pattern, retry_seconds)) if pattern.lower().endswith(suffixes) else folders
 
 
 def is_dataset(folder: str, retry_seconds: float = RETRY_S) -> bool:
-    """Of a folder that is known to exist."""
-    return _format_of(Folder(folder, retry_seconds, marker=".")) is not None
+    """Of a folder that is known to exist: whether it holds a format's marker."""
+    storage = Folder(folder, retry_seconds, marker=".")
+    return any(one.marker and one.recognises(storage) for one in known_formats().values())
 
 
-def _looks_like_dataset(neighbour: Storage) -> bool:
-    try:
-        return _format_of(neighbour) is not None
-    except Outage:  # it would only have been a hint
-        return False
+def _outermost_datasets(folders: list[str], retry_seconds: float, format: str | None) -> list[str]:
+    """Without a marker, the folders in a dataset look like datasets too, so its format has to be named."""
+    format_ = known_formats().get(format or "")
+    if format_ is None or format_.marker:
+        return [folder for folder in folders if is_dataset(folder, retry_seconds)]
+    found: set[Path] = set()
+    for folder in map(Path, folders):
+        if found.isdisjoint(folder.parents) and format_.recognises(Folder(str(folder), retry_seconds, marker=".")):
+            found.add(folder)
+    return sorted(map(str, found))
 
 
-def _format_of(storage: Storage) -> type[Format] | None:
-    return next((format_ for format_ in known_formats().values() if format_.recognises(storage)), None)
+def _matching_files(pattern: str, retry_seconds: float) -> list[str]:
+    parent, wanted = str(Path(pattern).parent), Path(pattern).name
+    folders = matching_folders(parent, retry_seconds)
+    found = []
+    for folder in [parent] if folders is None else folders:
+        storage = Folder(folder, retry_seconds)
+        for name in storage.entries("") if storage.is_folder("") else ():
+            if fnmatchcase(name, wanted) and not name.startswith(".") and not storage.is_folder(name):
+                found.append(str(Path(folder, name)))
+    return found
 
 
-def _storage(path: str, revision: str | None, retry_seconds: float) -> Storage:
+def _storage(path: str, revision: str | None, retry_seconds: float) -> tuple[Storage, str | None]:
+    """With the file's name, where the path is one file."""
     if path.startswith(HUB_PREFIX):
         from cotrain.storage.hub import open_hub_folder  # slow to import
 
         format_ = next(one for one in known_formats().values() if one.hub_tags)
-        return open_hub_folder(
-            path, revision, tags=format_.hub_tags, marker=format_.marker, retry_seconds=retry_seconds
-        )
+        hub = open_hub_folder(path, revision, tags=format_.hub_tags, marker=format_.marker, retry_seconds=retry_seconds)
+        return hub, None
     if "://" in path:
         raise CotrainError("only folders and hf://owner/name can be read.", "Download or mount the dataset.", file=path)
-    return Folder(str(Path(path).absolute()), retry_seconds)
+    whole = Path(path).absolute()
+    folder = Folder(str(whole), retry_seconds)
+    if not folder.is_folder("") and (parent := Folder(str(whole.parent), retry_seconds)).has(whole.name):
+        return parent, whole.name
+    return folder, None

@@ -8,8 +8,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from cotrain.errors import CotrainError, DataFault
+from cotrain.formats.glancing import glance
 from cotrain.formats.schema import Schema
 from cotrain.media.footage import Footage
+from cotrain.recipe.section import Section
 from cotrain.storage.file import Storage
 
 Columns = dict[str, np.ndarray]  # float64 [rows, width] by name; NaN where a value is null
@@ -36,34 +38,71 @@ class Table:
     first_row: int = 0  # in a file that episodes share; it is handed back to `Format.rows`
 
 
+@dataclass(frozen=True)
+class Settings:
+    """What a recipe says about how to read a dataset."""
+
+    fps: float | None = None
+    options: Any = None  # an instance of the format's `options_type`
+    file: str | None = None  # its name in the storage, where `path` is one file; the storage is then its folder
+
+
 class Format(ABC):
-    """Reads one dataset. A subclass sets `marker` and implements the four abstract methods.
+    """Reads one dataset. A subclass sets `marker` or `suffixes`, and implements the four abstract methods.
 
     `episode` is always the dataset's own number. Read files through `self.storage`. Raise `DataFault` for a bad
     episode and nothing else, so that a bug is never counted as bad data.
     """
 
-    marker: ClassVar[str]  # a file that every dataset of this format has
+    marker: ClassVar[str] = ""  # a file that every dataset of this format has
+    suffixes: ClassVar[tuple[str, ...]] = ()  # in lower case: of the files that can be a recipe's `path` by themselves
+    options_type: ClassVar[type[Section] | None] = None  # a format that has one takes `fps` and `options`
     version: ClassVar[int] = 1  # raise it when the same files would be read differently, to renew the cache
     hub_tags: ClassVar[Sequence[str]] = ()  # the revisions to try, in order, when a hub address names none
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+    def __init__(self, storage: Storage, settings: Settings = Settings()) -> None:
+        self.storage, self.settings = storage, settings
 
     @classmethod
     def recognises(cls, storage: Storage) -> bool:
-        return storage.has(cls.marker)
+        """Whether a folder is a dataset of this format. It is asked of any folder, so it must be quick."""
+        if cls.marker:
+            return storage.has(cls.marker)
+        return any(name.lower().endswith(cls.suffixes) for name in glance(storage))
 
     @classmethod
-    def open(cls, storage: Storage, fps: float | None, options: Mapping[str, Any]) -> Self:
-        """With the recipe's `fps` and `options`. A format that takes either overrides this."""
+    def sought(cls) -> str:
+        """What `recognises` looks for, for the message about an unknown folder."""
+        return cls.marker or f"{' or '.join(cls.suffixes)} files"
+
+    @classmethod
+    def open(cls, storage: Storage, fps: float | None, options: Mapping[str, Any], file: str | None = None) -> Self:
+        """With the recipe's `fps` and `options`."""
+        if cls.options_type is not None:
+            parsed = cls.options_type.parse(options, f"{storage.file(file) if file else storage.location}: options")
+            return cls(storage, Settings(fps, parsed, file))
         if fps is not None or options:
             raise CotrainError(
                 "its format takes neither `fps` nor `options`.",
                 "Remove them. To sample at another rate, set `rate`.",
                 file=storage.location,
             )
-        return cls(storage)
+        return cls(storage, Settings(file=file)) if file else cls(storage)
+
+    @property
+    def location(self) -> str:
+        """The recipe's `path`."""
+        return str(self.storage.file(self.settings.file)) if self.settings.file else self.storage.location
+
+    def frame_rate(self, stored: float | None = None, why: str = "its files store no frame rate") -> float:
+        """The recipe's `fps`, or else the one that is `stored`. A rate is never guessed."""
+        if fps := self.settings.fps or stored:
+            return fps
+        raise CotrainError(
+            f"{why}.",
+            "Give the dataset `fps`, in frames a second, in the recipe (or `--fps` on the command line).",
+            file=self.location,
+        )
 
     @abstractmethod
     def episodes(self) -> Listing: ...
@@ -111,7 +150,15 @@ class Format(ABC):
     def table_file(self, episode: int) -> str:
         """Where the episode's table is, for messages."""
         name = self.table_name(episode)
-        return self.storage.location if name is None else str(self.storage.file(name))
+        return self.location if name is None else str(self.storage.file(name))
+
+    def episode_field_names(self) -> list[str]:
+        """What the metadata says of whole episodes, by which a recipe's `where` can choose among them."""
+        return []
+
+    def episode_fields(self, names: Sequence[str]) -> dict[str, list]:
+        """Of these fields, a value for each of `episodes().numbers`, in that order; None where there is none."""
+        return {}
 
     def stored_quantiles(self) -> Mapping[str, tuple[np.ndarray, np.ndarray]]:
         """The q01 and q99 that the dataset claims for its columns, which `cotrain check` compares with the truth."""
