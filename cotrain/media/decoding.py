@@ -10,7 +10,7 @@ from cotrain.errors import DataFault
 from cotrain.media.alignment import Alignment
 from cotrain.media.clip import Clip
 from cotrain.media.footage import Frames
-from cotrain.media.memory import allocate_frames, check_memory
+from cotrain.media.memory import allocate_frames
 from cotrain.media.nal_units import NalUnits
 from cotrain.media.orientation import Orientation, orientation_of
 from cotrain.media.pixels import converted_to_rgb, copy_planes, yuv_matrix
@@ -31,11 +31,7 @@ def read_frames(file: File, align: Callable[[Timeline], Alignment]) -> Frames:
     with surveyed(file) as (video, survey):
         alignment = align(survey.timeline)
         wanted, order = np.unique(survey.timeline.ticks[alignment.frames], return_inverse=True)
-        try:
-            clip, upright = _read(video, survey, wanted.tolist())
-        except (DataFault, av.FFmpegError):
-            check_memory(video.stream.codec_context)
-            raise
+        clip, upright = _read(video, survey, wanted.tolist())
     return Frames(clip.take(order), alignment.real, alignment.adjustment, upright)
 
 

@@ -1,14 +1,18 @@
 """Where an episode's frames are, as plain data that a worker process can be sent."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from cotrain.errors import DataFault
 from cotrain.media.clip import Clip
 from cotrain.media.orientation import Orientation
 from cotrain.storage.file import File
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,15 @@ class Track(NamedTuple):
     def read(self, rows: np.ndarray) -> Frames:
         """`rows` is int64, and may repeat."""
         distinct, indices = np.unique(rows, return_inverse=True)
-        return self.footage.read(distinct, self.episode).take(indices)
+        return self._patiently(lambda: self.footage.read(distinct, self.episode)).take(indices)
 
     def examine(self) -> str | None:
-        return self.footage.examine(self.episode)
+        return self._patiently(lambda: self.footage.examine(self.episode))
+
+    def _patiently(self, read: Callable[[], Result]) -> Result:
+        """A decoder may report a failed allocation as invalid data. Bad bytes are bad twice, and a shortage passes."""
+        try:
+            return self.footage.file.reading(read)
+        except DataFault:
+            pass  # leaving the handler frees the first try's frames
+        return self.footage.file.reading(read)

@@ -2,9 +2,10 @@
 
 import contextlib
 import mmap
+import weakref
+from collections import deque
 
 import numpy as np
-from av.video.codeccontext import VideoCodecContext
 
 from cotrain import limits
 from cotrain.errors import CotrainError
@@ -12,10 +13,16 @@ from cotrain.storage.file import File
 
 _DECODER_BYTES_A_PIXEL = 32  # a few frames and their tables
 _DECODER_BYTES = 8 * limits.MIB
+_SPARE_BYTES = 16 * limits.MIB
+
+# The last few blocks that were let go. The system would clear each page of a new one, at a tenth of a window's cost.
+_spares: deque[mmap.mmap] = deque(maxlen=4)
 
 
 def allocate_frames(file: File, count: int, frame_bytes: int) -> np.ndarray:
-    if count * frame_bytes > limits.CLIP_BYTES:
+    """uint8 [count, frame_bytes], not cleared."""
+    size = count * frame_bytes
+    if size > limits.CLIP_BYTES:
         raise CotrainError(
             f"{count} frames of this size are past the limit of {limits.CLIP_BYTES >> 30} GiB for one read.",
             "Scale the videos down, or use a shorter window.",
@@ -23,20 +30,35 @@ def allocate_frames(file: File, count: int, frame_bytes: int) -> np.ndarray:
         )
     if not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.empty((count, frame_bytes), np.uint8)
-    # Straight from the system: malloc would keep the gaps that visits of different sizes leave, a third as much again.
-    memory = _mapped(count * frame_bytes)
-    with contextlib.suppress(OSError):  # a kernel without huge pages is only slower
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8).reshape(count, frame_bytes)
+    memory = _spare(size) or _mapped(size)
+    pixels = np.frombuffer(memory, np.uint8, size)  # the base of every view that is taken of it
+    if size <= _SPARE_BYTES:
+        weakref.finalize(pixels, _spares.append, memory).atexit = False
+    return pixels.reshape(count, frame_bytes)
 
 
-def check_memory(decoder: VideoCodecContext) -> None:
+def check_memory(frame_pixels: int) -> None:
     """Call this before blaming a file: decoders report some failed allocations as invalid data, or lose a frame."""
-    np.empty(_DECODER_BYTES + _DECODER_BYTES_A_PIXEL * decoder.height * decoder.width, np.uint8)  # never touched
+    np.empty(_DECODER_BYTES + _DECODER_BYTES_A_PIXEL * frame_pixels, np.uint8)  # never touched
+
+
+def _spare(size: int) -> mmap.mmap | None:
+    """Only one of this very size, so that kept frames take no more than their budget counts."""
+    with contextlib.suppress(IndexError):  # another thread took the last
+        for _ in range(len(_spares)):
+            if len(memory := _spares.pop()) == size:
+                return memory
+            _spares.appendleft(memory)
+    return None
 
 
 def _mapped(size: int) -> mmap.mmap:
+    """Straight from the system: malloc would keep the gaps between visits of different sizes, a third as much again."""
     try:
-        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError as error:
+        _spares.clear()
         raise MemoryError(f"no {size:,} bytes for decoded frames ({error.strerror})") from error
+    with contextlib.suppress(OSError):  # a kernel without huge pages is only slower
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

@@ -11,6 +11,7 @@ import numpy as np
 from cotrain import limits
 
 _LONGEST_STEP = 2**31  # in ticks; FFmpeg corrects longer ones
+_HEADER_BYTES = 64 * limits.MIB  # some five million frames
 _MOST_BOXES = 1000  # side by side; a fragmented file has more, but after its header
 
 
@@ -22,7 +23,7 @@ class Samples(NamedTuple):
 class _Box(NamedTuple):
     """Where a box's content lies in the file, in bytes."""
 
-    file: io.RawIOBase
+    file: io.RawIOBase | io.BytesIO
     start: int
     stop: int
 
@@ -45,7 +46,7 @@ class _Box(NamedTuple):
                 return box
         raise KeyError(name)
 
-    def read(self, most: int = limits.JSON_BYTES) -> bytes:
+    def read(self, most: int = _HEADER_BYTES) -> bytes:
         self.file.seek(self.start)
         return self.file.read(min(self.stop - self.start, most))
 
@@ -70,7 +71,10 @@ def listed_samples(file: io.RawIOBase, count: int) -> Samples | None:
     if not 0 < count <= min(whole.stop, limits.EPISODE_ROWS):
         return None
     try:
-        movie = list(whole.child(b"moov").children())
+        header = whole.child(b"moov")
+        if header.stop - header.start > _HEADER_BYTES:
+            return None
+        movie = list(_whole(io.BytesIO(header.read())).children())
         if b"mvex" in dict(movie):  # more frames follow in fragments
             return None
         for track in (dict(box.children()) for name, box in movie if name == b"trak"):
@@ -92,7 +96,7 @@ def listed_samples(file: io.RawIOBase, count: int) -> Samples | None:
     return None
 
 
-def _whole(file: io.RawIOBase) -> _Box:
+def _whole(file: io.RawIOBase | io.BytesIO) -> _Box:
     return _Box(file, 0, file.seek(0, os.SEEK_END))
 
 

@@ -46,6 +46,8 @@ class NalUnits:
 
     def trimmed(self, packet: av.Packet, *, is_shown: bool) -> av.Packet | None:
         """Without the messages that could mislead the decoder. None if the picture is neither shown nor referred to."""
+        if self._starts_with_needed_slice(packet):
+            return packet
         units = self._split(packet)
         if not is_shown and units and all(map(self._is_dispensable, units)):
             return None
@@ -73,6 +75,13 @@ class NalUnits:
             start = stop
         kept = [array for array in arrays if array[0] & 0x3F not in _HEVC_MESSAGES]
         return header[:_HEVC_ARRAYS] + bytes([len(kept)]) + b"".join(kept)
+
+    def _starts_with_needed_slice(self, packet: av.Packet) -> bool:
+        """The usual packet of H.264, which need not be taken apart: messages come before a picture's slices."""
+        if self.is_hevc or not 0 < self.length_bytes < packet.size:
+            return False
+        header = memoryview(packet)[self.length_bytes]  # type: ignore[arg-type]
+        return header > 0x1F and header & 0x1F == _H264_SLICE  # the upper bits say that it is referred to
 
     def _split(self, packet: av.Packet) -> list[bytes]:
         """No units if the lengths do not add up, which is for the decoder to judge."""

@@ -8,7 +8,7 @@ from PIL import Image
 
 from cotrain.errors import DataFault
 from cotrain.media.clip import Clip
-from cotrain.media.memory import allocate_frames
+from cotrain.media.memory import allocate_frames, check_memory
 from cotrain.media.video_files import check_frame_size
 from cotrain.storage.file import RESTORE, File
 
@@ -33,11 +33,14 @@ def decode_pictures(file: File, pictures: Iterable[tuple[str, bytes]], count: in
 
 def _decoded(content: bytes, where: str) -> np.ndarray:
     """uint8 [H, W, 3]."""
+    pixels = 0
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             check_frame_size(where, image.height, image.width)
+            pixels = image.height * image.width
             if image.mode.startswith("I;16"):  # converting would clip it to white
                 return (np.asarray(image) >> 8).astype(np.uint8)[..., None].repeat(3, axis=2)
             return np.asarray(image.convert("RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        check_memory(pixels)
         raise DataFault(f"the picture cannot be decoded ({error}).", RESTORE, file=where) from error

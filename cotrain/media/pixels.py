@@ -1,5 +1,7 @@
 """Take the pixels out of a decoded frame, in the colours that its file states."""
 
+from functools import cache
+
 import av
 import numpy as np
 from av.video.reformatter import Colorspace, VideoReformatter
@@ -13,22 +15,29 @@ _FULL_RANGE = 2
 
 
 def yuv_matrix(frame: av.VideoFrame) -> YuvMatrix | None:
-    if frame.format.name not in ("yuv420p", "yuvj420p") or frame.height % 2 or frame.width % 2:
+    """None unless the frame can be kept as it is: 8-bit 4:2:0 with even sides."""
+    layout = frame.format.name
+    if layout not in ("yuv420p", "yuvj420p") or frame.height % 2 or frame.width % 2:
         return None
-    return YuvMatrix(*_LUMA_WEIGHTS.get(frame.colorspace, _BT601), _is_full_range(frame))
+    return _matrix(frame.colorspace, is_full_range=_is_full_range(layout, frame.color_range))
 
 
-def _is_full_range(frame: av.VideoFrame) -> bool:
-    return frame.format.name.startswith("yuvj") or frame.color_range == _FULL_RANGE
+@cache  # so that its gains are worked out once
+def _matrix(colorspace: int, *, is_full_range: bool) -> YuvMatrix:
+    return YuvMatrix(*_LUMA_WEIGHTS.get(colorspace, _BT601), is_full_range)
+
+
+def _is_full_range(layout: str, color_range: int) -> bool:
+    return layout.startswith("yuvj") or color_range == _FULL_RANGE
 
 
 def copy_planes(frame: av.VideoFrame, out: np.ndarray) -> None:
     start = 0
     for plane in frame.planes:
-        height, width = plane.height, plane.width
-        rows = np.ndarray((height, width), np.uint8, plane, strides=(plane.line_size, 1))  # type: ignore[arg-type]
-        out[start : start + height * width].reshape(height, width)[:] = rows
-        start += height * width
+        shape = plane.height, plane.width
+        rows = np.ndarray(shape, np.uint8, plane, 0, (plane.line_size, 1))  # type: ignore[arg-type]
+        np.ndarray(shape, np.uint8, out, start)[...] = rows
+        start += rows.size
 
 
 def converted_to_rgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> np.ndarray:
@@ -39,7 +48,7 @@ def converted_to_rgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> np.
         format="rgb24",
         src_colorspace=matrix,
         dst_colorspace=Colorspace.ITU709 if matrix == Colorspace.ITU601 else Colorspace.ITU601,
-        src_color_range=_FULL_RANGE if _is_full_range(frame) else 0,
+        src_color_range=_FULL_RANGE if _is_full_range(frame.format.name, frame.color_range) else 0,
         dst_color_range=_FULL_RANGE,
     )
     return converted.to_ndarray()

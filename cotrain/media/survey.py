@@ -27,7 +27,7 @@ _MAY_REORDER_LATE = ("h264", "hevc")
 @dataclass(frozen=True)
 class Survey:
     timeline: Timeline
-    needs_trial: bool  # as `open_video` takes it
+    is_plain_mp4: bool  # as `open_video` takes it
     # int64 [2, packets]: rising byte offsets, and each one's time. Only where the container's times will not do.
     retimed: np.ndarray | None = None
 
@@ -72,7 +72,7 @@ _remembered = _Remembered()
 def surveyed(file: File) -> Iterator[tuple[OpenVideo, Survey]]:
     identity = file.identity()
     survey = _remembered.get(key := (str(file), identity))
-    with open_video(file, trial=survey is None or survey.needs_trial) as video:
+    with open_video(file, is_plain_mp4=bool(survey and survey.is_plain_mp4)) as video:
         survey = survey or _from_header(video) or _from_packets(video, identity, key)
         yield video, survey
     _remembered.keep(key, survey)
@@ -87,7 +87,7 @@ def _from_header(video: OpenVideo) -> Survey | None:
     if samples is None or first is None or first.pts is None or _order_is_doubtful(video, *samples):
         return None
     ticks = np.sort(samples.ticks) + first.pts
-    return Survey(Timeline(_tick_s(video), ticks), _needs_trial(video)) if np.diff(ticks).all() else None
+    return Survey(Timeline(_tick_s(video), ticks), _is_plain(video)) if np.diff(ticks).all() else None
 
 
 def _from_packets(video: OpenVideo, identity: Identity | None, key: object) -> Survey:
@@ -98,7 +98,7 @@ def _from_packets(video: OpenVideo, identity: Identity | None, key: object) -> S
         arrays = cached("surveys", digest(str(file), identity), lambda: _scan(file))
     else:
         arrays = _scan(file)
-    survey = Survey(Timeline(float(arrays["tick_s"]), arrays["ticks"]), True, arrays.get("retimed"))
+    survey = Survey(Timeline(float(arrays["tick_s"]), arrays["ticks"]), False, arrays.get("retimed"))
     _remembered.keep(key, survey)  # at once, or a file with a bad frame would be read through for every window
     return survey
 
@@ -169,7 +169,7 @@ def _decoded_order(file: File, shown: np.ndarray) -> tuple[np.ndarray, int]:
         order = np.array([number for number in dict.fromkeys(numbers + held_back) if number is not None], np.int64)
         lost = np.setdiff1d(shown, order)
         if len(lost):
-            check_memory(decoder)
+            check_memory(decoder.height * decoder.width)
         # A stream may start with frames that cannot be decoded, and MPEG-4 has packets that hold no frame.
         is_damaged |= decoder.name != "mpeg4" and bool((lost > REORDERED_FRAMES).any())
     if (np.diff(order) > 0).all():
@@ -179,9 +179,9 @@ def _decoded_order(file: File, shown: np.ndarray) -> tuple[np.ndarray, int]:
     return order, len(held_back)
 
 
-def _needs_trial(video: OpenVideo) -> bool:
+def _is_plain(video: OpenVideo) -> bool:
     decoder = video.stream.codec_context
-    return bool(decoder.has_b_frames) or decoder.name not in ("h264", "hevc", "libdav1d")
+    return not decoder.has_b_frames and decoder.name in ("h264", "hevc", "libdav1d")
 
 
 def _tick_s(video: OpenVideo) -> float:

@@ -1,9 +1,10 @@
 """Open a video file safely, and move about in it."""
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 
 import av
 from av.container import InputContainer
@@ -11,14 +12,14 @@ from av.video.stream import VideoStream
 
 from cotrain import limits
 from cotrain.errors import DataFault
+from cotrain.media.memory import check_memory
 from cotrain.storage.file import RESTORE, File
 
 # Playlists and concat scripts would make FFmpeg open other files or URLs, so only plain containers are allowed.
 _CONTAINER_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "none"}
 # One thread, as samples are what is spread over cores.
 _DECODER_OPTIONS = {"threads": "1", "max_pixels": str(limits.FRAME_PIXELS)}
-_WITHOUT_TRIAL = {"skip_frame": "all", "probesize": "32"}
-_WITHOUT_DECODER = {"codec_whitelist": "none"}
+_WITHOUT_DECODER = {"codec_whitelist": "none", "probesize": "32"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class OpenVideo:
     def packets(self) -> Iterator[av.Packet]:
         """From the current position on, in decoding order."""
         try:
-            yield from (packet for packet in self.container.demux(self.stream) if packet.size)
+            yield from filter(attrgetter("size"), self.container.demux(self.stream))
         except IndexError:  # PyAV's way to say that a damaged file grew a new stream
             return
 
@@ -48,23 +49,28 @@ class OpenVideo:
 
 
 @contextmanager
-def open_video(file: File, *, trial: bool = True) -> Iterator[OpenVideo]:
-    """With `trial`, FFmpeg decodes the first frames to learn how far they are reordered, which is most of the cost.
+def open_video(file: File, *, is_plain_mp4: bool = False) -> Iterator[OpenVideo]:
+    """FFmpeg probes the container, and decodes the first frames to learn how far they are reordered.
+
+    That is most of the cost, and is left out for a file known to be a plain MP4, whose frames are stored in order.
 
     A failed read is raised only on leaving the block, so nothing learnt inside may be kept before then.
     """
+    pixels = 0
     with file.open(av.FFmpegError, UnicodeDecodeError) as content:
         try:
-            with _container(content, {} if trial else _WITHOUT_TRIAL) as container:
+            with _container(content, "mp4" if is_plain_mp4 else None, decodes=not is_plain_mp4) as container:
                 stream = next(iter(container.streams.video), None)
                 if stream is None or stream.codec_context is None or not stream.time_base:
                     raise DataFault("holds no video that FFmpeg can decode.", RESTORE, file=file)
                 video, decoder = OpenVideo(file, content, container, stream), stream.codec_context
-                check_frame_size(file, *((decoder.height, decoder.width) if decoder.width else _stated_size(video)))
-                decoder.thread_count, decoder.options = 1, dict(_DECODER_OPTIONS)
+                height, width = (decoder.height, decoder.width) if decoder.width else _stated_size(video)
+                check_frame_size(file, height, width)
+                pixels, decoder.thread_count, decoder.options = height * width, 1, dict(_DECODER_OPTIONS)
                 yield video
-        except av.error.MemoryError as error:  # one of FFmpeg's errors, but not the file's fault
-            raise MemoryError(f"FFmpeg ran out of memory in {file}") from error
+        except (DataFault, av.FFmpegError):
+            check_memory(pixels)
+            raise
 
 
 def check_frame_size(where: object, height: int, width: int) -> None:
@@ -76,15 +82,15 @@ def check_frame_size(where: object, height: int, width: int) -> None:
         )
 
 
-def _container(content: io.RawIOBase, options: Mapping[str, str]) -> InputContainer:
-    options = {**_CONTAINER_OPTIONS, **_DECODER_OPTIONS, **options}
-    return av.open(content, "r", options=options, metadata_errors="ignore")
+def _container(content: io.RawIOBase, format: str | None, *, decodes: bool) -> InputContainer:
+    options = _CONTAINER_OPTIONS | (_DECODER_OPTIONS if decodes else _WITHOUT_DECODER)
+    return av.open(content, "r", format, options=options, metadata_errors="ignore")
 
 
 def _stated_size(video: OpenVideo) -> tuple[int, int]:
     """The header's height and width. A decoder that refuses a size forgets it."""
     with video.raw_bytes() as content:
         content.seek(0)
-        with _container(content, _WITHOUT_DECODER) as container:
+        with _container(content, None, decodes=False) as container:
             decoder = container.streams.video[0].codec_context
             return decoder.height, decoder.width
