@@ -20,6 +20,8 @@ class NamedPart:
 class NumericColumn:
     width: int
     dimension_names: tuple[str, ...] | None = None
+    shape: tuple[int, ...] | None = None  # of one row as stored, () for a scalar; None stands for (width,)
+    dtype: str = "float32"  # numpy's name for the stored type
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Schema:
     named_only_texts: frozenset[str] = frozenset()  # names in `texts` that are never taken by default
     evaluation_splits: Mapping[str, tuple[range, ...]] = field(default_factory=dict)  # by name: episode numbers
     notes: tuple[str, ...] = ()  # where the metadata disagrees with itself or with the files
+    bottom_up_cameras: frozenset[str] = frozenset()  # keys: stored bottom row first, so their views are flipped
+    bgr_cameras: frozenset[str] = frozenset()  # keys: stored as BGR arrays. Their footage gives RGB; serving must swap
 
     @classmethod
     def of(

@@ -156,6 +156,11 @@ def test_awkward_names_stay_names(cotrain, tmp_path, tokenizer):
     assert cotrain(*shlex.split(next_command)[1:], "--tokenizer", tokenizer).code == 0
 
 
+def test_a_folder_whose_name_is_not_utf_8(tmp_path):
+    root = painted_dataset(tmp_path / "data", [4]).rename(tmp_path / "caf\udce9")
+    assert yaml.safe_load(draft_embodiment(str(root)).text)["name"] == "caf?"
+
+
 def test_nothing_is_overwritten_without_force(cotrain, tmp_path):
     root = painted_dataset(tmp_path / "data")
     Path("robot.yaml").write_text("mine")

@@ -48,6 +48,17 @@ def test_names_in_any_form(v2, infer, names, expected):
     assert infer(v2).sample(0, 0, 0)["action_mask"].sum() == 12 * 4
 
 
+def test_columns_keep_their_stored_shape_and_type(v2):
+    edit_tables(v2, {"done": [True] * 20, "stage": [[3]] * 20, "extrinsics": [np.eye(4)[:3].tolist()] * 20})
+    columns = open_dataset(str(v2)).schema.columns
+    assert [(columns[name].shape, columns[name].dtype) for name in ("done", "stage", "extrinsics", "action")] == [
+        ((), "bool"),
+        ((1,), "int64"),
+        ((3, 4), "float64"),
+        ((4,), "float32"),
+    ]
+
+
 def test_camera_keys_with_any_prefix(v2, infer):
     for number, key in enumerate(["image", "observation.rgb.front", "video.depth_camera_color"], start=1):
         add_camera(v2, key, number)

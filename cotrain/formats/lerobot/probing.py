@@ -1,5 +1,6 @@
 """Learn what a dataset really holds by looking at a few of its episodes."""
 
+import math
 import re
 from collections.abc import Container, Mapping
 from typing import NamedTuple
@@ -14,7 +15,16 @@ from cotrain.formats.lerobot.cameras import Cameras, find_cameras
 from cotrain.formats.lerobot.catalogue import Catalogue
 from cotrain.formats.lerobot.metadata import INFO, Feature, Info, Modality, ModalityPart, lance_refusal
 from cotrain.formats.lerobot.texts import EPISODE_SOURCES, EPISODE_TASKS, PERSISTENT_COLUMN, SUBTASK_COLUMN
-from cotrain.formats.parquet import column_of, is_numeric, is_text, leaf_type, numbers_of, row_batches, with_table
+from cotrain.formats.parquet import (
+    column_of,
+    is_list,
+    is_numeric,
+    is_text,
+    leaf_type,
+    numbers_of,
+    row_batches,
+    with_table,
+)
 from cotrain.formats.schema import NamedPart, NumericColumn, Schema
 from cotrain.formats.words import words_of
 from cotrain.recipe.pieces import Piece
@@ -30,7 +40,11 @@ _TASK_WORDS = {"task", "tasks", "subtask", "instruction", "language", "annotatio
 
 class _Column(NamedTuple):
     kind: pa.DataType
-    width: int | None  # None unless it is numeric
+    shape: tuple[int, ...] | None  # of one row; None unless it is numeric
+
+    @property
+    def width(self) -> int | None:
+        return None if self.shape is None else math.prod(self.shape)
 
 
 def probe(storage: Storage, info: Info, modality: Modality, catalogue: Catalogue) -> tuple[Schema, Cameras]:
@@ -38,9 +52,9 @@ def probe(storage: Storage, info: Info, modality: Modality, catalogue: Catalogue
     found = _probe_tables(storage, catalogue, features)
     types = {name: column.kind for name, column in found.items()}
     columns = {
-        name: NumericColumn(width, features.get(name, Feature()).dimension_names(width))
-        for name, (_, width) in found.items()
-        if width and width <= limits.COLUMN_WIDTH
+        name: NumericColumn(width, features.get(name, Feature()).dimension_names(width), one.shape, _dtype(one.kind))
+        for name, one in found.items()
+        if (width := one.width) and width <= limits.COLUMN_WIDTH
     }
     cameras = find_cameras(storage, info, modality, catalogue, types)
     texts = _texts(storage, modality, catalogue, {name: types[name] for name in types if name not in cameras.encoded})
@@ -104,19 +118,29 @@ def _probe_table(file: File) -> dict[str, _Column]:
         if not parquet.metadata.num_rows:
             raise DataFault("has no rows.", file=file)
         return {
-            name: _Column(kind, _width(parquet, name, file) if is_numeric(kind) else None)
+            name: _Column(kind, _shape(parquet, name, file) if is_numeric(kind) else None)
             for name, kind in types.items()
         }
 
     return with_table(file, read)
 
 
-def _width(parquet: pq.ParquetFile, name: str, file: File) -> int:
+def _shape(parquet: pq.ParquetFile, name: str, file: File) -> tuple[int, ...]:
     """Of the first row that is not null."""
     for batch in row_batches(parquet, [name], 0, parquet.metadata.num_rows, 16):
         if len(filled := np.flatnonzero(column_of(batch, name, file).is_valid().to_numpy(zero_copy_only=False))):
-            return int(numbers_of(batch.slice(int(filled[0]), 1), name, file).shape[1])
-    return 1
+            row = batch.slice(int(filled[0]), 1)
+            width = int(numbers_of(row, name, file).shape[1])
+            cell, sides = column_of(row, name, file), []
+            while is_list((cell := getattr(cell, "storage", cell)).type) and len(cell):
+                sides.append(len(cell.flatten()) // len(cell))
+                cell = cell.flatten()
+            return tuple(sides) if math.prod(sides) == width else (width,)
+    return (1,)
+
+
+def _dtype(kind: pa.DataType) -> str:
+    return str(pa.array([], leaf_type(kind)).to_numpy(zero_copy_only=False).dtype)
 
 
 def _parts(entries: Mapping[str, ModalityPart], default_column: str) -> dict[str, NamedPart]:

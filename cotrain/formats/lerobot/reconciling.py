@@ -64,9 +64,10 @@ def _with_rows_found(
     ]
     if lost:
         contents |= _contents(storage, [name for name in present if name in spared])
+    sought = set(catalogue.ids[lost].tolist())
     holders = defaultdict(list)
-    for name, episodes in contents.items():
-        for number in episodes:
+    for name, held in contents.items():
+        for number in sought.intersection(held):
             holders[number].append(name)
     pairs, moved = catalogue.files[None].copy(), []
     for episode in lost:
@@ -76,7 +77,7 @@ def _with_rows_found(
         if len(fitting) == 1:
             pairs[episode] = present[fitting[0]]
             moved.append(number)
-    unlisted = holders.keys() - {_UNNUMBERED, *catalogue.ids.tolist()}
+    unlisted = set().union(*contents.values()) - {_UNNUMBERED, *catalogue.ids.tolist()}
     return replace(catalogue, files={**catalogue.files, None: pairs}), sorted(moved), list(unlisted)
 
 

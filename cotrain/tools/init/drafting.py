@@ -48,6 +48,7 @@ def draft_embodiment(path: str) -> Draft:
         )
     lines += [line for note in (*notes, *more_notes) for line in _comment(note)]
     name = schema.robot_type or Path(dataset.location).name
+    name = name.encode(errors="replace").decode()  # a folder's name may not be valid text
     lines += [
         "version: 1",
         f"name: {_flow(name)}  # datasets of one name share an id and statistics",
