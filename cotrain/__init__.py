@@ -2,6 +2,7 @@
 
 - `CotrainStream`: the mixture's batches, for a loop of your own.
 - `CotrainDataModule`: the same, for Lightning.
+- `CotrainTrainer` and `CotrainTrainerMixin`: the same, for `transformers.Trainer`.
 - `CotrainDataset`: its samples as a plain torch dataset.
 - `DreamTransform` and `CotrainCollator`: model inputs from bare arrays.
 - `Processor`: the same transforms for serving, forward and inverse.
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from cotrain.integrations.lightning.datamodule import CotrainDataModule
     from cotrain.integrations.lightning.monitor import MixtureMonitor
     from cotrain.integrations.torch_dataset import CotrainDataset
+    from cotrain.integrations.transformers import CotrainTrainer, CotrainTrainerMixin
     from cotrain.samples.collator import CotrainCollator
     from cotrain.serving.dream_transform import DreamTransform
     from cotrain.serving.processor import Processor
@@ -34,6 +36,8 @@ __all__ = [
     "CotrainDataset",
     "CotrainError",
     "CotrainStream",
+    "CotrainTrainer",
+    "CotrainTrainerMixin",
     "DreamTransform",
     "MixtureMonitor",
     "Processor",
@@ -46,6 +50,8 @@ _HOMES = {
     "CotrainDataModule": "integrations.lightning.datamodule",
     "CotrainDataset": "integrations.torch_dataset",
     "CotrainStream": "stream.stream",
+    "CotrainTrainer": "integrations.transformers",
+    "CotrainTrainerMixin": "integrations.transformers",
     "DreamTransform": "serving.dream_transform",
     "MixtureMonitor": "integrations.lightning.monitor",
     "Processor": "serving.processor",

@@ -44,7 +44,7 @@ class WorldActionModel(LightningModule):
     ) -> tuple[Tensor, Tensor]:
         """The velocities (noise minus data) of noisy video [B, tokens, patch] and action [B, A, width]."""
         words = self.words(batch["text"] % self.words.num_embeddings) * batch["text_attention_mask"][..., None]
-        flags = [batch[flag].reshape(-1).float() for flag in _FLAGS]
+        flags = [batch[flag].reshape(-1).to(video) for flag in _FLAGS]
         context = (
             words.sum(dim=1) / batch["text_attention_mask"].sum(dim=1, keepdim=True)
             + self.embodiments(batch["embodiment_id"] % self.embodiments.num_embeddings)
@@ -52,8 +52,8 @@ class WorldActionModel(LightningModule):
         )
         streams = [
             self.video_in(torch.cat([video, first], dim=-1)),
-            self.action_in(torch.cat([action, batch["action_mask"].float()], dim=-1)),
-            self.state_in(torch.cat([batch["state"], batch["state_mask"].float()], dim=-1)),
+            self.action_in(torch.cat([action, batch["action_mask"].to(action)], dim=-1)),
+            self.state_in(torch.cat([batch["state"].to(action), batch["state_mask"].to(action)], dim=-1)),
         ]
         tokens = torch.cat([stream + _position_code(stream) for stream in streams], dim=1) + context[:, None]
         video_tokens, action_tokens, _ = self.trunk(tokens).split([stream.shape[1] for stream in streams], dim=1)
@@ -63,8 +63,8 @@ class WorldActionModel(LightningModule):
 
     def losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Of video and of action, each a mean over what is real."""
-        latents = _encode_video(batch["images"])
-        video, action = latents.flatten(1, 2), batch["action"]
+        latents = _encode_video(batch["images"]).to(self.dtype)
+        video, action = latents.flatten(1, 2), batch["action"].to(self.dtype)
         first = latents[:, :1].expand_as(latents).flatten(1, 2)
         sigma, video_noise, action_noise = _noise(batch["position"], video, action)
         noisy = [(1 - sigma) * clean + sigma * noise for clean, noise in ((video, video_noise), (action, action_noise))]
@@ -94,8 +94,8 @@ class WorldActionModel(LightningModule):
 def _encode_video(images: Tensor) -> Tensor:
     """uint8 [B, T, H, W, 3] to patches in [-1, 1]: [B, latent frames, patches, patch width]."""
     stride = max(1, images.shape[2] // (2 * LATENT_SIZE[0]))
-    frames = rearrange(images[:, ::FRAMES_PER_LATENT, ::stride, ::stride], "b t h w c -> (b t) c h w") / 127.5 - 1
-    small = functional.adaptive_avg_pool2d(frames, LATENT_SIZE)
+    frames = rearrange(images[:, ::FRAMES_PER_LATENT, ::stride, ::stride], "b t h w c -> (b t) c h w")
+    small = functional.adaptive_avg_pool2d(frames.float() / 127.5 - 1, LATENT_SIZE)
     return rearrange(small, "(b t) c (h p) (w q) -> b t (h w) (c p q)", b=len(images), p=PATCH, q=PATCH)
 
 
@@ -111,10 +111,10 @@ def _noise(positions: Tensor, video: Tensor, action: Tensor) -> list[Tensor]:
 
 def _position_code(tokens: Tensor) -> Tensor:
     _, count, width = tokens.shape
-    angles = torch.arange(count)[:, None] * 1000 ** -torch.linspace(0, 1, width // 2)
+    angles = torch.arange(count)[:, None] * 1000 ** -torch.linspace(0, 1, width // 2, dtype=torch.float32)
     return torch.cat([angles.sin(), angles.cos()], dim=1).to(tokens)
 
 
 def _masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     mask = mask.expand_as(values)
-    return (values * mask).sum() / mask.sum().clamp_min(1)
+    return (values.float() * mask).sum() / mask.sum().clamp_min(1)

@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from cotrain import CotrainDataModule, StepCheckpoint
-from tests.stream.recording import Recorder, stream_of, trainer_with
+from tests.stream.recording import Recorder, TrainingRecorder, stream_of, trainer_with
 
 
 def fit(data, *callbacks, model=None, resume=None, **flags):
@@ -174,15 +174,45 @@ def test_a_run_may_move_and_lightning_knows_that_it_can_resume(roots, small_reci
     assert fit(data(moved), resume=tmp_path / "last.ckpt", max_steps=5).samples == whole.samples[3:]
 
 
-def test_resuming_without_the_streams_state_gets_a_warning(small_recipe, roots, tmp_path, caplog):
-    class Renamed(CotrainDataModule):
-        pass
+class Wrapping(LightningDataModule):
+    def __init__(self, data, wrap=lambda loader: loader):
+        super().__init__()
+        self.data, self.wrap = data, wrap
 
-    recipe = small_recipe(roots[0], batches_per_epoch=2)
-    fit(CotrainDataModule(recipe), StepCheckpoint(tmp_path, "last"), max_epochs=1)
-    fit(CotrainDataModule(recipe), resume=tmp_path / "last.ckpt", max_epochs=2)
+    def train_dataloader(self):
+        return self.wrap(self.data.train_dataloader())
+
+
+class Renamed(CotrainDataModule):
+    pass
+
+
+@pytest.mark.parametrize("moment", [{"save_on_train_epoch_end": True}, {"every_n_train_steps": 1}])
+@pytest.mark.parametrize(
+    "handed",
+    [CotrainDataModule.train_dataloader, Wrapping, lambda data: Renamed(data.recipe)],
+    ids=["loader", "wrapped", "renamed"],
+)
+def test_the_loader_resumes_without_the_data_modules_state(mixed, tmp_path, caplog, handed, moment):
+    def samples(given, *callbacks, resume=None):
+        model = TrainingRecorder()
+        trainer_with(*callbacks, max_epochs=3, accumulate_grad_batches=2).fit(model, given, ckpt_path=resume)
+        return model.samples
+
+    expected = stream_of(mixed(sampling={"lanes": 64}), 12)
+    saver = StepCheckpoint(tmp_path, "{step}", save_top_k=-1, **moment)
+    assert samples(handed(mixed(batches_per_epoch=4)), saver) == expected
+    step = 1 if "every_n_train_steps" in moment else 2
+    assert samples(handed(mixed(batches_per_epoch=4)), resume=tmp_path / f"step={step}.ckpt") == expected[4 * step :]
     assert "starts again" not in caplog.text
-    fit(Renamed(recipe), resume=tmp_path / "last.ckpt", max_epochs=2)
+
+
+def test_resuming_without_any_state_of_the_stream_gets_a_warning(mixed, tmp_path, caplog):
+    def data():
+        return Wrapping(mixed(batches_per_epoch=2), wrap=lambda loader: (batch for batch in loader))
+
+    fit(data(), StepCheckpoint(tmp_path, "last"), model=TrainingRecorder(), max_epochs=1)
+    fit(data(), model=TrainingRecorder(), resume=tmp_path / "last.ckpt", max_epochs=2)
     assert caplog.text.count("resumes at step 2 but the stream starts again") == 1
 
 

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import torch
-from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 
 from cotrain.errors import CotrainError
 from cotrain.integrations.lightning.checkpoints import warn_about_checkpoints
-from cotrain.integrations.lightning.loader import TrainLoader
+from cotrain.integrations.lightning.loader import TrainLoader, most_accumulation
 from cotrain.integrations.lightning.progress import Progress
+from cotrain.integrations.lightning.shell import LoaderShell, TrainLoaderShell
 from cotrain.mixture.fingerprint import differences
 from cotrain.mixture.overview import overview
 from cotrain.recipe.loading import load_mixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.collator import Batch
+from cotrain.stream.cursor import Cursor
 from cotrain.stream.evaluation import EvaluationLoader
 from cotrain.stream.ranks import Consumer, Ranks
 from cotrain.stream.stream import CotrainStream, pins
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from cotrain.serving.processor import Processor
 
 log = logging.getLogger(__name__)
+
+EvaluationLoaders = list[EvaluationLoader | LoaderShell]
 
 
 class CotrainDataModule(LightningDataModule):
@@ -76,6 +79,7 @@ class CotrainDataModule(LightningDataModule):
         self._stream: CotrainStream | None = None
         self._progress, self._has_loader = Progress(), False
         self._loaders: weakref.WeakSet[TrainLoader] = weakref.WeakSet()
+        self.batch_size = vars(self).pop("batch_size", None)
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -91,6 +95,22 @@ class CotrainDataModule(LightningDataModule):
             self._stream.consumer = self._consumer()
         return self._stream
 
+    @property
+    def batch_size(self) -> int:
+        """For each rank. Setting it takes effect with the next batch, as Lightning's batch-size finder needs."""
+        return self.recipe.rank_batch_size(
+            (self._stream.consumer if self._stream else self._consumer()).ranks.world_size
+        )
+
+    @batch_size.setter
+    def batch_size(self, size: int | None) -> None:
+        if "recipe" not in vars(self):  # a subclass sets it before calling our __init__
+            vars(self)["batch_size"] = size
+        elif size not in (None, self.recipe.batch_size):
+            self.recipe = load_mixture(self.recipe, {"batch_size": size})
+            if self._stream:
+                self._stream.recipe = self._stream.cursor.recipe = self.recipe
+
     def setup(self, stage: str | None = None) -> None:
         """Open the datasets. In a process group every rank must call this: rank 0 computes the statistics for all."""
         if self._stream is None:
@@ -104,7 +124,9 @@ class CotrainDataModule(LightningDataModule):
             self._has_loader = False
             warn_about_checkpoints(self.trainer)
 
-    def train_dataloader(self, *, rank: int | None = None, world_size: int | None = None) -> TrainLoader:
+    def train_dataloader(
+        self, *, rank: int | None = None, world_size: int | None = None
+    ) -> TrainLoader | TrainLoaderShell:
         """Continues from `position`. `rank` and `world_size` are for data parallelism that no Trainer knows of."""
         stream = self.stream
         stream.consumer, self._has_loader = self._consumer(rank, world_size), True
@@ -121,22 +143,24 @@ class CotrainDataModule(LightningDataModule):
                 loader.num_workers,
             ),
         )
-        return loader
+        return loader if self.trainer else TrainLoaderShell(loader)
 
-    def val_dataloader(self, *, rank: int | None = None, world_size: int | None = None) -> list[EvaluationLoader]:
+    def val_dataloader(self, *, rank: int | None = None, world_size: int | None = None) -> EvaluationLoaders:
         """One loader for each dataset that has held-out episodes."""
-        loaders = self.stream.validation_loaders(self._consumer(rank, world_size))
+        consumer = self._consumer(rank, world_size)
+        size = self.recipe.rank_batch_size(consumer.ranks.world_size)
+        loaders = [loader.in_batches_of(size) for loader in self.stream.validation_loaders(consumer)]
         if not loaders and self.trainer and self.trainer.state.fn not in (None, TrainerFn.FITTING):
             raise CotrainError(
                 "No episode is held out to evaluate.", "Set validation.fraction, or `validation_episodes`."
             )
-        return loaders
+        return [loader if self.trainer else LoaderShell(loader) for loader in loaders]
 
-    def test_dataloader(self) -> list[EvaluationLoader]:
+    def test_dataloader(self) -> EvaluationLoaders:
         """The held-out episodes, as for validation."""
         return self.val_dataloader()
 
-    def predict_dataloader(self) -> list[EvaluationLoader]:
+    def predict_dataloader(self) -> EvaluationLoaders:
         """The held-out episodes, as for validation."""
         return self.val_dataloader()
 
@@ -173,6 +197,8 @@ class CotrainDataModule(LightningDataModule):
         if self.trainer is None or self.trainer.state.fn in (None, TrainerFn.FITTING):
             self.stream.load_state_dict(state_dict)
             self._progress.forget()
+            if self.trainer and not self.stream.position:  # as after the batch-size finder: the lanes are still open
+                self.stream.cursor = Cursor(self.recipe, self.stream.cursor.fingerprint)
         elif changes := differences(state_dict.get("fingerprint", {}), self.stream.cursor.fingerprint):
             log.warning("Evaluating with other data or settings than the checkpoint's (then -> now):%s", changes)
 
@@ -183,6 +209,12 @@ class CotrainDataModule(LightningDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_key = name in Mixture.model_fields and name != "batch_size" and "recipe" in vars(self)
+        if is_key and isinstance(value, int | float | str) and value != getattr(self.recipe, name):
+            log.warning("Setting `%s` on a data module has no effect. Pass %s=%r as it is made.", name, name, value)
+        super().__setattr__(name, value)
 
     def __str__(self) -> str:
         return f"{type(self).__name__}: {overview(self.recipe, self._stream.mixture if self._stream else None)}"
@@ -204,9 +236,4 @@ class CotrainDataModule(LightningDataModule):
         shards = trainer.distributed_sampler_kwargs or {}
         ranks = Ranks(shards.get("rank", 0), shards.get("num_replicas", 1), trainer.num_devices)
         pinned = pins(self.recipe, on_cuda=trainer.strategy.root_device.type == "cuda")
-        return Consumer(ranks.overridden(rank, world_size), _most_accumulation(trainer), pinned)
-
-
-def _most_accumulation(trainer: Trainer) -> int:
-    schedulers = [one for one in trainer.callbacks if isinstance(one, GradientAccumulationScheduler)]  # type: ignore[attr-defined]
-    return max([trainer.accumulate_grad_batches, *(count for one in schedulers for count in one.scheduling.values())])
+        return Consumer(ranks.overridden(rank, world_size), most_accumulation(trainer), pinned)

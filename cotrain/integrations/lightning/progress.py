@@ -23,6 +23,7 @@ class _Peek:
 class Progress:
     def __init__(self) -> None:
         self._peek: _Peek | None = None
+        self.resumed_from: object = None  # the loader's state that was last taken from the trainer
 
     def undo_peeks(self, cursor: Cursor, iteration: object, trainer: Trainer | None) -> None:
         """Before a batch is handed over: take back what a look at the loader took, as from a callback on one rank."""
