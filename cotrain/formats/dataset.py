@@ -24,7 +24,7 @@ class Dataset:
     """`choose` takes the numbers of all listed episodes and returns a mask of those to use."""
 
     def __init__(self, format_: Format, choose: Callable[[np.ndarray], np.ndarray]) -> None:
-        self.format, self.location = format_, format_.storage.location
+        self.format, self.location = format_, format_.location
         self._set_up_ns = time.time_ns()
         listed = format_.episodes()
         ids = np.asarray(listed.numbers, np.int64)
@@ -40,40 +40,41 @@ class Dataset:
                 "Loosen `episodes` or `exclude_episodes` in the recipe.",
                 file=self.location,
             )
-        self._ids = ids[keep]
+        self.ids = ids[keep]
         self._declared = None if listed.lengths is None else np.asarray(listed.lengths, np.int64)[keep]
-        in_use = np.intersect1d(list(listed.barred_starts), self._ids).astype(np.int64).tolist()
+        in_use = np.intersect1d(list(listed.barred_starts), self.ids).astype(np.int64).tolist()
         self._barred = {self._episode(number): np.unique(listed.barred_starts[number]) for number in in_use}
         self._barred_by = listed.barred_by
-        self.schema = format_.schema(self._ids)
+        self.schema = format_.schema(self.ids)
 
     def reader(self, *, cameras: Sequence[str] = (), columns: Sequence[str] = (), texts: Sequence[str] = ()) -> Reader:
         """Index the tables. `columns` go into the index's checksums, and `texts` divide episodes into spans."""
-        self.format.fetch(self._ids, cameras)
+        self.format.fetch(self.ids, cameras)
         stamps, kind = self._stamps(), type(self.format)
-        files = digest(self.location, kind.__qualname__, kind.version, stamps.values, self._ids, self._declared)
+        reading = [kind.__qualname__, kind.version, self.format.settings]
+        files = digest(self.location, reading, stamps.values, self.ids, self._declared)
         widths = {name: self.schema.columns[name].width for name in columns}
 
         def compute() -> Arrays:
-            scanned = tracked(self._scan(columns, texts, stamps), f"Indexing {self.location}", len(self._ids))
-            arrays = index_arrays(self._ids, scanned)
+            scanned = tracked(self._scan(columns, texts, stamps), f"Indexing {self.location}", len(self.ids))
+            arrays = index_arrays(self.ids, scanned)
             if not np.array_equal(self._stamps().values, stamps.values):  # or it would be cached for the old files
                 raise changed(self.location, "its files changed while they were indexed")
             return arrays
 
         index = EpisodeIndex.from_arrays(cached("index", digest(files, widths, texts), compute), files, self._barred)
-        videos, confirmed = self._videos(index, cameras), np.zeros(len(self._ids), np.uint64)
+        videos, confirmed = self._videos(index, cameras), np.zeros(len(self.ids), np.uint64)
         baseline = Baseline(self._set_up_ns, stamps, tuple(columns), videos, confirmed)
         return Reader(self.format, self.schema, index, tuple(self._notes(index)), self._barred_by, baseline)
 
     def _episode(self, number: int) -> int:
-        return int(np.searchsorted(self._ids, number))
+        return int(np.searchsorted(self.ids, number))
 
     def _scan(
         self, columns: Sequence[str], texts: Sequence[str], stamps: Stamps
     ) -> Iterator[tuple[int, ScannedEpisode]]:
         """A table that cannot be read keeps its declared length, so that training meets it and counts it."""
-        for number, table in self.format.tables(self._ids, columns, texts):
+        for number, table in self.format.tables(self.ids, columns, texts):
             episode = self._episode(number)
             try:
                 if isinstance(table, DataFault):
@@ -90,13 +91,13 @@ class Dataset:
                 yield episode, ScannedEpisode(length, fault=fault if length else None)
 
     def _stamps(self) -> Stamps:
-        return Stamps.of(self.format.storage, self.format.files(self._ids))
+        return Stamps.of(self.format.storage, self.format.files(self.ids))
 
     def _videos(self, index: EpisodeIndex, cameras: Sequence[str]) -> dict[str, Identity | None]:
-        if len(self._ids) * len(cameras) > _MOST_VIDEOS_LOOKED_AT:
+        if len(self.ids) * len(cameras) > _MOST_VIDEOS_LOOKED_AT:
             return {}
         files: dict[str, File] = {}
-        for number, camera in product(np.delete(self._ids, list(index.faults)).tolist(), cameras):
+        for number, camera in product(np.delete(self.ids, list(index.faults)).tolist(), cameras):
             with suppress(DataFault):  # training meets it again
                 file = self.format.footage(number, camera).file
                 files[str(file)] = file

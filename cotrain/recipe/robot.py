@@ -22,6 +22,8 @@ class Robot(Section):
     """Of the columns that the parts come from, in the dataset's order."""
     steps_per_second: float
     """The rate of the actions in a sample."""
+    bgr_cameras: tuple[str, ...] = ()
+    """Those of `cameras` whose arrays have blue first, in the dataset and so in an observation."""
 
 
 def stable_id(identity: str, taken: Collection[int] = ()) -> int:
