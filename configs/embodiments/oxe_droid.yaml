@@ -22,12 +22,13 @@ state:
   - name: gripper_position
     width: 1
     aliases: [{column: observation.state, slice: [6, 7], column_width: 14}]
+# In the RLDS release the column `action` is a Cartesian position, and the joints are in `action_dict`.
 action:
   - name: joint_position
     width: 7
-    aliases: [{column: action, slice: [14, 21], column_width: 28}]
+    aliases: [action_dict.joint_position, {column: action, slice: [14, 21], column_width: 28}]
   - name: gripper_position
     width: 1
-    aliases: [{column: action, slice: [12, 13], column_width: 28}]
+    aliases: [action_dict.gripper_position, {column: action, slice: [12, 13], column_width: 28}]
 steps:
   - {step: relative_action, parts: [joint_position]}

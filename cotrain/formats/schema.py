@@ -39,6 +39,7 @@ class Schema:
     parts_file: str = "metadata"  # where the format declares parts, for messages
     named_only_cameras: Mapping[str, str] = field(default_factory=dict)  # key -> why only a view that names it shows it
     named_only_texts: frozenset[str] = frozenset()  # names in `texts` that are never taken by default
+    named_only_columns: frozenset[str] = frozenset()  # those that are never taken for state or action by default
     evaluation_splits: Mapping[str, tuple[range, ...]] = field(default_factory=dict)  # by name: episode numbers
     notes: tuple[str, ...] = ()  # where the metadata disagrees with itself or with the files
     bottom_up_cameras: frozenset[str] = frozenset()  # keys: stored bottom row first, so their views are flipped

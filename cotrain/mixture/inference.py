@@ -54,7 +54,7 @@ def _pieces(schema: Schema, kind: Kind, notes: list[str]) -> dict[str, Piece]:
     if present:
         return present
     pictures = {*schema.cameras.values(), *schema.unusable_cameras} - schema.named_only_cameras.keys()
-    numeric = [name for name in schema.columns if name not in pictures]
+    numeric = [name for name in schema.columns if name not in pictures and name not in schema.named_only_columns]
     whole = next((name for name in _WHOLE[kind] if name in schema.columns), None)
     families = (
         {name.removeprefix(prefix): name for name in numeric if name.startswith(prefix)} for prefix in _PREFIXES[kind]

@@ -178,6 +178,7 @@ def records(*ranges):
     ("source", "fields"),
     [
         ("action_config", {"action_config": records((0, 8, "reach out"), (8, 20, "lift it"))}),
+        ("steps", {"steps": records(("0", "8", "reach out"), ("8", "20", "lift it"))}),
         ("labels.steps", {"labels": {"steps": records((8, 19, "lift it"), (0, 7, "reach out"))}}),
         (
             "subtask_names",
@@ -196,6 +197,15 @@ def test_subtasks_as_frame_ranges_in_the_episode_list(request, load, version, so
     data = load(root, instructions=[source])
     for start, text in {0: "reach out", 7: "reach out", 8: "lift it", 19: "lift it"}.items():
         assert text in prompt_of(data, 1, start)
+
+
+def test_a_range_with_no_end_is_a_fault_of_its_episode(v2, load):
+    lines = [{"episode_index": at, "steps": records((0, end, "lift it"))} for at, end in enumerate([20, None, 20])]
+    write_lines(v2 / "meta/episodes.jsonl", lines)
+    data = load(v2, instructions=["steps"])
+    assert "lift it" in prompt_of(data, 2)
+    with pytest.raises(CotrainError, match="'steps' of episode 1 is not frame ranges"):
+        data.sample(0, 1, 0)
 
 
 def test_labels_are_told_by_whole_words():

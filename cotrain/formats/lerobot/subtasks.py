@@ -23,7 +23,7 @@ def range_fields(examples: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
         lists = tuple(name.removesuffix("names") + ending for ending in ("names", "start_frames", "end_frames"))
         if lists[0] == name and all(one in examples for one in lists):
             found[name] = lists
-        elif isinstance(value, list) and value and _is_range(value[0]):
+        elif isinstance(value, list) and any(map(_is_range, value)):
             found[name] = (name,)
     return found
 
@@ -39,11 +39,13 @@ def ranges_of(values: Sequence[Any]) -> list[Range] | None:
         given = [(_first(record, _START), _first(record, _END), _first(record, *_TEXT)) for record in lists[0]]
     else:
         return None
-    number = int | float
-    if not all(isinstance(a, number) and isinstance(b, number) and isinstance(t, str | None) for a, b, t in given):
-        return None
     includes_end = len(lists) > 1  # as LeRobot reads its own lists
-    return sorted(((start, end + includes_end, text) for start, end, text in given), key=lambda one: one[0])
+    try:
+        ranges = [(float(start), float(end) + includes_end, text) for start, end, text in given]
+    except (TypeError, ValueError, OverflowError):
+        return None
+    is_sound = all(start <= stop and isinstance(text, str | None) for start, stop, text in ranges)
+    return sorted(ranges, key=lambda one: one[0]) if is_sound else None
 
 
 def texts_of(ranges: Sequence[Range], frames: np.ndarray) -> np.ndarray:
