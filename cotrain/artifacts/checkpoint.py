@@ -19,7 +19,7 @@ def stored_processor(
     checkpoint: str | os.PathLike[str] | Mapping[str, Any], dataset: int | str, origin: object
 ) -> tuple[Any, Tokenizer]:
     """One dataset's processor, still to be validated, and the tokenizer."""
-    state = _data_module_state(checkpoint if isinstance(checkpoint, Mapping) else _loaded(checkpoint), origin)
+    state = stored_state(checkpoint, origin, "Check the path; or load it yourself, and pass the dict.")
     names = list(state.get("processors", {}))
     name = names[dataset] if isinstance(dataset, int) and 0 <= dataset < len(names) else dataset
     if name not in names:
@@ -29,6 +29,11 @@ def stored_processor(
     except (KeyError, ValueError, zlib.error):
         raise CotrainError(f"{origin}: its tokenizer is missing or damaged.", "Use another checkpoint.") from None
     return state["processors"][name], Tokenizer(definition, origin)
+
+
+def stored_state(checkpoint: str | os.PathLike[str] | Mapping[str, Any], origin: object, advice: str) -> dict[str, Any]:
+    """The stream's state. `advice` is for a file that torch cannot load."""
+    return _data_module_state(checkpoint if isinstance(checkpoint, Mapping) else _loaded(checkpoint, advice), origin)
 
 
 def state_in(folder: Path) -> dict[str, Any]:
@@ -42,18 +47,14 @@ def state_in(folder: Path) -> dict[str, Any]:
         ) from None
 
 
-def _loaded(file: str | os.PathLike[str]) -> object:
+def _loaded(file: str | os.PathLike[str], advice: str) -> object:
     if (path := Path(file).expanduser()).is_dir():
         return state_in(path)
     try:
         # Mapped, so that the model's weights are never read.
         return torch.load(path, "cpu", weights_only=True, mmap=True)
     except (OSError, RuntimeError, pickle.UnpicklingError) as error:
-        raise CotrainError(
-            f"cannot be loaded with weights_only=True ({brief(error)}).",
-            "Check the path; or load it yourself, and pass the dict.",
-            file=file,
-        ) from None
+        raise CotrainError(f"cannot be loaded with weights_only=True ({brief(error)}).", advice, file=file) from None
 
 
 def _data_module_state(loaded: object, origin: object) -> dict[str, Any]:

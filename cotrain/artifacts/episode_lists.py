@@ -1,8 +1,10 @@
 """Files that list episodes: a bare list, or lists by dataset as `cotrain check --bad-episodes` writes them."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from cotrain.errors import CotrainError, listing
 from cotrain.output import write_text
@@ -10,25 +12,37 @@ from cotrain.recipe.mixture import Episodes
 from cotrain.recipe.section import Section
 from cotrain.recipe.yaml_files import read_yaml
 
+log = logging.getLogger(__name__)
 
-class _EpisodeFile(Section):
+_ANY_DATASET = "*"
+
+
+class _StoredLists(Section):
     version: int = 1
     datasets: dict[str, Episodes]
 
 
-def read_episode_list(path: Path, names: Sequence[str]) -> Episodes:
-    """The list for the first of a dataset's names that has one."""
-    lists = _read(path, bare_list_for=names)
-    if (name := _listed_name(lists, names)) is None:
-        raise CotrainError(
-            f"has no list for {names[0]!r}, only for {listing(lists)}.", f"Add `{names[0]}: []`.", file=path
-        )
-    return lists[name]
+class EpisodeFile:
+    """Read once, for all the datasets that name it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, content = path, read_yaml(path)
+        if content is None:
+            log.warning("%s is empty, so it lists no episodes. If that is meant, write `[]` in it.", path)
+        self._is_bare = not isinstance(content, dict)
+        self._lists = _lists(content, path, bare_list_for=[_ANY_DATASET])
+
+    def list_for(self, names: Sequence[str]) -> Episodes:
+        """The list for the first of a dataset's names that has one."""
+        if (name := _ANY_DATASET if self._is_bare else _listed_name(self._lists, names)) is None:
+            cause = f"has no list for {names[0]!r}, only for {listing(self._lists)}."
+            raise CotrainError(cause, f"Add `{names[0]}: []`.", file=self._path)
+        return self._lists[name]
 
 
 def lists_to_extend(path: Path, datasets: Sequence[Sequence[str]], bare_list_for: Sequence[str]) -> dict[str, Episodes]:
     """What the file lists, if it exists, with an entry under the first of each dataset's names."""
-    lists = _read(path, bare_list_for) if path.exists() else {}
+    lists = _lists(read_yaml(path), path, bare_list_for) if path.exists() else {}
     return lists | {names[0]: lists.get(_listed_name(lists, names) or "", ()) for names in datasets}
 
 
@@ -44,8 +58,7 @@ def _listed_name(lists: Mapping[str, Episodes], names: Sequence[str]) -> str | N
     return next((name for name in names if name in lists), None)
 
 
-def _read(path: Path, bare_list_for: Sequence[str]) -> dict[str, Episodes]:
-    content = read_yaml(path)
+def _lists(content: Any, path: Path, bare_list_for: Sequence[str]) -> dict[str, Episodes]:
     if not isinstance(content, dict):
         if content and not bare_list_for:
             raise CotrainError(
@@ -56,7 +69,7 @@ def _read(path: Path, bare_list_for: Sequence[str]) -> dict[str, Episodes]:
         content = {"datasets": dict.fromkeys(bare_list_for, content or [])}
     elif not isinstance(content.get("datasets"), dict):
         raise CotrainError("is neither a list of episodes nor lists under `datasets`.", "Name another file.", file=path)
-    stored = _EpisodeFile.parse(content, path)
+    stored = _StoredLists.parse(content, path)
     if stored.version != 1:
         raise CotrainError(f"has version {stored.version}, and this cotrain reads 1.", "Upgrade cotrain.", file=path)
     return dict(stored.datasets)

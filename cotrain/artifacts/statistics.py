@@ -1,15 +1,19 @@
-"""Statistics in a file: cotrain's own, a saved processor's, or those of a DreamZero checkpoint."""
+"""Statistics in a file: cotrain's own, a saved processor's, a checkpoint's, or those of a DreamZero checkpoint."""
 
 import json
-from collections.abc import Mapping
+import os
+import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cotrain.artifacts.processor import PROCESSOR_FILE, StoredStatistics
+from cotrain.artifacts.state import STATE_FILE, STATE_KEY, migrated
+from cotrain.artifacts.statistics_sets import Owner, StatisticsSet, StatisticsSets
 from cotrain.artifacts.versions import check_version
-from cotrain.errors import CotrainError, listing
+from cotrain.errors import CotrainError, Outage, listing
 from cotrain.recipe.embodiment import Embodiment, Part
 from cotrain.steps.normalizer import PartStatistics, Statistics
 from cotrain.steps.space import KINDS, ByPart
@@ -17,12 +21,20 @@ from cotrain.storage.folder import local_file
 from cotrain.storage.json_files import read_json
 
 _FORMAT = "cotrain.statistics"
+_IN_A_FOLDER = (PROCESSOR_FILE, STATE_FILE, "experiment_cfg/metadata.json")
 
 
-def statistics_json(by_dataset: Mapping[str, tuple[Embodiment, Statistics]]) -> str:
+def statistics_json(sets: Iterable[tuple[Owner, Statistics]]) -> str:
     datasets = {
-        name: {"embodiment": embodiment.name, "statistics": StoredStatistics.of(statistics).model_dump()}
-        for name, (embodiment, statistics) in by_dataset.items()
+        owner.name: {
+            "embodiment": owner.embodiment_name,
+            "values": owner.values,
+            "location": owner.location,
+            "recipe": owner.embodiment
+            and owner.embodiment.model_dump(mode="json", include={"state", "action", "steps"}, exclude_defaults=True),
+            "statistics": StoredStatistics.of(statistics).model_dump(),
+        }
+        for owner, statistics in sets
     }
     return json.dumps({"format": _FORMAT, "version": 1, "datasets": datasets}, indent=1)
 
@@ -31,49 +43,116 @@ def holds_statistics(path: Path) -> bool:
     """Whether the file is one of `statistics_json`, or empty."""
     try:
         return path.is_file() and (not path.stat().st_size or read_json(local_file(path)).get("format") == _FORMAT)
+    except Outage:
+        raise
     except CotrainError:
         return False
 
 
-def read_statistics(file: str, dataset: str, embodiment: Embodiment) -> Statistics:
-    path = Path(file) / PROCESSOR_FILE if Path(file).is_dir() else Path(file)
-    stored = read_json(local_file(path))
-    entry: Any
-    if stored.get("format") == "cotrain.processor":
-        check_version(stored, "cotrain.processor", path)
-        entry = stored
-    elif "format" in stored:
-        check_version(stored, _FORMAT, path)
-        entry = _own_entry(stored.get("datasets"), dataset, embodiment.name, path)
-    elif (entry := stored.get(embodiment.name)) is None:
+class StatisticsFile:
+    """Read once, for all the datasets that pin it."""
+
+    def __init__(self, path: Path) -> None:
+        if path.is_dir():
+            path = next((path / name for name in _IN_A_FOLDER if os.path.lexists(path / name)), path / PROCESSOR_FILE)
+        stored = _read(path)
+        self.path = path
+        self._only: StatisticsSet | None = None
+        self._sets: StatisticsSets | None = None
+        self._by_embodiment: Mapping[str, Any] = {}
+        if stored.get("format") == "cotrain.processor":
+            self._only = _processor_set("", stored, path)
+        elif stored.get("format") == STATE_KEY:
+            self._sets = sets_in_state(migrated(stored, path), path)
+        elif "format" in stored:
+            check_version(stored, _FORMAT, path)
+            self._sets = _own_sets(stored.get("datasets"), path)
+        else:
+            self._by_embodiment = stored
+
+    def set_for(self, owner: Owner, *, name_is_chosen: bool, has_namesakes: bool) -> tuple[StatisticsSet, list[str]]:
+        """The dataset's own set; or its embodiment's, where the file has only one. With notes on what was assumed."""
+        if self._sets is None:
+            return self._only or self._dreamzero_set(owner.embodiment_name), []
+        if own := self._sets.of_dataset(owner, name_is_chosen=name_is_chosen, has_namesakes=has_namesakes):
+            return own, []
+        if len(alike := self._sets.of_embodiment(owner.embodiment_name)) == 1:
+            return alike[0], []
+        if (named := self._sets.named(owner)) and named.owner.location is None:
+            return named, [
+                f"{self.path} tells {owner.name!r} from its namesakes only by their order in the recipe that wrote it. "
+                "Keep that order, or give each dataset the `name` of its set."
+            ]
+        found = listing(f"{one.owner.name} ({one.owner.embodiment_name})" for one in self._sets.all)
         raise CotrainError(
-            f"has no statistics for the embodiment {embodiment.name!r}, only for: {listing(stored)}.",
-            "Give the embodiment recipe one of those as its `name`.",
-            file=path,
+            f"has no one set of statistics for {owner.name!r} ({owner.embodiment_name}); it has: {found}.",
+            "Give the dataset, or its embodiment, one of those names; or give the dataset `statistics: false`.",
+            file=self.path,
         )
-    statistics = StoredStatistics.parse(entry.get("statistics") if isinstance(entry, dict) else entry, path).arrays()
-    return ByPart(*({**statistics[kind], **_by_alias(statistics[kind], getattr(embodiment, kind))} for kind in KINDS))
+
+    def _dreamzero_set(self, embodiment: str) -> StatisticsSet:
+        if (entry := self._by_embodiment.get(embodiment)) is None:
+            raise CotrainError(
+                f"has no statistics for the embodiment {embodiment!r}, only for: {listing(self._by_embodiment)}.",
+                "Give the embodiment recipe one of those as its `name`, or give the dataset `statistics: false`.",
+                file=self.path,
+            )
+        return StatisticsSet(Owner("", embodiment), _numbers(entry, self.path))
 
 
-def _own_entry(entries: Any, dataset: str, embodiment: str, path: Path) -> Any:
-    """The dataset's own entry; or its embodiment's, where the file has only one set for that."""
+def sets_in_state(state: Mapping[str, Any], origin: object) -> StatisticsSets:
+    """Those of a stream's state, in the order of its datasets."""
+    facts, locations = state.get("fingerprint", {}), state.get("locations", {})
+    sets = []
+    for number, (name, processor) in enumerate(state.get("processors", {}).items()):
+        values, pinned = (
+            facts.get(f"datasets.{number}.{key}") for key in ("state and action values", "pinned statistics")
+        )
+        marks = {"values": values, "location": locations.get(name)}
+        sets.append(_processor_set(name, processor, origin, None if pinned == "None" else pinned, **marks))
+    return StatisticsSets(sets)
+
+
+def by_part_name(numbers: StoredStatistics, embodiment: Embodiment) -> Statistics:
+    """A checkpoint names parts as its dataset did, which may be one of their aliases."""
+    stored = numbers.arrays()
+    return ByPart(*({**stored[kind], **_by_alias(stored[kind], getattr(embodiment, kind))} for kind in KINDS))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not zipfile.is_zipfile(path) and path.suffix not in (".ckpt", ".pt", ".pth"):
+        return read_json(local_file(path))
+    from cotrain.artifacts.checkpoint import stored_state  # torch, which `cotrain stats` does not otherwise need
+
+    return stored_state(path, path, "Check the path; or save a processor from the checkpoint, and pin that.")
+
+
+def _numbers(entry: Any, origin: object) -> StoredStatistics:
+    return StoredStatistics.parse(entry.get("statistics") if isinstance(entry, dict) else entry, origin)
+
+
+def _processor_set(name: str, stored: Any, origin: object, pinned: str | None = None, **marks: Any) -> StatisticsSet:
+    check_version(stored, "cotrain.processor", origin)
+    robot = stored.get("robot")
+    embodiment = Embodiment.parse(robot.get("embodiment") if isinstance(robot, dict) else robot, origin)
+    return StatisticsSet(Owner(name, embodiment.name, embodiment, **marks), _numbers(stored, origin), pinned)
+
+
+def _own_sets(entries: Any, path: Path) -> StatisticsSets:
     if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
         raise CotrainError(
             "`datasets` must map names to statistics.", "Write the file with `cotrain stats -o`.", file=path
         )
-    alike = {name: entry for name, entry in entries.items() if entry.get("embodiment") == embodiment}
-    if dataset in alike or len({json.dumps(entry) for entry in alike.values()}) == 1:
-        return alike.get(dataset, next(iter(alike.values())))
-    found = listing(f"{name} ({entry.get('embodiment')})" for name, entry in entries.items())
-    raise CotrainError(
-        f"has no one set of statistics for {dataset!r} ({embodiment}); it has: {found}.",
-        "Give the dataset, or its embodiment, one of those names.",
-        file=path,
-    )
+    sets = []
+    for name, entry in entries.items():
+        embodiment = Embodiment.parse(entry["recipe"], path) if entry.get("recipe") else None
+        values, location = (str(entry[key]) if entry.get(key) else None for key in ("values", "location"))
+        owner = Owner(name, str(entry.get("embodiment")), embodiment, values, location)
+        sets.append(StatisticsSet(owner, _numbers(entry, path)))
+    return StatisticsSets(sets)
 
 
 def _by_alias(stored: Mapping[str, PartStatistics], parts: tuple[Part, ...]) -> dict[str, PartStatistics]:
-    """A checkpoint names parts as its dataset did, which may be one of their aliases."""
     found: dict[str, PartStatistics] = {}
     for part in parts:
         candidates = (alias if isinstance(alias, tuple) else (alias,) for alias in (part.name, *part.aliases))

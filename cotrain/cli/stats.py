@@ -33,17 +33,17 @@ def stats(
     import numpy as np
 
     from cotrain.artifacts.statistics import holds_statistics, statistics_json
+    from cotrain.mixture.labels import dimension_labels
     from cotrain.mixture.mixture import BoundMixture
+    from cotrain.mixture.pinning import owner_of
     from cotrain.mixture.pooling import statistics_groups
     from cotrain.steps.space import KINDS
-    from cotrain.tools.distributions import dimension_labels
 
     mixture = recipe_from(recipe, overrides, embodiment)
     if output and output_of(mixture, output).exists() and not holds_statistics(output):
         raise CotrainError("exists, and is not a file of statistics.", "Choose another --output.", file=output)
     bound = BoundMixture.open(mixture)
-    pairs = zip(bound.datasets, bound.statistics, strict=True)
-    text = statistics_json({dataset.name: (dataset.robot.embodiment, numbers) for dataset, numbers in pairs})
+    text = statistics_json(zip(map(owner_of, bound.datasets), bound.statistics, strict=True))
     if output:
         write_text(output, text)
         say(f"Wrote {output}.", error=as_json)

@@ -1,16 +1,17 @@
 """Which folders and episodes a recipe's entries name."""
 
-import glob
 import os
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import ConfigDict, Field
 
-from cotrain.artifacts.episode_lists import read_episode_list
+from cotrain.artifacts.shared_files import SharedFiles
+from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
-from cotrain.formats.opening import is_dataset
+from cotrain.formats.opening import matching_datasets
 from cotrain.recipe.mixture import DatasetEntry, Episodes, Mixture
 from cotrain.sampling.golden import golden_fraction
 
@@ -18,16 +19,29 @@ from cotrain.sampling.golden import golden_fraction
 class ResolvedEntry(DatasetEntry):
     """A recipe's entry for one dataset, with its own path and a name that no other has."""
 
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
     name: str
     group: int  # the entry's index in the recipe; a glob gives several datasets one group
     names: tuple[str, ...]  # what a file of episode lists may call it: its name, or its folder's if that is no other's
+    name_is_chosen: bool  # by the recipe
+    has_namesakes: bool  # so that its name, such as `pick` or `pick-2`, depends on the recipe's order
+    files: SharedFiles = Field(exclude=True, repr=False)
+
+    @property
+    def location(self) -> str:
+        """Stands for the path in what is stored."""
+        return digest(os.path.normpath(self.path))
 
 
 def resolve_entries(recipe: Mixture, *, allow_empty_globs: bool = False) -> list[ResolvedEntry]:
     found = []
     for group, entry in enumerate(recipe.datasets):
-        if not (paths := _paths(entry.path)) and not allow_empty_globs:
-            raise CotrainError(f"{entry.path}: matches no folder.", "Fix the pattern.")
+        if not (paths := _paths(entry, recipe.on_error.retry_seconds)) and not allow_empty_globs:
+            raise CotrainError(
+                f"{entry.path}: matches no folder or file that is a dataset.",
+                "Fix the pattern. With `**`, a video or HDF5 folder also needs its `format`.",
+            )
         found += [(group, entry, path) for path in paths]
     seen: Counter[str] = Counter()
     named = []
@@ -35,17 +49,27 @@ def resolve_entries(recipe: Mixture, *, allow_empty_globs: bool = False) -> list
     for group, entry, path in found:
         own = Path(os.path.normpath(path)).name
         name = own if entry.name is None else entry.name if path == entry.path else f"{entry.name}-{own}"
-        name = name.replace("/", "-")
+        name = wanted = name.replace("/", "-")
         while seen[name]:
             seen[name] += 1
             name = f"{name}-{seen[name]}"
         seen[name] += 1
-        named.append((name, own, path, entry, group))
+        named.append((name, wanted, own, path, entry, group))
         paths_called[name].add(path)
         paths_called[own].add(path)
+    files = SharedFiles()
     return [
-        _resolved(entry, name=name, path=path, group=group, names=(name, own)[: 1 + (len(paths_called[own]) == 1)])
-        for name, own, path, entry, group in named
+        _resolved(
+            entry,
+            name=name,
+            path=path,
+            group=group,
+            names=(name, own)[: 1 + (len(paths_called[own]) == 1)],
+            name_is_chosen=name == entry.name,
+            has_namesakes=seen[wanted] > 1,
+            files=files,
+        )
+        for name, wanted, own, path, entry, group in named
     ]
 
 
@@ -53,14 +77,9 @@ def _resolved(entry: DatasetEntry, **fields: Any) -> ResolvedEntry:
     return ResolvedEntry.model_construct(**dict(entry) | fields)
 
 
-def _paths(pattern: str) -> list[str]:
-    if "://" in pattern or os.path.lexists(pattern) or not glob.has_magic(pattern):
-        return [pattern]
-    # The folder of the recipe may itself hold brackets, so what exists is taken literally.
-    literal = next(parent for parent in Path(pattern).parents if os.path.lexists(parent))
-    matches = sorted(str(path) for path in literal.glob(str(Path(pattern).relative_to(literal))) if path.is_dir())
-    matches = [path for path in matches if not Path(path).name.startswith(".")]
-    return [path for path in matches if "**" not in pattern or is_dataset(path)]
+def _paths(entry: DatasetEntry, retry_seconds: float) -> list[str]:
+    matches = matching_datasets(entry.path, retry_seconds, entry.format)
+    return [entry.path] if matches is None else matches
 
 
 def chosen_episodes(entry: ResolvedEntry, ids: np.ndarray) -> np.ndarray:
@@ -91,7 +110,7 @@ def _named(entry: ResolvedEntry, key: str, ids: np.ndarray) -> np.ndarray:
 
 def _listed(entry: ResolvedEntry, key: str) -> Episodes:
     given: Episodes | str = getattr(entry, key)
-    return read_episode_list(Path(given), entry.names) if isinstance(given, str) else given
+    return entry.files.episodes(given).list_for(entry.names) if isinstance(given, str) else given
 
 
 def _numbers(items: Episodes) -> np.ndarray:

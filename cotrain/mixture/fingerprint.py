@@ -1,17 +1,50 @@
-"""The fingerprint, which says what stream a mixture gives."""
+"""The fingerprint, which says what stream a mixture gives.
+
+It holds every recipe key but those listed here, and facts about the data. A key at its default is left out, so a key
+that a later release adds changes no stored fingerprint.
+"""
 
 import json
+import re
+import zlib
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
+import numpy as np
+
 from cotrain.arrays import flattened
-from cotrain.artifacts.processor import StoredStatistics
-from cotrain.cache import digest
+from cotrain.cache import Arrays, cached, digest
+from cotrain.errors import DataFault
+from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.mixture.pooling import pinned_file
+from cotrain.mixture.pinning import pinned_digest, pinned_file
+from cotrain.recipe.embodiment import Embodiment
+from cotrain.recipe.mixture import DatasetEntry, Mixture
 from cotrain.text.prompts import NEGATIVE_PROMPT
 from cotrain.text.tokenizer import Tokenizer
 
+# These leave every training sample as it is.
+_HARMLESS: dict[str, Any] = {
+    **dict.fromkeys(("version", "num_workers", "visit_memory_mb", "pin_memory", "on_error"), True),
+    **dict.fromkeys(("batch_size", "global_batch_size", "batches_per_epoch", "passes_per_epoch"), True),
+    "allow_changed_resume": True,
+}
+# These enter by what comes of them, so that files may move. The cursor compares the order and the lanes.
+_BY_RESULT: dict[str, Any] = {
+    **dict.fromkeys(("datasets", "tokenizer", "size_temperature", "has_real_action_as_column"), True),
+    "validation": {"fraction", "max_windows"},
+    "statistics": {"file", "memory_mb"},
+    "sampling": {"order", "lanes"},
+}
+_ENTRY_BY_RESULT = {
+    *("path", "name", "revision", "embodiment", "embodiment_id", "instance", "weight", "schedule", "statistics"),
+    *("episodes", "exclude_episodes", "validation_episodes", "rate", "resample_deltas"),
+}
+_EMBODIMENT_BY_RESULT = {"version", "extends", "name", "instructions", "state", "action"}
+
+# Every fingerprint has these but those of the first release, against which they cannot be compared.
+_LATER_FACTS = ("has_real_action_as_column", ".parts", ".pseudo-action values", ".results of the steps")
 _MOST_DIFFERENCES = 12
 
 
@@ -19,49 +52,93 @@ def fingerprint(mixture: BoundMixture, tokenizer: Tokenizer) -> dict[str, str]:
     """All that decides a sample, by name. No path is in it, so a dataset may move."""
     recipe = mixture.recipe
     facts: dict[str, Any] = {
-        **recipe.sample_format.model_dump(),
-        **recipe.model_dump(
-            include={
-                "seed": True,
-                "sampling": {"windows_per_visit", "tile_steps"},
-                "statistics": {"share", "per_horizon"},
-            }
-        ),
+        **recipe.model_dump(mode="json", exclude=_HARMLESS | _BY_RESULT, exclude_defaults=True),
+        "has_real_action_as_column": recipe.has_real_action_as_column,
         "tokenizer": digest(tokenizer.encode(NEGATIVE_PROMPT)[0]),
         "number of datasets": len(mixture.datasets),
     }
-    for number, dataset in enumerate(mixture.datasets):
-        index, embodiment = dataset.index, dataset.robot.embodiment
-        # Without defaults, so that a key which a later release adds does not change the fingerprint.
-        spelt = embodiment.model_dump(mode="json", exclude_defaults=True)
-        shares = {f"{at:.0f}": round(float(mixture.shares.at(at)[number]), 9) for at in mixture.shares.positions}
-        barred = [part for episode in sorted(index.barred_starts) for part in (episode, index.barred_starts[episode])]
-        pinned = StoredStatistics.of(mixture.statistics[number]).model_dump() if pinned_file(dataset, recipe) else None
+    shares = {f"{at:.0f}": mixture.shares.at(at) for at in mixture.shares.positions}
+    for number, (dataset, statistics) in enumerate(zip(mixture.datasets, mixture.statistics, strict=True)):
         facts[f"datasets.{number}"] = {
-            "share by position": json.dumps(shares),
-            "episodes": len(index.ids),
-            "steps": int(index.lengths.sum()),
-            "held-out episodes": int(dataset.held_out.sum()),
-            "choice of episodes": digest(index.ids, index.lengths, dataset.held_out, *barred),
-            "instructions": digest(*index.text_arrays),
-            "state and action values": digest(index.checksums),
-            "rate": dataset.robot.steps_per_second,
-            "pinned statistics": pinned and digest(pinned),
-            "columns": json.dumps([dataset.robot.cameras, dataset.robot.state, dataset.robot.action]),
-            "embodiment": {
-                key: json.dumps(spelt.get(key))
-                for key in ("id", "views", "layout", "prompt", "steps", "normalize", "instance")
-            },
+            "share by position": json.dumps({at: round(float(row[number]), 9) for at, row in shares.items()}),
+            **_dataset_facts(dataset),
+            "pinned statistics": pinned_digest(statistics) if pinned_file(dataset, recipe) else None,
         }
     return {key: str(value) for key, value in flattened(facts).items()}
 
 
+def parts_fact(embodiment: Embodiment) -> str:
+    """What each part means. Where it is found is a fact of its own."""
+    found_by = {"column", "slice", "aliases", "width"}
+    parts = (*embodiment.state, *embodiment.action)
+    return json.dumps([part.model_dump(mode="json", exclude=found_by, exclude_defaults=True) for part in parts])
+
+
 def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> str:
     """A line for each; empty if there are none."""
-    lines = [
-        f"\n  {key}: {saved[key][:120]} -> {current[key][:120]}"
-        for key in saved
-        if current.get(key, saved[key]) != saved[key]
-    ]
+    lines = []
+    for key in {**saved, **current}:
+        dataset = re.match(r"datasets\.\d+\.", key)
+        if dataset and not all(f"{dataset[0]}episodes" in side for side in (saved, current)):
+            continue  # their number differs
+        if key.endswith(_LATER_FACTS) and not (key in saved and key in current):
+            continue
+        then, now = (side.get(key, _defaults().get(key, "null")) for side in (saved, current))
+        if then != now:
+            lines.append(f"\n  {key}: {' -> '.join(_excerpts(then, now))}")
     rest = [f"\n  and {len(lines) - _MOST_DIFFERENCES} more"] if len(lines) > _MOST_DIFFERENCES else []
     return "".join([*lines[:_MOST_DIFFERENCES], *rest])
+
+
+def _dataset_facts(dataset: BoundDataset) -> dict[str, Any]:
+    index, robot = dataset.index, dataset.robot
+    barred = [part for episode in sorted(index.barred_starts) for part in (episode, index.barred_starts[episode])]
+    entry = dataset.entry.model_dump(
+        mode="json", include=DatasetEntry.model_fields.keys() - _ENTRY_BY_RESULT, exclude_defaults=True
+    )
+    embodiment = robot.embodiment.model_dump(mode="json", exclude=_EMBODIMENT_BY_RESULT, exclude_defaults=True)
+    # Rounded, as their last bits differ between machines; adding zero makes -0.0 into 0.0.
+    trial = [(np.round(np.nan_to_num(values), 3) + 0.0).tolist() for values in dataset.chain.trial_values()]
+    return {
+        **{key: json.dumps(value, sort_keys=True) for key, value in entry.items()},
+        "episodes": len(index.ids),
+        "steps": int(index.lengths.sum()),
+        "held-out episodes": int(dataset.held_out.sum()),
+        "choice of episodes": digest(index.ids, index.lengths, dataset.held_out, *barred),
+        "instructions": digest(*index.text_arrays),
+        "state and action values": digest(index.checksums),
+        "pseudo-action values": _values_digest(dataset, dataset.pseudo_action_columns),
+        "rate": robot.steps_per_second,
+        "columns": json.dumps([robot.cameras, robot.state, robot.action]),
+        "parts": parts_fact(robot.embodiment),
+        "embodiment": {key: json.dumps(value) for key, value in embodiment.items()},
+        "results of the steps": digest(trial),
+    }
+
+
+def _values_digest(dataset: BoundDataset, columns: list[str]) -> str | None:
+    """For columns that the index's checksums leave out."""
+    index = dataset.index
+
+    def compute() -> Arrays:
+        checksums = np.zeros((len(index.ids), len(columns)), np.uint32)
+        for episode, found in dataset.reader.whole_episodes(np.flatnonzero(index.lengths), columns):
+            if not isinstance(found, DataFault):
+                checksums[episode] = [zlib.crc32(found[name].tobytes()) for name in columns]
+        return {"checksums": checksums}
+
+    return digest(cached("checksums", digest(index.files_digest, columns), compute)["checksums"]) if columns else None
+
+
+@cache
+def _defaults() -> dict[str, str]:
+    defaults = Mixture.model_construct(datasets=()).model_dump(mode="json")
+    return {key: str(value) for key, value in flattened(defaults).items()}
+
+
+def _excerpts(then: str, now: str, most: int = 120) -> tuple[str, str]:
+    """Of two long values, the stretch where they part."""
+    parting = next((at for at, (one, other) in enumerate(zip(then, now, strict=False)) if one != other), 0)
+    start = max(0, parting - most // 2) if max(len(then), len(now)) > most else 0
+    lead = "..." if start else ""
+    return lead + then[start : start + most], lead + now[start : start + most]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from cotrain.cache import digest
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.recipe.embodiment import Embodiment
+from cotrain.recipe.loading import load_embodiment
 from cotrain.recipe.robot import stable_id
 from cotrain.recipe.section import plain
 
@@ -30,9 +31,20 @@ def with_ids(datasets: Sequence[BoundDataset]) -> list[BoundDataset]:
         {embodiment_identity(dataset) for dataset in datasets if dataset.robot.embodiment.id is None}
     ):
         ids[identity] = stable_id(identity, {*taken, *ids.values()})
-    numbered = []
-    for dataset in datasets:
-        if (embodiment := dataset.robot.embodiment).id is None:
-            embodiment = embodiment.with_changes(id=ids[embodiment_identity(dataset)])
-        numbered.append(replace(dataset, robot=dataset.robot.with_changes(embodiment=embodiment)))
-    return numbered
+    return [
+        with_id(dataset, ids[embodiment_identity(dataset)]) if dataset.robot.embodiment.id is None else dataset
+        for dataset in datasets
+    ]
+
+
+def with_id(dataset: BoundDataset, number: int) -> BoundDataset:
+    embodiment = dataset.robot.embodiment.with_changes(id=number)
+    return replace(dataset, robot=dataset.robot.with_changes(embodiment=embodiment))
+
+
+def has_own_id(dataset: BoundDataset) -> bool:
+    """Whether the recipe gives it one."""
+    entry = dataset.entry
+    return entry.embodiment_id is not None or (
+        entry.embodiment is not None and load_embodiment(entry.embodiment).id is not None
+    )

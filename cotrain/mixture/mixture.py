@@ -11,7 +11,9 @@ from cotrain.errors import CotrainError, listing
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.entries import resolve_entries
 from cotrain.mixture.ids import with_ids
-from cotrain.mixture.pooling import codec_of, statistics_groups, statistics_of
+from cotrain.mixture.likeness import mismatches
+from cotrain.mixture.pinning import pinned_file
+from cotrain.mixture.pooling import codec_of, covering_rare_values, statistics_groups, statistics_of
 from cotrain.mixture.weights import shares_of
 from cotrain.recipe.mixture import Mixture, Order
 from cotrain.sampling.passes import Passes
@@ -61,17 +63,26 @@ class BoundMixture:
             for group in statistics_groups(datasets, recipe):
                 statistics, notes = statistics_of(group, recipe)
                 found |= {dataset.name: statistics for dataset in group}
-                for note in notes:
+                for note in (*notes, *(f"{one.message} {one.fix}" for one in mismatches(group))):
                     log.warning("%s", note)
+            pinned = [(dataset, found[dataset.name]) for dataset in datasets if pinned_file(dataset, recipe)]
+            found |= covering_rare_values(pinned, recipe)
             return [found[dataset.name] for dataset in datasets]
 
         statistics = once(measure_all)
+        if len(statistics) != len(datasets):  # the ranks differ, which all learn as they compare fingerprints
+            statistics = measure_all()
         codecs = [codec_of(dataset, numbers, recipe) for dataset, numbers in zip(datasets, statistics, strict=True)]
         return cls(recipe, datasets, shares, statistics, codecs)
 
     @cached_property
     def view_count(self) -> int:
         return max(len(dataset.robot.cameras) for dataset in self.datasets)
+
+    def become(self, other: "BoundMixture") -> None:
+        """Take the ids and statistics of another mixture of the same recipe."""
+        self.datasets, self.statistics, self.codecs = other.datasets, other.statistics, other.codecs
+        self.upright = other.upright
 
     def probe_cameras(self) -> None:
         """Decode one frame of each camera, so that what no run could survive is refused now."""

@@ -32,6 +32,7 @@ Rotation = Literal[
     "euler_angles_pyr",
     "euler_angles_yrp",
     "euler_angles_ypr",
+    "fixed_angles_xyz",
 ]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 

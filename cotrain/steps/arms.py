@@ -16,8 +16,8 @@ _MOST_JOINTS = 7
 class _ArmLayout(TwoSidedStep):
     """The named parts come first, at fixed widths and under their own names. Any other parts follow."""
 
-    mirror: Literal[1, -1] | None = None
-    """Where the action has two finger columns: the second is the first times this."""
+    mirror: Literal[1, -1] | tuple[float, ...] | None = None
+    """Where the action has several finger columns: each further one is the first times this, or times its entry."""
 
     @abstractmethod
     def widths(self) -> list[tuple[str, int]]:
@@ -32,7 +32,11 @@ class _ArmLayout(TwoSidedStep):
             fitted = {}
             for name, width in widths.items():
                 part = space.part(kind, name)
-                self._check(name, part.width, width)
+                if width > 1 and part.width > _MOST_JOINTS:
+                    raise CotrainError(
+                        f"{name!r} is {part.width} wide, but an arm has at most {_MOST_JOINTS} joints.",
+                        "Narrow its slice.",
+                    )
                 if kind == "action" and part.width > width:
                     self._check_restorable(name, width, space)
                 dimensions = (part.dimensions + (Dimension(real=False),) * width)[:width]
@@ -58,7 +62,7 @@ class _ArmLayout(TwoSidedStep):
                 restored[name] = values[..., : part.width]
                 continue
             if width == 1:
-                dropped = values * (self.mirror or 1)
+                dropped = values * np.full(part.width - 1, self.mirror)
             elif _rests_at_zero(space, name):
                 dropped = np.zeros_like(values[..., :1])
             else:
@@ -66,17 +70,13 @@ class _ArmLayout(TwoSidedStep):
             restored[name] = np.concatenate([values, dropped], axis=-1)
         return restored
 
-    @staticmethod
-    def _check(name: str, found: int, width: int) -> None:
-        most, what = (2, "finger columns") if width == 1 else (_MOST_JOINTS, "joints")
-        if found > most:
-            raise CotrainError(f"{name!r} is {found} wide, but an arm has at most {most} {what}.", "Narrow its slice.")
-
     def _check_restorable(self, name: str, width: int, space: Space) -> None:
-        if width == 1 and self.mirror is None:
+        others = space.action[name].width - 1
+        if width == 1 and (self.mirror is None or np.shape(self.mirror) not in ((), (others,))):
             raise CotrainError(
-                f"the action's {name!r} has two finger columns, and decoding must rebuild the second.",
-                "Set `mirror: -1` if it is minus the first, or `mirror: 1` if they are equal.",
+                f"the action's {name!r} has {others + 1} finger columns, and decoding must rebuild all but the first.",
+                "Set `mirror: -1` if they are minus the first, `mirror: 1` if they are equal, "
+                f"or list the {others} factor(s).",
             )
         if width > 1 and not _rests_at_zero(space, name) and space.part("state", name).width != _MOST_JOINTS:
             raise CotrainError(
@@ -91,7 +91,7 @@ def _rests_at_zero(space: Space, name: str) -> bool:
 
 @register_step("single_arm")
 class SingleArm(_ArmLayout):
-    """8 wide: 7 joints, then the gripper. Missing joints are zero and masked. Loses a second finger's own motion."""
+    """8 wide: 7 joints, then the gripper. Missing joints are zero and masked. Loses further fingers' own motion."""
 
     joints: str
     gripper: str

@@ -7,7 +7,7 @@ import numpy as np
 
 from cotrain.errors import CotrainError
 from cotrain.recipe.embodiment import Embodiment, Part
-from cotrain.steps.space import KINDS, Dimension, Motion, Parts, PartSpec, Space
+from cotrain.steps.space import KINDS, Dimension, Kind, Motion, PartKey, Parts, PartSpec, Space
 from cotrain.steps.step import Step, make_step
 
 
@@ -43,6 +43,20 @@ class Chain:
         motion = self.forward(_made_up(self.spaces[0], state_seed=1))
         return [part.astype(np.float32) for kind in KINDS for part in motion[kind].values()]
 
+    def parts_alike(self, other: "Chain") -> set[PartKey]:
+        """The parts that both chains give, and make in the same way, whatever their steps are called."""
+        parts = {(kind, name) for kind in KINDS for name in self.output[kind] if name in other.output[kind]}
+        if self == other:
+            return parts
+        with np.errstate(all="ignore"):
+            one, another = (chain.forward(_of_every_size(chain.spaces[0])) for chain in (self, other))
+        return {
+            (kind, name)
+            for kind, name in parts
+            if one[kind][name].shape == another[kind][name].shape
+            and np.allclose(one[kind][name], another[kind][name], equal_nan=True)
+        }
+
     def states(self, state: Parts, blocks: int) -> list[Parts]:
         """The state as it enters each step, and as it leaves the last."""
         motion = Motion(
@@ -75,6 +89,20 @@ def _made_up(space: Space, state_seed: int) -> Motion:
     return Motion(
         {name: states.random(size=(2, part.width)) for name, part in space.state.items()},
         {name: actions.random(size=(2, 3, part.width)) for name, part in space.action.items()},
+    )
+
+
+def _of_every_size(space: Space) -> Motion:
+    """Values from a thousandth to a thousand, to reach past any threshold. A part's depend on its own name alone."""
+
+    def values(kind: Kind, name: str, *leading: int) -> np.ndarray:
+        rng = np.random.default_rng(list(f"{kind} {name}".encode(errors="replace")))
+        shape = (*leading, space[kind][name].width)
+        return rng.choice([-1, 1], shape) * 10 ** rng.uniform(-3, 3, shape)
+
+    return Motion(
+        {name: values("state", name, 128) for name in space.state},
+        {name: values("action", name, 128, 2) for name in space.action},
     )
 
 

@@ -8,10 +8,13 @@ import numpy as np
 
 from cotrain.errors import CotrainError, listing
 from cotrain.recipe.embodiment import Normalization
-from cotrain.steps.space import KINDS, ByPart, Kind, Space
+from cotrain.steps.space import KINDS, ByPart, Kind, PartKey, Space
 
 PartStatistics = Mapping[str, np.ndarray]  # by name, such as q01: float64 [width], or [H, width] for each step
 Statistics = ByPart[PartStatistics]
+
+# The extremes of an action dimension that moves although its other statistics make it a constant; else equal.
+RARE_RANGE = ("rare_min", "rare_max")
 
 _EPSILON = 1e-6
 _NEEDS = {
@@ -32,6 +35,8 @@ class _Line(NamedTuple):
     shift: np.ndarray | float = 0.0
     span: np.ndarray | float = 1.0
     base: np.ndarray | float = 0.0
+    floor: np.ndarray | float = -np.inf  # of the inverse
+    ceiling: np.ndarray | float = np.inf
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,11 @@ class Normalizer:
                     lines.append(_line(mode, *(_from_bounds(dimension.bounds, key) for key in _NEEDS[mode])))
                 else:
                     needed = (_statistic(measured, key, part_name, part.width, rows) for key in _NEEDS[mode])
-                    lines.append(_line(mode, *(values[:, index] for values in needed)))
+                    line = _line(mode, *(values[:, index] for values in needed))
+                    if RARE_RANGE[0] in measured:
+                        ends = (_statistic(measured, key, part_name, part.width, rows) for key in RARE_RANGE)
+                        line = _widened(line, mode, *(values[:, index] for values in ends))
+                    lines.append(line)
         flat_modes = np.array([mode for name in space[kind] for mode in chosen[name]])
         real = np.array([dimension.real for dimension in space.dimensions(kind)])
         fields = (
@@ -66,7 +75,7 @@ class Normalizer:
 
     def unclamped(self, values: np.ndarray) -> np.ndarray:
         """[..., H, width], or a state [N, width]."""
-        origin, gain, shift, _, _ = self._for(values)
+        origin, gain, shift, *_ = self._for(values)
         return np.where(self.binary, values > 0.5, (values - origin) * gain + shift) * self.real
 
     def forward(self, values: np.ndarray) -> np.ndarray:
@@ -78,9 +87,9 @@ class Normalizer:
         return self.clamped & (np.abs(self.unclamped(values)) > 1 + _EPSILON)
 
     def inverse(self, values: np.ndarray) -> np.ndarray:
-        """Not clamped, as DreamZero's server does not clamp."""
-        _, _, shift, span, base = self._for(values)
-        return np.where(self.binary, values > 0.5, (values - shift) * span + base)
+        """Not clamped, as DreamZero's server does not clamp; but a dimension that rarely moves stays in its range."""
+        _, _, shift, span, base, floor, ceiling = self._for(values)
+        return np.where(self.binary, values > 0.5, np.clip((values - shift) * span + base, floor, ceiling))
 
     def _for(self, values: np.ndarray) -> _Line:
         """A block shorter than the horizon takes its first steps."""
@@ -109,9 +118,22 @@ def dimension_modes(space: Space, modes: Normalization) -> ByPart[tuple[str, ...
     return ByPart(**result)
 
 
-def needs_statistics(space: Space, modes: Normalization) -> bool:
+def measured_parts(space: Space, modes: Normalization) -> list[PartKey]:
+    """Those whose modes need statistics."""
     chosen = dimension_modes(space, modes)
-    return any(mode in _NEEDS for kind in KINDS for each in chosen[kind].values() for mode in each)
+    return [(kind, name) for kind in KINDS for name, each in chosen[kind].items() if _NEEDS.keys() & each]
+
+
+def quantiles_in_effect(part: PartStatistics) -> dict[str, np.ndarray]:
+    """The q01 and q99 with which the plain formula of `q99` gives our numbers."""
+    low, high = part["q01"], part["q99"]
+    if RARE_RANGE[0] in part:
+        line = _widened(_line("q99", low, high), "q99", *(part[key] for key in RARE_RANGE))
+        low, high = (
+            np.where(low == high, (end - line.shift) * line.span + line.base, old)
+            for end, old in ((-1, low), (1, high))
+        )
+    return {"q01": low, "q99": high}
 
 
 def _from_bounds(bounds: tuple[float, float], key: str) -> np.ndarray:
@@ -147,6 +169,29 @@ def _line(mode: str, low: np.ndarray, high: np.ndarray) -> _Line:
     constant = half == 0  # q99 keeps such a value, and min_max makes it 0
     gain = _reciprocal(half, of_zero=1 if mode == "q99" else 0)
     return _Line(np.where(constant, 0, low), gain, np.where(constant, 0, -1.0), half, low)
+
+
+def _widened(line: _Line, mode: str, low: np.ndarray, high: np.ndarray) -> _Line:
+    """Where `line` decodes to a constant and the values range from `low` to `high`, one that loses none of them.
+
+    The resting value keeps its normalised number where that leaves room, as a model may have been trained on it.
+    """
+    rest, is_rare = line.base, (line.span == 0) & (low < high)
+    code = (rest - line.origin) * line.gain + line.shift
+    gain: np.ndarray | float = 1.0
+    with np.errstate(all="ignore"):
+        if mode != "mean_std":
+            code = np.clip(code, -1, 1)
+            above, below = np.where(high > rest, high - rest, np.nan), np.where(low < rest, rest - low, np.nan)
+            gain = np.fmin((1 - code) / above, (1 + code) / below)
+            passes_through = (mode == "q99") & (code == rest) & (gain >= 1)
+            is_cramped = ~passes_through & (gain * (high - low) < 0.5)
+            gain = np.where(passes_through, 1, np.where(is_cramped, 2 / (high - low), gain))
+            rest, code = np.where(is_cramped, low, rest), np.where(is_cramped, -1, code)
+        is_x = (gain == 1) & (code == rest)  # then to the last bit
+        rest, code = np.where(is_x, 0, rest), np.where(is_x, 0, code)
+        wide = _Line(rest, gain, code, 1 / gain, rest, low, high)
+    return _Line(*(np.where(is_rare, new, old) for new, old in zip(wide, line, strict=True)))
 
 
 def _reciprocal(values: np.ndarray, *, of_zero: float) -> np.ndarray:

@@ -20,12 +20,15 @@ class RelativeAction(Step):
     """The state part for an action part, where its name differs."""
     reference_dims: tuple[int, ...] | None = None
     """The state's dimensions, where they differ from `dims`."""
+    frame: dict[str, str] = Field(default_factory=dict)
+    """For a position in the tool frame: the state part that holds the tool's rotation."""
 
     def bind(self, space: Space) -> Space:
-        if unused := self.reference.keys() - set(self.parts):
-            raise CotrainError(
-                f"`reference` names {listing(sorted(unused))}, which `parts` does not.", "Make them agree."
-            )
+        for key, named in (("reference", self.reference), ("frame", self.frame)):
+            if unused := named.keys() - set(self.parts):
+                raise CotrainError(
+                    f"`{key}` names {listing(sorted(unused))}, which `parts` does not.", "Make them agree."
+                )
         for name in self.parts:
             part = space.part("action", name)
             if self._partner(name) not in space.state:
@@ -57,7 +60,15 @@ class RelativeAction(Step):
                 raise CotrainError(
                     f"the action's {name!r} has a joint that the state lacks.", "Leave it out with `dims`."
                 )
-            space = space.with_parts("action", {name: part.with_dimensions(dims, relative=True, bounds=None)})
+            if name in self.frame:
+                rotation_of(space.part("state", self.frame[name]), self.frame[name])
+                if part.rotation or len(dims) != 3:
+                    raise CotrainError(
+                        f"`frame` is for a position of 3 dimensions, which {name!r} is not.",
+                        "Give the position a part of its own. A relative rotation is always in the tool frame.",
+                    )
+            changed = part.with_dimensions(dims, relative=True, bounds=None, in_tool_frame=name in self.frame)
+            space = space.with_parts("action", {name: changed})
         return space
 
     def forward(self, motion: Motion, space: Space) -> Motion:
@@ -74,6 +85,12 @@ class RelativeAction(Step):
                 frame = to_matrices(anchor, rotation_of(space.state[self._partner(name)], name))
                 frame = frame if sign > 0 else frame.swapaxes(-1, -2)
                 moved[name] = from_matrices(frame @ to_matrices(action[name], rotation), rotation)
+            elif tool := self.frame.get(name):
+                dims, partner_dims = self._dimensions(name, space)
+                axes = to_matrices(state[tool], rotation_of(space.state[tool], tool))  # [N, 3, 3], as columns
+                origin, given = anchor[..., partner_dims], action[name][..., dims]
+                moved[name] = values = action[name].copy()
+                values[..., dims] = given @ axes.swapaxes(-1, -2) + origin if sign > 0 else (given - origin) @ axes
             else:
                 dims, partner_dims = self._dimensions(name, space)
                 shift = np.zeros((len(anchor), 1, action[name].shape[-1]))

@@ -41,7 +41,7 @@ def to_matrices(values: np.ndarray, representation: str) -> np.ndarray:
     elif representation.startswith("quaternion"):
         matrices[valid] = Rotation.from_quat(np.roll(flat, -_scalar_first(representation), axis=1)).as_matrix()
     else:
-        matrices[valid] = Rotation.from_euler(representation[-3:].translate(_EULER_AXES), flat).as_matrix()
+        matrices[valid] = Rotation.from_euler(_euler_axes(representation), flat).as_matrix()
     return matrices.reshape(*values.shape[:-1], 3, 3)
 
 
@@ -65,8 +65,12 @@ def from_matrices(matrices: np.ndarray, representation: str) -> np.ndarray:
             with warnings.catch_warnings():
                 # SciPy then sets one angle to zero. The rotation is still right, which is all that counts.
                 warnings.filterwarnings("ignore", "Gimbal lock detected")
-                values[valid] = rotations.as_euler(representation[-3:].translate(_EULER_AXES))
+                values[valid] = rotations.as_euler(_euler_axes(representation))
     return values.reshape(*matrices.shape[:-2], width)
+
+
+def _euler_axes(representation: str) -> str:
+    return "xyz" if representation == "fixed_angles_xyz" else representation[-3:].translate(_EULER_AXES)
 
 
 def _scalar_first(representation: str) -> int:

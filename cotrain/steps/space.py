@@ -10,6 +10,7 @@ from cotrain.errors import CotrainError, listing
 
 Kind = Literal["state", "action"]
 KINDS: tuple[Kind, ...] = ("state", "action")
+PartKey = tuple[Kind, str]
 Parts = Mapping[str, np.ndarray]
 Item = TypeVar("Item")
 
@@ -19,6 +20,7 @@ class Dimension:
     real: bool = True  # false for a joint that the robot lacks: zero, and masked
     relative: bool = False  # whether it depends on the block's state
     bounds: tuple[float, float] | None = None  # replace the measured statistics
+    in_tool_frame: bool = False  # a relative position along the axes of the state's own orientation
 
 
 @dataclass(frozen=True)

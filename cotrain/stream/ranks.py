@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
+import torch
 import torch.distributed as dist
 
+from cotrain.arrays import flattened
 from cotrain.errors import CotrainError
 from cotrain.mixture.fingerprint import differences
+from cotrain.recipe.mixture import Mixture
 
 Result = TypeVar("Result")
 
@@ -29,12 +32,14 @@ class Ranks:
     @classmethod
     def of_process(cls) -> Self:
         """From the process group; else from the variables that torchrun sets; else alone."""
-        local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if _has_group():
-            return cls(dist.get_rank(), dist.get_world_size(), local)
-        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), local)
-        return cls(is_assumed=True)
+            rank, size = dist.get_rank(), dist.get_world_size()
+        elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        else:
+            return cls(is_assumed=True)
+        # Only torchrun says how many share the machine. Else assume one for each of its GPUs.
+        return cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", min(size, torch.cuda.device_count() or size))))
 
     def overridden(self, rank: int | None, world_size: int | None) -> Self:
         if rank is None and world_size is None:
@@ -61,13 +66,28 @@ class Consumer:
     pinned: bool = False
 
 
+def pacing(recipe: Mixture, accumulation: int) -> dict[str, str]:
+    """The settings that a resumed run may change, but that all ranks of a run must share."""
+    settings = {
+        "batch_size": None if recipe.global_batch_size else recipe.batch_size or 1,
+        "global_batch_size": recipe.global_batch_size,
+        "sampling.order": recipe.sampling.order,
+        "sampling.lanes": recipe.sampling.lanes,
+        "accumulation": accumulation,  # which `lanes: auto` follows
+        "batches_per_epoch": recipe.batches_per_epoch,
+        "passes_per_epoch": recipe.passes_per_epoch,
+        "validation": recipe.validation.model_dump(),
+    }
+    return {key: str(value) for key, value in flattened(settings).items()}
+
+
 def check_ranks_agree(own: Mapping[str, str]) -> None:
     """Ranks with different streams would overlap, or hang in validation. Every rank must call this."""
     for rank, changes in enumerate(from_every_rank(differences(on_first_rank(lambda: own), own))):
         if changes:
             raise CotrainError(
                 f"Rank {rank} has another stream than rank 0 (rank 0 -> rank {rank}):{changes}\n",
-                "Give every rank the same recipe, seed and datasets.",
+                "Give every rank the same recipe, seed, batch size and datasets.",
             )
 
 

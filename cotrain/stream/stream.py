@@ -4,14 +4,15 @@ import logging
 import math
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import torch
 
-from cotrain.artifacts.state import Bookmark, migrated, pack_text
+from cotrain.artifacts.state import Bookmark, pack_text
 from cotrain.errors import CotrainError, DataFault
-from cotrain.mixture.fingerprint import fingerprint
+from cotrain.mixture.fingerprint import differences, fingerprint
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.overview import overview
 from cotrain.recipe.loading import MixtureLike, load_mixture
@@ -20,11 +21,12 @@ from cotrain.samples.collator import Batch, collator_for
 from cotrain.samples.describing import describe
 from cotrain.samples.reading import WindowReader
 from cotrain.sampling.plan import STEPS_APART, Plan
+from cotrain.stream.continuation import SAVED_STATE, Continuation
 from cotrain.stream.cursor import Cursor
 from cotrain.stream.evaluation import EvaluationLoader
 from cotrain.stream.faults import FaultLog
 from cotrain.stream.prefetch import Delivery, Prefetcher
-from cotrain.stream.ranks import Consumer, Ranks, check_ranks_agree, on_first_rank
+from cotrain.stream.ranks import Consumer, Ranks, check_ranks_agree, on_first_rank, pacing
 from cotrain.stream.requests import exact_sample, lone_sample
 from cotrain.stream.resources import worker_count
 from cotrain.stream.tally import Tally
@@ -68,13 +70,16 @@ class CotrainStream(Iterator[Batch]):
         together = rank is None and world_size is None if together is None else together
         self.mixture = BoundMixture.open(self.recipe, on_first_rank) if together else BoundMixture.open(self.recipe)
         self.mixture.probe_cameras()
+        self._as_opened = replace(self.mixture)  # before any checkpoint's statistics
         self._collator, self._faults = collator_for(self.recipe), FaultLog(self.mixture)
         self.cursor, self.tally = Cursor(self.recipe, fingerprint(self.mixture, self._collator.tokenizer)), Tally()
         self._prefetcher = Prefetcher(self.recipe, self._collator, self._faults)
         self._plans: dict[tuple[Order, int], Plan] = {}
         self._ahead: tuple[object, Generator[Delivery, None, None]] | None = None  # what it was begun for, and it
+        self._notes: list[str] = []  # on the state last loaded
+        self._pacing = pacing(self.recipe, accumulation)
         if together:
-            check_ranks_agree(self.cursor.fingerprint)
+            self._check_ranks_agree()
 
     def __next__(self) -> Batch:
         began = time.perf_counter()
@@ -167,19 +172,38 @@ class CotrainStream(Iterator[Batch]):
             for index, name in enumerate(self.dataset_names)
         }
         tokenizer = pack_text(self._collator.tokenizer.definition)
-        kept = {"upright": self.mixture.upright, "processors": processors, "tokenizer": tokenizer}
+        locations = {dataset.name: dataset.entry.location for dataset in self.mixture.datasets}
+        kept = {
+            "upright": self.mixture.upright,
+            "locations": locations,
+            "processors": processors,
+            "tokenizer": tokenizer,
+        }
         return self.cursor.bookmark(self.consumer).stored() | kept
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue with the very next sample, on any number of ranks."""
-        self.cursor.restore(Bookmark.read(state_dict, "The saved state"))
-        self.mixture.upright = migrated(state_dict, "The saved state").get("upright", self.mixture.upright)
-        self._ahead = None
+        """Continue with the very next sample, on any number of ranks, and with the state's statistics and ids."""
+        bookmark = Bookmark.read(state_dict, SAVED_STATE)
+        continuation = Continuation.of(state_dict, self._as_opened, self.mixture, self._collator.tokenizer)
+        before, self.cursor.fingerprint = self.cursor.fingerprint, continuation.fingerprint
+        try:
+            self.cursor.restore(replace(bookmark, fingerprint=continuation.saved_fingerprint))
+        except CotrainError:
+            self.cursor.fingerprint = before
+            raise
+        self._take(continuation)
+
+    def evaluate_with(self, state_dict: Mapping[str, Any]) -> None:
+        """Take a checkpoint's statistics and ids, to evaluate its model on any data. The position stays."""
+        continuation = Continuation.of(state_dict, self._as_opened, self.mixture, self._collator.tokenizer)
+        if changes := differences(continuation.saved_fingerprint, continuation.fingerprint):
+            log.warning("Evaluating with other data or settings than the checkpoint's (then -> now):%s", changes)
+        self._take(continuation)
 
     def synchronize(self) -> None:
         """Take part in what other ranks do as they make their streams `together`, for a stream made earlier."""
-        on_first_rank(lambda: self.mixture.statistics)
-        check_ranks_agree(self.cursor.fingerprint)
+        on_first_rank(lambda: self._as_opened.statistics)
+        self._check_ranks_agree()
 
     def close(self) -> None:
         """End the worker processes and free their memory. They start again if more is asked for."""
@@ -197,6 +221,16 @@ class CotrainStream(Iterator[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_ahead": None}
+
+    def _take(self, continuation: Continuation) -> None:
+        self.mixture.become(continuation.mixture)
+        self.cursor.fingerprint, self._ahead = continuation.fingerprint, None
+        for note in continuation.notes if continuation.notes != self._notes else ():  # Lightning loads a state twice
+            log.warning("%s", note)
+        self._notes = continuation.notes
+
+    def _check_ranks_agree(self) -> None:
+        check_ranks_agree({**self.cursor.fingerprint, **self._pacing})
 
     def _plan(self) -> Plan:
         if (key := (self.cursor.order, self.cursor.lanes(self.consumer))) not in self._plans:

@@ -6,13 +6,14 @@ import numpy as np
 
 from cotrain.errors import DataFault
 from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.labels import dimension_labels
 from cotrain.spacing import evenly
 from cotrain.statistics.measuring import blocks_of, finite_rows, whole_blocks
 from cotrain.steps.codec import MotionCodec
 from cotrain.steps.space import Kind
 
 MUCH_CLAMPED = 0.05  # q99 clamps 2% by design
-_MOST_EPISODES = 200
+MOST_EPISODES = 200
 _MOST_BLOCKS = 8000
 
 
@@ -22,12 +23,13 @@ class Distribution:
     label: str
     values: np.ndarray  # float64 [n]: normalised, but not clamped
     clamped: float  # a share
+    is_bounded: bool  # whether its mode clamps it to [-1, 1]
 
 
 def distributions(dataset: BoundDataset, codec: MotionCodec) -> list[Distribution]:
     """Of every real dimension, from blocks spread evenly over the training episodes."""
     data = dataset.statistics_input()
-    episodes = data.episodes[evenly(len(data.episodes), _MOST_EPISODES)]
+    episodes = data.episodes[evenly(len(data.episodes), MOST_EPISODES)]
     if not len(episodes) or not codec.normalizers:
         return []
     stride = 1 + int(dataset.index.lengths[episodes].sum()) // _MOST_BLOCKS
@@ -53,21 +55,8 @@ def distributions(dataset: BoundDataset, codec: MotionCodec) -> list[Distributio
         )
         clamped &= np.ptp(values.reshape(-1, width), axis=0) > 0  # clamping a constant loses nothing
         found += [
-            Distribution(kind, label, normalised[:, at], float(clamped[:, at].mean()))
+            Distribution(kind, label, normalised[:, at], float(clamped[:, at].mean()), bool(normalizer.clamped[at]))
             for at, label in enumerate(dimension_labels(dataset, kind))
             if normalizer.real[at]
         ]
     return found
-
-
-def dimension_labels(dataset: BoundDataset, kind: Kind) -> list[str]:
-    """For each dimension after the steps: its part and index, and the dataset's own name where that still applies."""
-    labels = []
-    for name, part in dataset.chain.output[kind].items():
-        own = [
-            word
-            for column, start, stop in getattr(dataset.robot, kind).get(name, ())
-            for word in (dataset.schema.columns[column].dimension_names or ())[start:stop]
-        ]
-        labels += [f"{name}[{at}]" + (f" {own[at]}" if len(own) == part.width else "") for at in range(part.width)]
-    return labels

@@ -48,7 +48,9 @@ def test_conventions():
     }
     pairs = [(name, values, matrix) for name, values in spelt.items()]
     angles = np.array([0.3, -0.7, 2.0])
-    pairs += [(name, angles, euler(name[-3:], angles)) for name in SPELLINGS if name not in spelt]
+    pairs += [(name, angles, euler(name[-3:], angles)) for name in SPELLINGS if name.startswith("euler")]
+    pairs += [("fixed_angles_xyz", angles, euler("ypr", angles[::-1]))]
+    assert len(pairs) == len(SPELLINGS)
     for name, values, expected in pairs:
         np.testing.assert_allclose(to_matrices(values, name), expected, rtol=0, atol=1e-12, err_msg=name)
         np.testing.assert_allclose(from_matrices(expected, name), values, rtol=0, atol=1e-12, err_msg=name)

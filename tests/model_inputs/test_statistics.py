@@ -9,6 +9,7 @@ import pytest
 from cotrain import CotrainError
 from cotrain.artifacts.statistics import statistics_json
 from cotrain.mixture.mixture import BoundMixture
+from cotrain.mixture.pinning import owner_of
 from cotrain.recipe.loading import load_mixture
 from tests.model_inputs.generated import arm, dataset_of, motion_columns
 from tests.painted import painted_dataset
@@ -142,7 +143,7 @@ def test_pinning(tmp_path, opened, small_data, kind):
     columns = motion_columns(0)
     trained, other = dataset_of(tmp_path / "trained", columns), dataset_of(tmp_path / "other", motion_columns(1))
     mixture, file = opened(trained), tmp_path / "pinned.json"
-    text = statistics_json({"trained": (mixture.datasets[0].robot.embodiment, mixture.statistics[0])})
+    text = statistics_json([(owner_of(mixture.datasets[0]), mixture.statistics[0])])
     if kind.startswith("processor"):
         small_data({"path": trained, "embodiment": arm()}).processor().save(file := tmp_path / "saved")
         file = file / "processor.json" if kind == "processor file" else file

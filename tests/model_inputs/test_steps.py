@@ -151,7 +151,7 @@ def test_dual_arm_holds_a_seventh_joint_at_the_state(order):
         ({"a": 1}, None, [{"step": "gripper_fraction", "parts": ["a"], "closed": 1, "open": 1}], "must differ"),
         ({"a": 1, "b": 1}, None, [{"step": "compose", "parts": ["a"], "into": "b"}], "names another part"),
         ({"j": 8, "g": 1}, None, [ARM], "at most 7 joints"),
-        ({"j": 7, "g": 3}, None, [ARM], "at most 2 finger"),
+        ({"j": 7, "g": 4}, None, [ARM | {"mirror": [1, -1]}], "list the 3 factor"),
         ({"j": 7, "g": 2}, None, [ARM], "Set `mirror"),
         ({"j": 7}, None, [ARM | {"gripper": "j"}], "named twice"),
         ({"lj": 6, "lg": 1, "rj": 6, "rg": 1}, {"lj": 7, "lg": 1, "rj": 6, "rg": 1}, [ARMS], "seventh joint"),

@@ -93,10 +93,10 @@ def test_position_one_billion_decodes_one_visit_for_each_local_lane(roots, small
     monkeypatch.setattr(av, "open", lambda *args, **options: reads.append(args) or real(*args, **options))
     batches = iter(data.train_dataloader(rank=1, world_size=4))
     assert [next(batches)["position"].tolist() for _ in range(2)] == [[10**9 + 2, 10**9 + 3], [10**9 + 10, 10**9 + 11]]
-    assert len(reads) == 4  # this rank's share of 16 lanes
+    assert len(reads) == 1 + 4  # the file's timeline, and this rank's share of 16 lanes
     for _ in range(32):
         next(batches)
-    assert len(reads) == 8  # and each lane's next visit
+    assert len(reads) == 1 + 8  # and each lane's next visit
 
 
 def test_a_data_module_in_use_can_be_pickled(mixed):
