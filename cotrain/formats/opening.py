@@ -28,9 +28,11 @@ def open_dataset(
     format: str | None = None,
     fps: float | None = None,
     options: Mapping[str, Any] | None = None,
+    rate: float | None = None,
 ) -> Dataset:
     """`choose` takes the numbers of all episodes and returns a mask of those to use."""
-    return Dataset(open_format(path, revision, retry_seconds, format=format, fps=fps, options=options), choose)
+    opened = open_format(path, revision, retry_seconds, format=format, fps=fps, options=options, rate=rate)
+    return Dataset(opened, choose)
 
 
 def open_format(
@@ -41,6 +43,7 @@ def open_format(
     format: str | None = None,
     fps: float | None = None,
     options: Mapping[str, Any] | None = None,
+    rate: float | None = None,
 ) -> Format:
     if format is not None and format not in known_formats():
         raise CotrainError(f"there is no format {format!r}.", f"Choose from: {listing(known_formats())}.", file=path)
@@ -48,7 +51,7 @@ def open_format(
     format_ = known_formats()[format] if format else recognised(storage, file)
     if file and not format_.suffixes:
         raise CotrainError(f"the format {format!r} reads a folder.", "Give the dataset's folder.", file=path)
-    return format_.open(storage.opened(file or format_.marker or "."), fps, options or {}, *([file] if file else []))
+    return format_.open(storage.opened(file or format_.marker or "."), fps, options or {}, file, rate)
 
 
 def matching_datasets(pattern: str, retry_seconds: float, format: str | None = None) -> list[str] | None:

@@ -45,6 +45,7 @@ class Settings:
     fps: float | None = None
     options: Any = None  # an instance of the format's `options_type`
     file: str | None = None  # its name in the storage, where `path` is one file; the storage is then its folder
+    rate: float | None = None  # steps a second that are wanted; only a format that `resamples` is told
 
 
 class Format(ABC):
@@ -57,6 +58,7 @@ class Format(ABC):
     marker: ClassVar[str] = ""  # a file that every dataset of this format has
     suffixes: ClassVar[tuple[str, ...]] = ()  # in lower case: of the files that can be a recipe's `path` by themselves
     options_type: ClassVar[type[Section] | None] = None  # a format that has one takes `fps` and `options`
+    resamples: ClassVar[bool] = False  # whether its episodes differ in rate, so that it brings them to one itself
     version: ClassVar[int] = 1  # raise it when the same files would be read differently, to renew the cache
     hub_tags: ClassVar[Sequence[str]] = ()  # the revisions to try, in order, when a hub address names none
 
@@ -76,11 +78,18 @@ class Format(ABC):
         return cls.marker or f"{' or '.join(cls.suffixes)} files"
 
     @classmethod
-    def open(cls, storage: Storage, fps: float | None, options: Mapping[str, Any], file: str | None = None) -> Self:
+    def open(
+        cls,
+        storage: Storage,
+        fps: float | None,
+        options: Mapping[str, Any],
+        file: str | None = None,
+        rate: float | None = None,
+    ) -> Self:
         """With the recipe's `fps` and `options`."""
         if cls.options_type is not None:
             parsed = cls.options_type.parse(options, f"{storage.file(file) if file else storage.location}: options")
-            return cls(storage, Settings(fps, parsed, file))
+            return cls(storage, Settings(fps, parsed, file, rate if cls.resamples else None))
         if fps is not None or options:
             raise CotrainError(
                 "its format takes neither `fps` nor `options`.",
@@ -100,7 +109,7 @@ class Format(ABC):
             return fps
         raise CotrainError(
             f"{why}.",
-            "Give the dataset `fps`, in frames a second, in the recipe (or `--fps` on the command line).",
+            "Give the dataset its frames a second: `fps: N` in the recipe, or datasets.0.fps=N on the command line.",
             file=self.location,
         )
 
@@ -139,6 +148,10 @@ class Format(ABC):
     def files(self, episodes: np.ndarray) -> Iterable[str]:
         """The names of the files that these episodes' tables come from. A change to one renews the cache."""
         return self.storage.names()
+
+    def content_key(self) -> str:
+        """Changes whenever the tables would, for a format that keeps track of more than its `files`."""
+        return ""
 
     def fetch(self, episodes: np.ndarray, cameras: Sequence[str]) -> None:  # noqa: B027
         """Tell the storage which files are about to be read."""
