@@ -19,6 +19,8 @@ from cotrain.media.timeline import Timeline
 from cotrain.media.video_files import OpenVideo
 from cotrain.storage.file import RESTORE, File
 
+_NO_FIRST_KEYFRAME = "the file is cut, or does not start with a keyframe."
+
 Packets = list[tuple[int, av.Packet]]  # presentation time in ticks and packet, in decoding order
 
 
@@ -55,7 +57,7 @@ def _read(video: OpenVideo, survey: Survey, wanted: list[int]) -> tuple[Clip, Or
     while True:
         found = _read_packets(video, survey, wanted, start)
         head, keyframe = found[0]
-        is_gradual = bool(units and head > first and units.refreshes_gradually(keyframe))
+        is_gradual = bool(units and first < head <= start and units.refreshes_gradually(keyframe))
         # A sweep of intra-refresh lasts until about the next keyframe.
         if is_gradual and not any(packet.is_keyframe and tick <= wanted[0] for tick, packet in found[1:]):
             start = head - 1
@@ -68,18 +70,18 @@ def _read(video: OpenVideo, survey: Survey, wanted: list[int]) -> tuple[Clip, Or
 
 
 def _read_packets(video: OpenVideo, survey: Survey, wanted: list[int], start: int) -> Packets:
-    """From a keyframe shown no later than `start`, up to the last wanted packet."""
+    """From a keyframe shown no later than `start`, or else the file's first, up to the last wanted packet."""
     timeline, first = survey.timeline, int(survey.timeline.ticks[0])
     target, retreat = start, max(1, round(timeline.step))
     while True:
         video.seek(target)
         following = survey.timed_packets(video)
         head = next(following, None)
-        if head and head[1].is_keyframe and head[0] <= start:
+        if head and head[1].is_keyframe and (head[0] <= start or target < first):
             break
         # Containers seek by decoding time, which can land after a frame that is shown earlier.
         if target < first:
-            raise DataFault("the file is cut, or does not start with a keyframe.", RESTORE, file=video.file)
+            raise DataFault(_NO_FIRST_KEYFRAME, RESTORE, file=video.file)
         target, retreat = first - 1 if target == first else max(target - retreat, first), 4 * retreat
 
     found: Packets = []
@@ -91,6 +93,8 @@ def _read_packets(video: OpenVideo, survey: Survey, wanted: list[int], start: in
             return found
         later += head[0] > wanted[-1]
         head = next(following, None)
+    if found and min(missing) < found[0][0]:
+        raise DataFault(_NO_FIRST_KEYFRAME, RESTORE, file=video.file)
     seconds = (min(missing) - first) * timeline.tick_s
     raise DataFault(f"the file is cut or corrupt; it has no frame at {seconds:.2f} s.", RESTORE, file=video.file)
 
@@ -104,7 +108,7 @@ def _runs(found: Packets, wanted: set[int], units: NalUnits | None) -> list[Pack
             keyframes.append(index)
         if tick in wanted:
             # In an open group, a frame shown before its keyframe also needs the group before.
-            start = next(keyframe for keyframe in reversed(keyframes) if found[keyframe][0] <= tick)
+            start = next((keyframe for keyframe in reversed(keyframes) if found[keyframe][0] <= tick), 0)
             while bounds and start <= bounds[-1][1] + 1:
                 start = min(start, bounds.pop()[0])
             bounds.append((start, index))

@@ -17,7 +17,7 @@ _MOST_BOXES = 1000  # side by side; a fragmented file has more, but after its he
 
 class Samples(NamedTuple):
     ticks: np.ndarray  # int64 [frames], in decoding order: presentation times, counted from the first's
-    keyframes: int
+    keyframes: np.ndarray  # indices into `ticks`, rising
 
 
 class _Box(NamedTuple):
@@ -90,7 +90,7 @@ def listed_samples(file: io.RawIOBase, count: int) -> Samples | None:
                     ends = (ticks + steps)[keyframes[keyframes < count - 1]]
                     if not 0 <= start <= ticks.min() or max(ticks.max(), ends.max(initial=0)) + 1 > stop:
                         return None
-                return Samples(ticks - ticks[0], len(keyframes))
+                return Samples(ticks - ticks[0], keyframes[keyframes < count])
     except (KeyError, ValueError, ZeroDivisionError):  # an odd header: what FFmpeg makes of it is what counts
         return None
     return None

@@ -18,6 +18,7 @@ from cotrain.storage.file import RESTORE, File, Identity
 
 REORDERED_FRAMES = 16  # the most by which a codec stores a frame out of order
 
+_VERSION = 1  # of a cached survey
 _WORTH_CACHING_BYTES = 16 * limits.MIB  # a smaller file is read through about as fast as a cache entry is made
 _REMEMBERED_BYTES = 32 * limits.MIB  # in one process: 4 million frames, or 10,000 short files
 _ENTRY_BYTES = 1024
@@ -86,8 +87,9 @@ def _from_header(video: OpenVideo) -> Survey | None:
     first = next(video.packets(), None)
     if samples is None or first is None or first.pts is None or _order_is_doubtful(video, *samples):
         return None
-    ticks = np.sort(samples.ticks) + first.pts
-    return Survey(Timeline(_tick_s(video), ticks), _is_plain(video)) if np.diff(ticks).all() else None
+    ticks = np.sort(samples.ticks)
+    timeline = Timeline(_tick_s(video), ticks + first.pts, _lead_in(ticks, samples.ticks[samples.keyframes]))
+    return Survey(timeline, _is_plain(video)) if np.diff(ticks).all() else None
 
 
 def _from_packets(video: OpenVideo, identity: Identity | None, key: object) -> Survey:
@@ -95,10 +97,11 @@ def _from_packets(video: OpenVideo, identity: Identity | None, key: object) -> S
     if identity and (
         identity.size >= _WORTH_CACHING_BYTES or video.stream.codec_context.has_b_frames or _is_avi(video)
     ):
-        arrays = cached("surveys", digest(str(file), identity), lambda: _scan(file))
+        arrays = cached("surveys", digest(_VERSION, str(file), identity), lambda: _scan(file))
     else:
         arrays = _scan(file)
-    survey = Survey(Timeline(float(arrays["tick_s"]), arrays["ticks"]), False, arrays.get("retimed"))
+    timeline = Timeline(float(arrays["tick_s"]), arrays["ticks"], int(arrays["lead_in"]))
+    survey = Survey(timeline, False, arrays.get("retimed"))
     _remembered.keep(key, survey)  # at once, or a file with a bad frame would be read through for every window
     return survey
 
@@ -108,7 +111,8 @@ def _scan(file: File) -> Arrays:
         is_avi, tick_s = _is_avi(video), _tick_s(video)
         offsets, stamps, is_keyframe, is_hidden = _list_packets(video)
         shown = np.flatnonzero(is_hidden == 0)
-        must_decode = _order_is_doubtful(video, stamps, int(is_keyframe.sum()))
+        keyframes = np.flatnonzero(is_keyframe)
+        must_decode = _order_is_doubtful(video, stamps, keyframes)
     order, delay = _decoded_order(file, shown) if must_decode else (shown[np.argsort(stamps[shown], kind="stable")], 0)
     ticks = np.sort(stamps[order])
     if is_avi and 0 < delay < len(ticks):
@@ -117,12 +121,16 @@ def _scan(file: File) -> Arrays:
         ticks = ticks[0] + np.cumsum([0, *steps[delay:], *[int(np.median(steps))] * delay])
     counting = np.arange(len(ticks))
     ticks = np.maximum.accumulate(ticks - counting) + counting  # frames that share a time are set a tick apart
-    arrays = {"ticks": ticks, "tick_s": np.array(tick_s)}
+    times = np.full(len(offsets), ticks[0] - 1)
+    times[order] = ticks
+    arrays = {"ticks": ticks, "tick_s": np.array(tick_s), "lead_in": np.array(_lead_in(ticks, times[keyframes]))}
     if is_avi or (stamps[order] != ticks).any():
-        times = np.full(len(offsets), ticks[0] - 1)
-        times[order] = ticks
         arrays["retimed"] = np.stack([offsets, times])[:, np.argsort(offsets)]
     return arrays
+
+
+def _lead_in(ticks: np.ndarray, keyframe_ticks: np.ndarray) -> int:
+    return int(np.searchsorted(ticks, keyframe_ticks[0])) if len(keyframe_ticks) else 0
 
 
 def _list_packets(video: OpenVideo) -> np.ndarray:
@@ -141,13 +149,13 @@ def _list_packets(video: OpenVideo) -> np.ndarray:
     return columns[:4]
 
 
-def _order_is_doubtful(video: OpenVideo, stamps: np.ndarray, keyframes: int) -> bool:
+def _order_is_doubtful(video: OpenVideo, stamps: np.ndarray, keyframes: np.ndarray) -> bool:
     """Whether frames may be stored out of order although their times, in decoding order, do not say so."""
     decoder = video.stream.codec_context
     if _is_avi(video):
-        return keyframes < len(stamps) and bool(decoder.has_b_frames or decoder.name in _MAY_REORDER_LATE)
+        return len(keyframes) < len(stamps) and bool(decoder.has_b_frames or decoder.name in _MAY_REORDER_LATE)
     # A group of two frames, as LeRobot writes them, has no room for a B-frame.
-    return bool(decoder.has_b_frames) and 2 * keyframes < len(stamps) and bool((np.diff(stamps) >= 0).all())
+    return bool(decoder.has_b_frames) and 2 * len(keyframes) < len(stamps) and bool((np.diff(stamps) >= 0).all())
 
 
 def _decoded_order(file: File, shown: np.ndarray) -> tuple[np.ndarray, int]:

@@ -12,6 +12,7 @@ import numpy as np
 class Timeline:
     tick_s: float
     ticks: np.ndarray  # int64 [frames], strictly rising: presentation times
+    lead_in: int = 0  # frames shown before the first keyframe, which a cut may have left undecodable
 
     def __len__(self) -> int:
         return len(self.ticks)
@@ -56,7 +57,8 @@ class Extent(NamedTuple):
 
 def extent_of(timeline: Timeline, segment: Segment | None, length: int) -> Extent:
     if segment is None:
-        return Extent(0, len(timeline))
+        has_rows_for_lead_in = length > len(timeline) - timeline.lead_in
+        return Extent(0 if has_rows_for_lead_in else timeline.lead_in, len(timeline))
     # Times count from the first frame, unless the file's first episode shows that they are the stream's own.
     first_s, frame_s = timeline.ticks[0] * timeline.tick_s, timeline.step * timeline.tick_s
     origin_s = first_s if abs(segment.file_start_s - first_s) < frame_s / 2 else 0.0

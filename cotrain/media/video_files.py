@@ -37,8 +37,11 @@ class OpenVideo:
             return
 
     def seek(self, tick: int) -> None:
-        """Go to a keyframe near or before this time."""
-        self.container.seek(tick, stream=self.stream, backward=True)
+        """Go to a keyframe near or before this time, or else to the first."""
+        try:
+            self.container.seek(tick, stream=self.stream, backward=True)
+        except av.error.PermissionError:  # FFmpeg's plain -1
+            self.container.seek(tick, stream=self.stream, backward=False)
 
     @contextmanager
     def raw_bytes(self) -> Iterator[io.RawIOBase]:
