@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -60,6 +60,8 @@ def check(
                 else ""
             )
             say(f"{name}: {', '.join(f'{figures[key]:,} {key}' for key in ('episodes', 'steps', 'windows'))}{clamped}.")
+            for removal in cast("list[str]", figures.get("removed", [])):
+                say(f"{name}: {removal}.")
         say(f"{errors} error(s), {warnings} warning(s)." + ("" if deep else " --deep also decodes every frame."))
     if bad_episodes:
         write_episode_lists(bad_episodes, listed, report.bad_episodes())

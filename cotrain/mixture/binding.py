@@ -41,6 +41,8 @@ def bind(embodiment: Embodiment, schema: Schema, steps_per_second: float) -> tup
     if isinstance(embodiment.views, FoundViews):
         embodiment = embodiment.with_changes(views=found_views(embodiment.views, len(embodiment.slots), schema, notes))
     cameras = tuple(_camera(view, schema) for view in embodiment.listed_views)
+    views = tuple(_upright(view, key, schema) for view, key in zip(embodiment.listed_views, cameras, strict=True))
+    embodiment = embodiment.with_changes(views=views)
     absent = [view.name for view, camera in zip(embodiment.listed_views, cameras, strict=True) if camera is None]
     if len(absent) == len(cameras):
         raise CotrainError(
@@ -73,6 +75,7 @@ def bind(embodiment: Embodiment, schema: Schema, steps_per_second: float) -> tup
         action=pieces["action"],
         column_widths={name: column.width for name, column in schema.columns.items() if name in used},
         steps_per_second=steps_per_second,
+        bgr_cameras=tuple(camera for camera in cameras if camera and camera in schema.bgr_cameras),
     )
     return robot, list(dict.fromkeys(notes))
 
@@ -122,6 +125,13 @@ def _camera(view: View, schema: Schema) -> str | None:
         f"Its cameras: {listing(schema.cameras.values())}.",
         "Name one of those, or mark the view `optional: true`.",
     )
+
+
+def _upright(view: View, camera: str | None, schema: Schema) -> View:
+    """The flip belongs to the view, so that serving makes it too. A view that says how to turn is left alone."""
+    if camera in schema.bottom_up_cameras and not (view.flip or view.rotate):
+        return view.with_changes(flip="vertical")
+    return view
 
 
 def _instructions(wanted: tuple[Lookup, ...], schema: Schema) -> tuple[str, ...]:

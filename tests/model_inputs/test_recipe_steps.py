@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 from cotrain import CotrainError, Processor
 from cotrain.steps import PartStep, Step, register_step
 from cotrain.steps.step import REGISTERED
-from tests.model_inputs.generated import arm, chain_of, dataset_of, first, motion_columns
+from tests.model_inputs.generated import CAMERA, arm, chain_of, dataset_of, first, motion_columns
 
 
 @pytest.fixture(autouse=True)
@@ -124,3 +125,41 @@ def test_unlike_arms_land_in_the_same_columns(tmp_path, small_data):
     for (name, (values, *_)), sample in zip(robots.items(), (six, seven), strict=True):
         processor = data.processor(name)
         assert processor.flat_action(processor.decode(sample["action"])) == pytest.approx(values[:12], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "spelt"),
+    [
+        ("quaternion_xyzw", lambda turns: turns.as_quat(canonical=True)),
+        ("fixed_angles_xyz", lambda turns: turns.as_euler("xyz")),
+    ],
+)
+def test_a_pose_relative_in_the_tool_frame(tmp_path, small_data, spelling, spelt):
+    rng = np.random.default_rng(0)
+    places, turns = rng.uniform(-1, 1, (2, 30, 3)), [Rotation.from_quat(rng.normal(size=(30, 4))) for _ in range(2)]
+    state, action = (np.hstack([place, spelt(turn)]) for place, turn in zip(places, turns, strict=True))
+    poses = np.tile(np.eye(4), (2, 30, 1, 1))
+    poses[..., :3, :3], poses[..., :3, 3] = [turn.as_matrix() for turn in turns], places
+    expected = np.linalg.inv(poses[0, [5, 11]]).repeat(6, axis=0) @ poses[1, 5:17]
+
+    def parts(column):
+        turn = {"name": "turn", "column": column, "slice": [3, state.shape[1]], "rotation": spelling}
+        return [{"name": "place", "column": column, "slice": [0, 3]}, turn]
+
+    steps = [
+        {"step": "relative_action", "parts": ["place", "turn"], "frame": {"place": "turn"}},
+        {"step": "rotation", "parts": ["turn"], "to": "matrix"},
+    ]
+    embodiment = arm(state=parts("observation.state"), action=parts("action"), steps=steps, normalize="none")
+    root = dataset_of(tmp_path / "data", {"observation.state": state, "action": action})
+    data = small_data({"path": root, "embodiment": embodiment})
+    sample = first(data.sample(start=5))
+    np.testing.assert_allclose(sample["action"][:, :3], expected[:, :3, 3], rtol=0, atol=1e-6)
+    np.testing.assert_allclose(sample["action"][:, 3:12], expected[:, :3, :3].reshape(12, 9), rtol=0, atol=1e-6)
+
+    data.processor().save(tmp_path / "saved")
+    processor, seen = Processor.load(tmp_path / "saved"), {"observation.state": state[None, [5, 11]]}
+    served = processor.encode(seen | {CAMERA: np.zeros((1, 5, 16, 16, 3), np.uint8), "task": "pick"})
+    np.testing.assert_array_equal(served["state"][0], sample["state"])
+    decoded = processor.flat_action(processor.decode(sample["action"], seen))
+    np.testing.assert_allclose(decoded, action[5:17], rtol=0, atol=1e-6)

@@ -114,6 +114,18 @@ def test_single_arm(mirror):
     check_round_trip(chain, motion)
 
 
+def test_single_arm_with_five_finger_columns():
+    mirror = [1, -1, -1, 0.5]
+    chain = chain_of({"j": 6, "g": 5}, ARM | {"mirror": mirror})
+    motion = random_motion(chain, np.random.default_rng(0))
+    motion.action["g"][..., 1:] = motion.action["g"][..., :1] * mirror
+    expected = np.concatenate([motion.state["j"], np.zeros((3, 1)), motion.state["g"][:, :1]], axis=-1)
+    np.testing.assert_array_equal(chain.output.join("state", chain.forward(motion).state), expected)
+    check_round_trip(chain, motion)
+    # Where only the state has them, nothing is rebuilt.
+    assert len(chain_of({"j": 6, "g": 5}, ARM, action={"j": 6, "g": 1}).output.dimensions("state")) == 8
+
+
 @pytest.mark.parametrize("order", ["arms", "arms relative", "relative arms"])
 def test_dual_arm_holds_a_seventh_joint_at_the_state(order):
     steps = [{"arms": ARMS, "relative": relative("lj", "rj")}[word] for word in order.split()]
@@ -152,6 +164,14 @@ def test_dual_arm_holds_a_seventh_joint_at_the_state(order):
         ({"a": 1, "b": 1}, None, [{"step": "compose", "parts": ["a"], "into": "b"}], "names another part"),
         ({"j": 8, "g": 1}, None, [ARM], "at most 7 joints"),
         ({"j": 7, "g": 4}, None, [ARM | {"mirror": [1, -1]}], "list the 3 factor"),
+        ({"p": 3, "r": 3}, None, [relative("p") | {"frame": {"p": "r"}}], "'r' is not marked as a rotation"),
+        (
+            {"p": 2, "r": {"width": 3, "rotation": "axis_angle"}},
+            None,
+            [relative("p") | {"frame": {"p": "r"}}],
+            "of 3 dim",
+        ),
+        ({"p": 3}, None, [relative("p") | {"frame": {"q": "p"}}], "`frame` names q"),
         ({"j": 7, "g": 2}, None, [ARM], "Set `mirror"),
         ({"j": 7}, None, [ARM | {"gripper": "j"}], "named twice"),
         ({"lj": 6, "lg": 1, "rj": 6, "rg": 1}, {"lj": 7, "lg": 1, "rj": 6, "rg": 1}, [ARMS], "seventh joint"),
