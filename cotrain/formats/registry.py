@@ -15,6 +15,7 @@ ENTRY_POINTS = "cotrain.formats"
 # In the order in which they are tried. Video comes last, as the others' folders hold videos too.
 _BUILT_IN = {
     "lerobot": "cotrain.formats.lerobot.format:LeRobot",
+    "rlds": "cotrain.formats.rlds.format:Rlds",
 }
 _REGISTERED: dict[str, type[Format]] = {}
 

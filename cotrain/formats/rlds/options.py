@@ -1,0 +1,23 @@
+"""What a recipe can say about an RLDS dataset."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from cotrain import limits
+from cotrain.recipe.section import Section
+
+_Names = Annotated[tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)]
+
+
+class RldsOptions(Section):
+    split: _Names = ()
+    """One or several, or `all`; by default `train`, or the only one."""
+    bgr: _Names | bool | None = None
+    """The cameras whose red and blue are swapped, or true for all."""
+    widths: dict[str, Annotated[int, Field(ge=1, le=limits.COLUMN_WIDTH)]] = Field(default_factory=dict)
+    """For a feature whose size varies from step to step, the width of its column. NaN fills the rest."""
+    skip_first_step: bool = False
+    """Start no window at an episode's first step."""
+    index_pictures: bool = True
+    """Find each picture's place at set-up. If false, every read walks the camera's pictures of the whole episode."""
