@@ -7,7 +7,16 @@ from typing import Annotated
 
 import typer
 
-from cotrain.cli.arguments import EmbodimentName, Overrides, Recipe, TokenizerName, output_of, recipe_from, writable
+from cotrain.cli.arguments import (
+    EmbodimentName,
+    Overrides,
+    Recipe,
+    TokenizerName,
+    output_of,
+    parse_overrides,
+    recipe_from,
+    writable,
+)
 from cotrain.cli.terminal import say
 from cotrain.errors import CotrainError
 from cotrain.output import write_text
@@ -15,21 +24,24 @@ from cotrain.output import write_text
 
 def init(
     dataset: Annotated[str, typer.Argument(help="A dataset folder, or hf://owner/name.", show_default=False)],
+    overrides: Overrides = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The recipe to write.")] = Path("robot.yaml"),
     force: Annotated[bool, typer.Option("--force", help="Overwrite it if it exists.")] = False,
 ) -> None:
     """Write an embodiment recipe for a dataset."""
+    from cotrain.recipe.loading import load_mixture
     from cotrain.tools.init.drafting import draft_embodiment
 
     if os.path.lexists(output) and not force:
         raise CotrainError("exists already.", "Choose another --output, or add --force to overwrite it.", file=output)
     dataset = os.path.expanduser(dataset)  # noqa: PTH111 - Path.expanduser raises on an unknown user
-    draft = draft_embodiment(dataset)
+    recipe = load_mixture({"datasets": [{"path": "."}]}, parse_overrides(overrides or []))  # for all keys but the path
+    draft = draft_embodiment(dataset, recipe.datasets[0])
     write_text(writable(output, dataset), draft.text)
     say(f"Wrote {output}. Read the lines marked as guesses.")
     for name in draft.fitting_builtins:
         say(f"The built-in {name} fits this dataset too: --embodiment {name}")
-    arguments = shlex.join([dataset, "--embodiment", str(output), *draft.overrides])
+    arguments = shlex.join([dataset, "--embodiment", str(output), *draft.overrides, *(overrides or [])])
     say(f"Next:\n  cotrain check {arguments}\n  cotrain preview {arguments} -o look.html")
 
 

@@ -93,6 +93,8 @@ NAMES = {
     + " "
     + both_sides("*_pinky_joint *_ring_joint *_middle_joint *_index_joint *_thumb_pitch *_thumb_yaw", "LR"): HUMANOID,
     "left_hip_pitch left_knee left_ankle_roll torso_joint head_yaw": "left_leg:3 torso:1 head:1",
+    f"{numbered('fl_joint{}', 6)} {numbered('fr_joint{}', 6)}": "fl_joints:6 fr_joints:6",
+    f"{numbered('joint_{}', 7)} {numbered('xhand_joint_{}', 12)}": "joints:7 hand:12",
     "frame episode sin cos": "whole:0",
 }
 
@@ -159,6 +161,12 @@ def test_awkward_names_stay_names(cotrain, tmp_path, tokenizer):
 def test_a_folder_whose_name_is_not_utf_8(tmp_path):
     root = painted_dataset(tmp_path / "data", [4]).rename(tmp_path / "caf\udce9")
     assert yaml.safe_load(draft_embodiment(str(root)).text)["name"] == "caf?"
+
+
+def test_overrides_reach_the_dataset_and_the_next_commands(cotrain, tmp_path):
+    root = painted_dataset(tmp_path / "data", [4])
+    assert "no format 'csv'" in cotrain("init", root, "datasets.0.format=csv").err
+    assert cotrain("init", root, "datasets.0.format=lerobot").out.count(" datasets.0.format=lerobot") == 2
 
 
 def test_nothing_is_overwritten_without_force(cotrain, tmp_path):

@@ -26,7 +26,7 @@ def cameras_shown(data):
 
 
 def test_channel_first_shapes(v2, infer):
-    edit_info(v2, {FRONT: {"dtype": "video", "shape": [3, 24, 32], "names": ["channel", "height", "width"]}})
+    edit_info(v2, {FRONT: {"dtype": "Video", "shape": [3, 24, 32], "names": ["channel", "height", "width"]}})
     assert_episodes(infer(v2), numbers=False)
 
 

@@ -35,7 +35,7 @@ def test_an_unknown_version(v2, load, version):
 
 def test_no_camera(v2, load):
     edit_info(v2, {FRONT: None})
-    with refused("info.json", "no usable colour camera", "video or image"):
+    with refused("info.json", "no usable colour camera", "video or image", "action (dtype 'float32')"):
         load(v2)
 
 
@@ -144,3 +144,10 @@ def test_lance_storage_is_refused_by_name(v3, load, changes):
     edit_info(v3, **changes)
     with refused(v3, "Lance storage", "default storage"):
         load(v3)
+
+
+def test_a_cut_list_of_tasks_has_advice_that_works(v3, load):
+    (v3 / "meta/tasks.parquet").write_bytes(b"PAR1")
+    with refused("tasks.parquet", "cut or corrupt", "name another source under `instructions`"):
+        load(v3)
+    load(v3, instructions=["episode_tasks"])

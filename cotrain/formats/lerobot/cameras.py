@@ -53,11 +53,12 @@ def find_cameras(
             unusable[key] = why
     usable = [key for key in declared if key not in unusable]
     if not usable:
-        causes = listing(f"{key} ({why})" for key, why in unusable.items())
+        causes = unusable or {key: f"dtype {feature.dtype!r}" for key, feature in features.items()}
+        found = listing(f"{key} ({why})" for key, why in causes.items())
         raise CotrainError(
             "no usable colour camera. Expected a feature of dtype video or image, with its files where "
-            f"`video_path` says, or a column of uint8 arrays; declared: {causes}.",
-            "Restore the files, or fix the template.",
+            f"`video_path` says, or a column of uint8 arrays; declared: {found}.",
+            "Restore the files, or fix the template." if unusable else "Declare a camera under `features`.",
             file=storage.file(INFO),
         )
     doubts = {key: why for key in usable if (why := _why_not_colour(key, features[key]))}

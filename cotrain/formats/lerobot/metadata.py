@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
 from cotrain.errors import CotrainError, listing
 from cotrain.formats.words import words_of
@@ -27,7 +27,7 @@ class _Lenient(Section):
 
 
 class Feature(_Lenient):
-    dtype: str = ""
+    dtype: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)] = ""
     shape: Any = None
     names: Any = None
     info: dict[str, Any] = Field(default_factory=dict)

@@ -14,7 +14,7 @@ from cotrain.errors import CotrainError, DataFault
 from cotrain.formats.lerobot.episode_list import EpisodeList
 from cotrain.formats.lerobot.subtasks import Range, ranges_of, texts_of
 from cotrain.formats.parquet import column_of, is_numeric, is_text, numbers_of, read_columns
-from cotrain.storage.file import File, Storage
+from cotrain.storage.file import File, LfsPointer, Storage
 from cotrain.storage.json_files import check_size, read_json_lines, whole_number
 
 SUBTASK_COLUMN = "subtask_index"
@@ -137,7 +137,13 @@ def _kind_of(fields: Container[str], kinds: list[str]) -> str:
 
 def _table_records(file: File, kinds: list[str]) -> list[tuple[int, dict[str, Any]]]:
     check_size(file, limits.LISTING_BYTES)
-    table = read_columns(file, lambda _: True)
+    try:
+        table = read_columns(file, lambda _: True)
+    except LfsPointer:
+        raise
+    except DataFault as fault:  # no episode can do without it, so excluding some would not help
+        advice = "Restore the file, or name another source under `instructions` in the embodiment."
+        raise CotrainError(fault.cause, advice).about(file=fault.file) from None
     kind = _kind_of(table.column_names, kinds)
     texts = [field.name for field in table.schema if is_text(field.type)]
     # pandas stored the text as its index, under a name that changed between LeRobot's releases.

@@ -17,6 +17,7 @@ def _any_of(words: str) -> re.Pattern[str]:
 # Patterns match a name's words, joined by spaces.
 _UNIT = re.compile(r" (pos|position|rad|deg|m|mm|cm)$")
 _LIMB = re.compile(r"\b(arm|robot|hand|leg|follower|leader) (\d+|[ab])\b|^(?!joint|motor|finger)[a-z]{2,} \d+\b")
+_CHAIN = re.compile(r"(.*?) ?(?:joint|motor) \d+")
 _AXIS = re.compile(r"(^| )d?[xyz]$")
 _ANGLE = _any_of("d?(roll|pitch|yaw)|d?[rwq][xyzw]|rot|rotation|rotate|angle|theta|phi|psi|alpha|beta|gamma")
 _ORIENTATION = _any_of(r"euler|rpy|ori|orient\w*|quat\w*|rotvec|rotmat|axis ?angle|rot\w* 6 d")
@@ -28,9 +29,9 @@ _BODY = {  # the first that matches
     "head": _any_of("head|neck"),
     "leg": _any_of("legs?|hip|knee|ankle|thigh|calf"),
     "torso": _any_of("torso|trunk|spine"),
-    "joints": _any_of("shoulder|elbow|wrist|forearm|waist"),
+    "joints": re.compile("shoulder|elbow|wrist|forearm|waist"),
 }
-_HAND = _any_of(r"(dex)?hands?")
+_HAND = _any_of(r"\w*hands?")
 _JOINT = re.compile(r"joint|motor|qpos|(^| )[jq] \d")
 _POSITION = _any_of(r"pos|position|xyz|trans|translation|location")
 _POINT = _any_of(
@@ -63,7 +64,21 @@ def read_dimensions(names: Sequence[str]) -> list[Dimension]:
         if quantity and kind != "base":
             kind = quantity if kind == UNKNOWN else f"{kind.removesuffix('s')}_{quantity}"
         found.append(Dimension(limb, kind))
-    return found
+    return _by_chain(spelt, found)
+
+
+def _by_chain(names: Sequence[str], found: Sequence[Dimension]) -> list[Dimension]:
+    """Numbered joints under two prefixes are two limbs, whatever those are called: `fl_joint0`, `fr_joint0`."""
+    matches = [_CHAIN.fullmatch(name) if one.kind == "joints" else None for name, one in zip(names, found, strict=True)]
+    chains = [
+        (one.limb, match[1].replace(" ", "")) if match else None for one, match in zip(found, matches, strict=True)
+    ]
+    long = [chain for chain, joints in Counter(chains).items() if chain and joints >= 3]
+    shared = {limb for limb, count in Counter(limb for limb, _ in long).items() if count > 1}
+    return [
+        one._replace(limb=chain[1]) if chain in long and chain and one.limb in shared else one
+        for one, chain in zip(found, chains, strict=True)
+    ]
 
 
 def _limbs(names: Sequence[str]) -> list[str]:

@@ -13,7 +13,7 @@ from cotrain.formats.schema import Schema
 from cotrain.mixture.binding import bind, found_instructions
 from cotrain.mixture.inference import infer_embodiment
 from cotrain.recipe.embodiment import Embodiment, Part
-from cotrain.recipe.mixture import SampleFormat
+from cotrain.recipe.mixture import DatasetEntry, SampleFormat
 from cotrain.recipe.robot import Robot
 from cotrain.steps.space import KINDS, Kind
 from cotrain.tools.init.guessing import camera_role, fitting_builtins, split_by_names, tracking_parts
@@ -31,8 +31,11 @@ class Draft:
     overrides: list[str]  # key=value settings without which the recipe would not fit
 
 
-def draft_embodiment(path: str) -> Draft:
-    dataset, defaults = open_dataset(path), SampleFormat()
+def draft_embodiment(path: str, entry: DatasetEntry | None = None) -> Draft:
+    """Of `entry`, only the revision, format, fps and options count."""
+    entry = entry or DatasetEntry(path=".")
+    dataset = open_dataset(path, entry.revision, format=entry.format, fps=entry.fps, options=entry.options)
+    defaults = SampleFormat()
     schema = dataset.schema
     widths: dict[Kind, int] = {"state": defaults.max_state_dim, "action": defaults.max_action_dim}
     inferred, notes = infer_embodiment(dataset, widths)

@@ -23,7 +23,7 @@ from cotrain.tools.init.dimensions import UNKNOWN, read_dimensions
 _RELATIVE_KINDS = {"joints", "position", "head", "leg", "torso"}
 _NEVER_RELATIVE = re.compile(
     r"grip|finger|claw|jaw|effector|roll|pitch|yaw|euler|quat|rot|orient|cartesian|pose|"
-    r"\b((dex)?hands?|thumb|ori|rpy|axis ?angle|other|base)\b"
+    r"\b(\w*hands?|thumb|ori|rpy|axis ?angle|other|base)\b"
 )
 _TOOL = re.compile(r"\b(ee|eef|tcp|end|tool)\b")
 _MOST_ARM_JOINTS = 8
