@@ -16,5 +16,6 @@ FRAME_PIXELS = 8192 * 8192
 CANVAS_SIDE = 8192
 WINDOW_STEPS = 16_384
 VECTOR_WIDTH = 4096  # max_state_dim and max_action_dim
+TEXT_LENGTH = 32_768  # token ids
 BATCH_BYTES = 32 * 1024 * MIB  # the images of one rank's batch
 CLIP_BYTES = 8192 * MIB  # the decoded frames of one camera in one read

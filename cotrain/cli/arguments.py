@@ -34,7 +34,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")
 def recipe_from(
     source: str, overrides: list[str] | None, embodiment: str | None, tokenizer: str | None = None
 ) -> "Mixture":
-    from cotrain.recipe.loading import HUB_PREFIX, load_mixture
+    from cotrain.recipe.loading import HUB_PREFIX, is_dataset_file, load_mixture
     from cotrain.recipe.yaml_files import read_yaml
 
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises on an unknown user
@@ -49,7 +49,7 @@ def recipe_from(
         raise CotrainError(
             f"{source}: no such file or folder.", "Give a mixture recipe, a dataset folder or hf://owner/name."
         )
-    if path.is_file():
+    if path.is_file() and not is_dataset_file(path):
         keys = read_yaml(path)
         if isinstance(keys, dict) and "datasets" not in keys and keys.keys() & {"views", "state", "action", "extends"}:
             raise CotrainError(

@@ -1,8 +1,10 @@
 """One dataset of the mixture, opened and matched to its embodiment."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -10,12 +12,15 @@ import numpy as np
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.dataset import Dataset
 from cotrain.formats.index import EpisodeIndex
-from cotrain.formats.opening import open_dataset
 from cotrain.formats.reader import Reader
 from cotrain.formats.schema import Schema
+from cotrain.media.alignment import WRONG_TOTAL
 from cotrain.mixture.binding import bind
-from cotrain.mixture.entries import ResolvedEntry, chosen_episodes, held_out_episodes
+from cotrain.mixture.curation import Removal, select, without_idle_starts
+from cotrain.mixture.entries import ResolvedEntry
+from cotrain.mixture.extras import extra_columns
 from cotrain.mixture.inference import infer_embodiment
+from cotrain.mixture.notes import paraphrase_notes, window_notes
 from cotrain.mixture.splits import split_notes
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Normalization
 from cotrain.recipe.loading import load_embodiment
@@ -30,6 +35,9 @@ from cotrain.steps.normalizer import dimension_modes
 from cotrain.steps.space import KINDS
 from cotrain.storage.file import LfsPointer
 from cotrain.text.instructions import Instruction, markers_of, usable_instructions
+from cotrain.text.paraphrases import Paraphrases, read_paraphrases
+
+log = logging.getLogger(__name__)
 
 _CAMERA_PROBES = 8
 
@@ -51,6 +59,9 @@ class BoundDataset:
     training: Starts
     validation: Starts
     notes: tuple[str, ...]
+    removals: tuple[Removal, ...]
+    extra_columns: Mapping[str, str]  # by name in the recipe's `extras`
+    paraphrases: Paraphrases
 
     @classmethod
     def open(cls, entry: ResolvedEntry, recipe: Mixture) -> Self:
@@ -62,32 +73,38 @@ class BoundDataset:
 
     @classmethod
     def _opened(cls, entry: ResolvedEntry, recipe: Mixture) -> Self:
-        dataset = open_dataset(
-            entry.path,
-            entry.revision,
-            partial(chosen_episodes, entry),
-            recipe.on_error.retry_seconds,
-            format=entry.format,
-            fps=entry.fps,
-            options=entry.options,
-        )
+        selection = select(entry, recipe, lambda dataset: _bound(entry, dataset, recipe)[0].instructions)
+        dataset, held_out, removals = selection.dataset, selection.held_out, selection.removals
         robot, chain, notes = _bound(entry, dataset, recipe)
+        shape = WindowShape.of(recipe.window, dataset.schema.fps / robot.steps_per_second)
+        with _about(entry):
+            extras = extra_columns(recipe.extras, entry.extra_columns, dataset.schema)
         cameras = list(dict.fromkeys(filter(None, robot.cameras)))
-        reader = dataset.reader(cameras=cameras, columns=list(robot.column_widths), texts=robot.instructions)
+        columns = list(dict.fromkeys([*robot.column_widths, *extras.values()]))
+        reader = dataset.reader(cameras=cameras, columns=columns, texts=robot.instructions)
         index = reader.index
         if index.faults and len(index.faults) == np.count_nonzero(index.lengths):
             first = next(iter(index.faults.values()))
             raise CotrainError(
                 f"no episode's table can be read. The first: {first.cause}", first.advice, file=entry.path
             )
-        held_out = held_out_episodes(entry, recipe.validation.fraction, index.ids)
-        shape = WindowShape.of(recipe.window, dataset.schema.fps / robot.steps_per_second)
+        if entry.skip_idle:
+            with _about(entry):
+                reader, removal = without_idle_starts(reader, robot, entry.skip_idle, shape)
+            index, removals = reader.index, (*removals, removal)
         training, validation = Starts.of(index, ~held_out, shape), Starts.of(index, held_out, shape)
+        paraphrases = read_paraphrases(entry.paraphrases)
 
-        if recipe.validation.fraction and entry.validation_episodes is None and not held_out.any():
-            notes.append("validation.fraction holds out none of its episodes. Raise it, or list `validation_episodes`.")
+        notes += [*window_notes(training, robot, dataset.schema.fps), *paraphrase_notes(paraphrases, index)]
+        is_split = recipe.validation.fraction and entry.validation_episodes is None and not recipe.validation.spread
+        if is_split and not held_out.any():
+            notes.append(
+                "validation.fraction holds out none of its episodes. Raise it, list `validation_episodes`, or for "
+                "many small datasets set validation.spread."
+            )
         notes += split_notes(dataset.schema, index.ids[~held_out & (index.lengths > 0)])
-        bound = cls(entry, reader, robot, chain, held_out, training, validation, (*reader.notes, *notes))
+        said = (*reader.notes, *notes)
+        bound = cls(entry, reader, robot, chain, held_out, training, validation, said, removals, extras, paraphrases)
         if bound.ordinary_spans.any():
             return bound
         # Every state and action will be replaced, so there is nothing to measure and nothing to normalise.
@@ -110,6 +127,10 @@ class BoundDataset:
     def shape(self) -> WindowShape:
         return self.training.shape
 
+    @property
+    def interpolates(self) -> bool:
+        return self.shape.window.interpolate and self.shape.falls_between_rows
+
     @cached_property
     def pseudo_action_columns(self) -> list[str]:
         return [column for column in PSEUDO_ACTION_COLUMNS.values() if column in self.schema.columns]
@@ -124,13 +145,16 @@ class BoundDataset:
             faults: list[DataFault] = []
             for episode in probes if camera else []:
                 try:
-                    clip = self.reader.track(episode, str(camera)).read(np.zeros(1, np.int64)).clip
+                    track = self.reader.track(episode, str(camera))
+                    frames = track.read(np.zeros(1, np.int64))
                 except LfsPointer:
                     raise
                 except DataFault as fault:
                     faults.append(fault)
                 else:
-                    sizes[str(camera)] = FrameSize(clip.height, clip.width, clip.pixels.nbytes)
+                    if frames.adjustment == WRONG_TOTAL:
+                        log.warning("%s: %s: %s. Run `cotrain check`.", self.name, track.footage.file, WRONG_TOTAL)
+                    sizes[str(camera)] = FrameSize(frames.clip.height, frames.clip.width, frames.clip.pixels.nbytes)
                     break
             if len(faults) == len(probes) and not view.optional:
                 raise CotrainError(
@@ -216,8 +240,7 @@ def _bound(entry: ResolvedEntry, dataset: Dataset, recipe: Mixture) -> tuple[Rob
         embodiment = embodiment.with_changes(id=entry.embodiment_id)
     if entry.instance is not None:
         embodiment = embodiment.with_changes(instance=entry.instance)
-    rate = entry.rate or recipe.window.rate
-    rate = schema.fps if rate is None or rate == "native" or abs(rate / schema.fps - 1) < 0.002 else rate  # 29.97 is 30
+    rate = _steps_per_second(entry, recipe, schema.fps)
     try:
         robot, more_notes = bind(embodiment, schema, rate)
         chain = Chain.bind(robot.embodiment)
@@ -241,6 +264,21 @@ def _bound(entry: ResolvedEntry, dataset: Dataset, recipe: Mixture) -> tuple[Rob
     return robot, chain, notes + more_notes
 
 
+def _steps_per_second(entry: ResolvedEntry, recipe: Mixture, fps: float) -> float:
+    if entry.frame_stride:
+        return fps * (recipe.window.frame_stride / entry.frame_stride)
+    rate = entry.rate or recipe.window.rate
+    return fps if rate is None or rate == "native" or abs(rate / fps - 1) < 0.002 else rate  # 29.97 is 30
+
+
+@contextmanager
+def _about(entry: ResolvedEntry) -> Iterator[None]:
+    try:
+        yield
+    except CotrainError as error:
+        raise error if error.file else error.within(entry.path) from None
+
+
 def _check_rate(robot: Robot, dataset: Dataset, *, may_pick_deltas: bool) -> None:
     fps, rate = dataset.schema.fps, robot.steps_per_second
     if not 1e-3 < rate / fps < 1e3:
@@ -253,5 +291,6 @@ def _check_rate(robot: Robot, dataset: Dataset, *, may_pick_deltas: bool) -> Non
         raise CotrainError(
             f"{listing(changes)} hold deltas, velocities or pseudo-actions, which mean something else at "
             f"{rate:g} steps a second than at {fps:g}.",
-            "Give the dataset `rate: native`, or accept picked rows with `resample_deltas: true`.",
+            "Give the dataset `rate: native` and no `frame_stride`, or accept picked rows with "
+            "`resample_deltas: true`.",
         )

@@ -1,8 +1,12 @@
 """Which folders and episodes a recipe's entries name."""
 
+import fnmatch
+import glob
+import logging
 import os
 from collections import Counter, defaultdict
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -14,6 +18,9 @@ from cotrain.errors import CotrainError, listing
 from cotrain.formats.opening import matching_datasets
 from cotrain.recipe.mixture import DatasetEntry, Episodes, Mixture
 from cotrain.sampling.golden import golden_fraction
+from cotrain.storage.folder import Folder
+
+log = logging.getLogger(__name__)
 
 
 class ResolvedEntry(DatasetEntry):
@@ -26,6 +33,7 @@ class ResolvedEntry(DatasetEntry):
     names: tuple[str, ...]  # what a file of episode lists may call it: its name, or its folder's if that is no other's
     name_is_chosen: bool  # by the recipe
     has_namesakes: bool  # so that its name, such as `pick` or `pick-2`, depends on the recipe's order
+    excluded_paths: tuple[int, int] | None  # for the first of a glob's datasets: the matches left out, and all
     files: SharedFiles = Field(exclude=True, repr=False)
 
     @property
@@ -35,14 +43,17 @@ class ResolvedEntry(DatasetEntry):
 
 
 def resolve_entries(recipe: Mixture, *, allow_empty_globs: bool = False) -> list[ResolvedEntry]:
-    found = []
+    found, excluded = [], {}
     for group, entry in enumerate(recipe.datasets):
         if not (paths := _paths(entry, recipe.on_error.retry_seconds)) and not allow_empty_globs:
             raise CotrainError(
                 f"{entry.path}: matches no folder or file that is a dataset.",
                 "Fix the pattern. With `**`, a video or HDF5 folder also needs its `format`.",
             )
-        found += [(group, entry, path) for path in paths]
+        kept = _without_excluded(entry, paths)
+        found += [(group, entry, path) for path in kept]
+        if entry.exclude_paths and kept:
+            excluded[group, kept[0]] = len(paths) - len(kept), len(paths)
     seen: Counter[str] = Counter()
     named = []
     paths_called: dict[str, set[str]] = defaultdict(set)
@@ -67,6 +78,7 @@ def resolve_entries(recipe: Mixture, *, allow_empty_globs: bool = False) -> list
             names=(name, own)[: 1 + (len(paths_called[own]) == 1)],
             name_is_chosen=name == entry.name,
             has_namesakes=seen[wanted] > 1,
+            excluded_paths=excluded.get((group, path)),
             files=files,
         )
         for name, wanted, own, path, entry, group in named
@@ -80,6 +92,17 @@ def _resolved(entry: DatasetEntry, **fields: Any) -> ResolvedEntry:
 def _paths(entry: DatasetEntry, retry_seconds: float) -> list[str]:
     matches = matching_datasets(entry.path, retry_seconds, entry.format)
     return [entry.path] if matches is None else matches
+
+
+def _without_excluded(entry: DatasetEntry, paths: list[str]) -> list[str]:
+    kept = paths
+    for pattern in entry.exclude_paths:
+        if not (left_out := {path for path in paths if pattern and PurePath(path).match(pattern)}) and paths:
+            log.warning("%s: `exclude_paths` has %r, which is none of its matches.", entry.path, pattern)
+        kept = [path for path in kept if path not in left_out]
+    if paths and not kept:
+        raise CotrainError(f"{entry.path}: `exclude_paths` leaves none of its matches.", "Loosen it.")
+    return kept
 
 
 def chosen_episodes(entry: ResolvedEntry, ids: np.ndarray) -> np.ndarray:
@@ -110,7 +133,18 @@ def _named(entry: ResolvedEntry, key: str, ids: np.ndarray) -> np.ndarray:
 
 def _listed(entry: ResolvedEntry, key: str) -> Episodes:
     given: Episodes | str = getattr(entry, key)
-    return entry.files.episodes(given).list_for(entry.names) if isinstance(given, str) else given
+    if not isinstance(given, str):
+        return given
+    folder, pattern = Folder(str(Path(given).parent), marker="."), Path(given).name
+    if key != "exclude_episodes" or not glob.has_magic(pattern) or folder.has(pattern):
+        return entry.files.episodes(given).list_for(entry.names)
+    if not (names := sorted(fnmatch.filter(folder.entries("") if folder.is_folder("") else (), pattern))):
+        raise CotrainError("matches no file.", "Fix the pattern in `exclude_episodes`.", file=given)
+    items: list[int | str] = []
+    for file in [entry.files.episodes(f"{folder.location}/{name}") for name in names]:
+        with suppress(CotrainError):  # each file may speak of other datasets
+            items += file.list_for(entry.names)
+    return tuple(items)
 
 
 def _numbers(items: Episodes) -> np.ndarray:

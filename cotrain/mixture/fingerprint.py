@@ -33,13 +33,14 @@ _HARMLESS: dict[str, Any] = {
 # These enter by what comes of them, so that files may move. The cursor compares the order and the lanes.
 _BY_RESULT: dict[str, Any] = {
     **dict.fromkeys(("datasets", "tokenizer", "size_temperature", "has_real_action_as_column"), True),
-    "validation": {"fraction", "max_windows"},
+    "validation": {"fraction", "spread", "max_windows", "loaders"},
     "statistics": {"file", "memory_mb"},
     "sampling": {"order", "lanes"},
 }
 _ENTRY_BY_RESULT = {
     *("path", "name", "revision", "embodiment", "embodiment_id", "instance", "weight", "schedule", "statistics"),
     *("episodes", "exclude_episodes", "validation_episodes", "rate", "resample_deltas"),
+    *("exclude_paths", "where", "skip_idle", "paraphrases"),
 }
 _EMBODIMENT_BY_RESULT = {"version", "extends", "name", "instructions", "state", "action"}
 
@@ -108,6 +109,7 @@ def _dataset_facts(dataset: BoundDataset) -> dict[str, Any]:
         "instructions": digest(*index.text_arrays),
         "state and action values": digest(index.checksums),
         "pseudo-action values": _values_digest(dataset, dataset.pseudo_action_columns),
+        **({"paraphrases": digest(sorted(dataset.paraphrases.items()))} if dataset.paraphrases else {}),
         "rate": robot.steps_per_second,
         "columns": json.dumps([robot.cameras, robot.state, robot.action]),
         "parts": parts_fact(robot.embodiment),

@@ -1,7 +1,7 @@
 """The whole mixture, ready to sample: its datasets, their shares, ids and statistics."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -10,6 +10,7 @@ from cotrain.artifacts.processor import SavedProcessor, StoredStatistics
 from cotrain.errors import CotrainError, listing
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.entries import resolve_entries
+from cotrain.mixture.extras import Extra, batch_extras
 from cotrain.mixture.ids import with_ids
 from cotrain.mixture.likeness import mismatches
 from cotrain.mixture.pinning import pinned_file
@@ -37,6 +38,7 @@ class BoundMixture:
     shares: Shares
     statistics: Sequence[Statistics]  # for each dataset
     codecs: Sequence[MotionCodec]
+    extras: Mapping[str, Extra]
     upright: bool = True  # whether videos are turned as their metadata says; not in a run begun before that was done
 
     @classmethod
@@ -56,6 +58,7 @@ class BoundMixture:
                 log.warning(
                     "%s: %d table(s) cannot be read. The first: %s", dataset.name, len(dataset.index.faults), first
                 )
+        extras = batch_extras(recipe.extras, {one.name: (one.schema, one.extra_columns) for one in datasets})
         shares = shares_of(datasets, recipe)
 
         def measure_all() -> list[Statistics]:
@@ -73,7 +76,7 @@ class BoundMixture:
         if len(statistics) != len(datasets):  # the ranks differ, which all learn as they compare fingerprints
             statistics = measure_all()
         codecs = [codec_of(dataset, numbers, recipe) for dataset, numbers in zip(datasets, statistics, strict=True)]
-        return cls(recipe, datasets, shares, statistics, codecs)
+        return cls(recipe, datasets, shares, statistics, codecs, extras)
 
     @cached_property
     def view_count(self) -> int:

@@ -14,7 +14,9 @@ from cotrain.recipe.mixture import Mixture
 def overview(recipe: Mixture, mixture: BoundMixture | None) -> str:
     window, video = recipe.window, recipe.video
     shape = f"{window.frames} frames of {video.height}x{video.width} and {window.steps} actions a sample"
-    return f"{shape}\n{as_text(mixture_rows(mixture) if mixture else _recipe_rows(recipe))}"
+    table = as_text(mixture_rows(mixture) if mixture else _recipe_rows(recipe))
+    removals = [f"{one.name}: {removal}." for one in (mixture.datasets if mixture else ()) for removal in one.removals]
+    return "\n".join([shape, table, *removals])
 
 
 def mixture_rows(mixture: BoundMixture) -> list[list[str]]:

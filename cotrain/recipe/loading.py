@@ -25,6 +25,11 @@ MixtureLike = Mixture | Mapping[str, Any] | str | os.PathLike[str]
 EmbodimentLike = Embodiment | Mapping[str, Any] | str | os.PathLike[str]
 
 
+def is_dataset_file(path: Path) -> bool:
+    """Whether a file is a dataset in itself, and so no recipe."""
+    return path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet", ".tar", ".h5", ".hdf5")
+
+
 def builtin_embodiments() -> list[str]:
     return sorted(path.stem for path in (CONFIGS / "embodiments").glob("*.yaml"))
 
@@ -77,7 +82,7 @@ def load_mixture(source: MixtureLike | None, overrides: Mapping[str, Any] | None
     if isinstance(keys, str):
         origin = keys
         path = Path(_absolute(keys, base))
-        if keys.startswith(HUB_PREFIX) or os.path.isdir(path):  # noqa: PTH112
+        if keys.startswith(HUB_PREFIX) or os.path.isdir(path) or is_dataset_file(path):  # noqa: PTH112
             keys = {"datasets": [keys]}
         else:
             keys, base = _read_mapping(path), path.parent
@@ -113,7 +118,7 @@ def _read_mapping(path: Path) -> dict[str, Any]:
 
 def _merged(keys: Any, changes: Any, prefix: str) -> Any:
     """Sections merge key by key, and {1: ...} changes the second item of a list. Anything else is replaced."""
-    if not isinstance(changes, dict) or prefix.endswith(".schedule"):
+    if not isinstance(changes, dict) or prefix.endswith((".schedule", ".paraphrases")):
         return changes
     if isinstance(keys, list) and all(str(key).isdigit() for key in changes):
         items = list(keys)
@@ -145,7 +150,7 @@ def _anchored_entry(entry: Any, base: Path) -> Any:
     if not isinstance(entry, dict):
         return entry
     entry = dict(entry)
-    for key in ("path", "statistics", "episodes", "exclude_episodes", "validation_episodes"):
+    for key in ("path", "statistics", "paraphrases", "episodes", "exclude_episodes", "validation_episodes"):
         value = entry.get(key)
         if key.endswith("episodes") and isinstance(value, str) and re.fullmatch(r"\d+:\d+", value):
             entry[key] = [value]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ConfigDict,
     Discriminator,
     Field,
     NonNegativeFloat,
@@ -18,6 +19,7 @@ from pydantic import (
 
 from cotrain import limits
 from cotrain.errors import CotrainError
+from cotrain.recipe.curation import SkipIdleOrSwitch, Where
 from cotrain.recipe.embodiment import Embodiment, Fraction, Instance
 from cotrain.recipe.section import Section
 
@@ -47,6 +49,7 @@ EmbodimentOrName = Annotated[
 ]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Order = Literal["passes", "visits"]
+StepsBefore = Annotated[int, Field(ge=-1_000_000, lt=0)]
 EmbodimentId = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -54,7 +57,9 @@ class DatasetEntry(Section):
     """One dataset, or a group of them."""
 
     path: Annotated[str, Field(min_length=1)]
-    """A folder, a glob whose matches share the weight by size, or hf://owner/name."""
+    """A folder; a file such as a list of clips; a glob, whose matches share the weight by size; or hf://owner/name."""
+    exclude_paths: tuple[str, ...] = ()
+    """Leave out the matches of the glob whose path ends in one of these names or patterns."""
     name: str | None = None
     """For logs and files; by default the folder's name."""
     revision: str | None = None
@@ -78,11 +83,21 @@ class DatasetEntry(Section):
     episodes: EpisodesOrFile | None = None
     """Use only these: numbers and 'START:STOP' runs, or a file of them."""
     exclude_episodes: EpisodesOrFile = ()
-    """Leave these out."""
+    """Leave these out. The name of a file may hold a pattern, such as bad/*.yaml."""
+    where: Where = Field(default_factory=dict)
+    """Use only the episodes whose metadata, `task` and `length` meet these conditions."""
+    skip_idle: SkipIdleOrSwitch = None
+    """Start no window where the robot then stands still."""
+    paraphrases: dict[str, tuple[str, ...]] | str | None = None
+    """By instruction, other wordings for training to draw from; or a YAML or JSON file of them."""
+    extra_columns: dict[str, str] = Field(default_factory=dict)
+    """For a name in `extras`, this dataset's column, where it is called something else."""
     validation_episodes: EpisodesOrFile | None = None
     """Hold these out, in place of `validation.fraction`."""
     rate: PositiveFloat | Literal["native"] | None = None
     """Overrides `window.rate`."""
+    frame_stride: Count | None = None
+    """In place of `rate`: its own rows from one frame to the next. Its actions cover the same time as its frames."""
     resample_deltas: bool = False
     """Allow a target rate although actions hold deltas or velocities. Rows are picked, not summed or scaled."""
     statistics: str | Literal[False] | None = None
@@ -92,6 +107,8 @@ class DatasetEntry(Section):
     def _is_consistent(self) -> Self:
         if self.weight is not None and self.schedule is not None:
             raise ValueError("`weight` and `schedule` both set the share; keep one")
+        if self.rate is not None and self.frame_stride is not None:
+            raise ValueError("`rate` and `frame_stride` both set how fast a window goes; keep one")
         if self.name in ("", ".", ".."):
             raise ValueError(f"{self.name!r} cannot name the dataset's files; choose another `name`")
         if self.revision is not None and not self.path.startswith("hf://"):
@@ -111,6 +128,14 @@ class Window(Section):
     """What becomes of an episode or instruction span too short for a window."""
     rate: PositiveFloat | None = None
     """Steps a second; by default each dataset's own fps."""
+    interpolate: bool = False
+    """Where a step falls between two rows, interpolate the absolute parts of state and action."""
+    min_blocks: PositiveInt | None = None
+    """A window may start wherever so many whole blocks remain; the rest of it is masked."""
+    history: Annotated[tuple[StepsBefore, ...], Field(max_length=256)] = ()
+    """Steps before the start, such as [-6, -3], whose frames, states and actions the batch also holds."""
+    goal: Literal["last"] | Count | tuple[Count, Count] | None = None
+    """A goal frame: the last of the instruction's span, or so many steps after the start, or [least, most] steps."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -120,6 +145,10 @@ class Window(Section):
             )
         if self.steps > limits.WINDOW_STEPS:
             raise ValueError(f"{self.steps} steps are past the limit of {limits.WINDOW_STEPS}; use fewer blocks")
+        if (self.min_blocks or 1) > self.blocks:
+            raise ValueError(f"min_blocks ({self.min_blocks}) must be at most blocks ({self.blocks})")
+        if isinstance(self.goal, tuple) and self.goal[0] > self.goal[1]:
+            raise ValueError(f"goal is [least, most] steps after the start; write {sorted(self.goal)}")
         return self
 
     @property
@@ -129,6 +158,21 @@ class Window(Section):
     @property
     def frames(self) -> int:
         return self.steps // self.frame_stride + 1
+
+    @property
+    def context_frames(self) -> int:
+        """Those of the history, and the goal."""
+        return len(self.history) + (self.goal is not None)
+
+
+class Jitter(Section):
+    """How far training changes the colours, either way. 0 turns one off."""
+
+    brightness: Fraction = 0.3
+    contrast: Fraction = 0.4
+    saturation: Fraction = 0.5
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.08
+    """In turns of the colour wheel."""
 
 
 class Video(Section):
@@ -140,8 +184,35 @@ class Video(Section):
     """The share of each side of a view that is kept."""
     augment: bool = True
     """A random crop and colour jitter in training."""
+    jitter: Jitter = Jitter()
     exterior_dropout: Fraction = 0.0
     """The probability of blacking out one exterior view in training."""
+
+
+class Text(Section):
+    """The prompts, and their token ids."""
+
+    default_instruction: str | None = None
+    """For a sample that has none; by default DreamZero's."""
+    negative_prompt: str | None = None
+    """By default DreamZero's."""
+    length: Annotated[int, Field(ge=2, le=limits.TEXT_LENGTH)] = 512
+    """Token ids in a prompt, padding included."""
+    empty_prob: Fraction = 0.0
+    """The probability of an empty prompt in training, with no template."""
+    pad_token: str | None = None
+    """For a tokenizer whose padding token is not found by itself."""
+
+
+class TransformEntry(Section):
+    """A registered transform's name, with its settings beside it."""
+
+    model_config = ConfigDict(extra="allow")
+    transform: str
+
+
+def _transform_or_name(given: Any) -> Any:
+    return {"transform": given} if isinstance(given, str) else given
 
 
 class Sampling(Section):
@@ -163,6 +234,10 @@ class Validation(Section):
     fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
     max_windows: PositiveInt = 256
     """For each dataset; more are thinned evenly."""
+    spread: bool = False
+    """Hold out other episode numbers in each dataset, so that `fraction` is met over many small ones."""
+    loaders: Literal["dataset", "entry"] = "dataset"
+    """One loader for each dataset, or one for each entry of the recipe, with all the datasets of its glob."""
 
 
 class StatisticsSettings(Section):
@@ -200,6 +275,17 @@ class SampleFormat(Section):
     """Remove punctuation from instructions."""
     lapa_embodiment_id: EmbodimentId = 27
     dream_embodiment_id: EmbodimentId = 31
+    text: Text = Text()
+    transforms: tuple[
+        Annotated[TransformEntry, BeforeValidator(_transform_or_name, json_schema_input_type=TransformEntry | str)], ...
+    ] = ()
+    """Registered transforms, applied in order to each finished sample, in training and in serving."""
+
+    @model_validator(mode="after")
+    def _dropouts_fit(self) -> Self:
+        if self.language_dropout_prob + self.text.empty_prob > 1 + 1e-9:
+            raise ValueError("`language_dropout_prob` and `text.empty_prob` add up to more than 1; lower one")
+        return self
 
 
 def _entry_or_path(given: Any) -> Any:
@@ -219,6 +305,8 @@ class Mixture(SampleFormat):
     """Weigh datasets by steps ** (1 / temperature), in place of explicit weights. 1 is by size."""
     tokenizer: str = "google/umt5-xxl"
     """A hub name or a folder."""
+    extras: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Columns to pass through with each step of the window, and `raw_state`."""
     batch_size: Count | None = None
     """For each rank; by default 1."""
     global_batch_size: Count | None = None
@@ -262,7 +350,7 @@ class Mixture(SampleFormat):
                 "Use a multiple of the number of ranks.",
             )
         size = self.global_batch_size // world_size if self.global_batch_size else self.batch_size or 1
-        size_bytes = size * self.window.frames * self.video.height * self.video.width * 3
+        size_bytes = size * (self.window.frames + self.window.context_frames) * self.video.height * self.video.width * 3
         if size_bytes > limits.BATCH_BYTES:
             raise CotrainError(
                 f"A batch of {size} would hold {size_bytes >> 30} GiB of images, past the limit of "

@@ -97,7 +97,7 @@ class Worker:
                 "Define the class in a module other than the script that is run, or set `num_workers: 0`.",
             ) from None
         try:
-            return render(shot, np.ndarray(job.shape, np.uint8, self._buffers[job.buffer])[job.row], self._kept)
+            return render(shot, np.ndarray(job.shape, np.uint8, self._buffers[job.buffer]), job.row, self._kept)
         finally:
             if shot.stretch:
                 self._position = shot.position

@@ -16,7 +16,7 @@ from cotrain.samples.layout import framings
 from cotrain.samples.shot import Scene
 from cotrain.steps.masked import Masked
 from cotrain.text.instructions import Instruction, cleaned, markers_of
-from cotrain.text.prompts import DEFAULT_INSTRUCTION, NEGATIVE_PROMPT, Prompt, template_of
+from cotrain.text.prompts import Prompt, default_instruction, negative_prompt, template_of
 
 Sample = dict[str, Any]  # numpy arrays, and strings under `text` and `text_negative`
 
@@ -41,7 +41,7 @@ def assemble(
 ) -> tuple[Sample, Scene]:
     """The one implementation behind the transform, the stream and the processor. A generator means training."""
     # Every draw is always made, so that changing one setting leaves the other draws as they were.
-    augmentation = Augmentation.draw(rng) if rng else Augmentation()
+    augmentation = Augmentation.draw(rng, [strength for _, strength in form.video.jitter]) if rng else Augmentation()
     text_draw, view_draw, which_view = rng.random(3) if rng else (1.0, 1.0, 0.0)
 
     markers = markers_of(embodiment, inputs.instruction)
@@ -60,9 +60,10 @@ def assemble(
             raise CotrainError(f"the {key} is not finite as float32.", "Check its units, and for an all-zero rotation.")
 
     use_default = form.always_use_default_instruction or text_draw < form.language_dropout_prob
-    text = DEFAULT_INSTRUCTION if use_default else inputs.instruction.text or DEFAULT_INSTRUCTION
-    sample["text"] = Prompt(template_of(embodiment), cleaned(text, form.formalize_language))
-    sample["text_negative"] = NEGATIVE_PROMPT
+    text = (None if use_default else inputs.instruction.text) or default_instruction(form.text)
+    is_empty = rng is not None and text_draw >= 1 - form.text.empty_prob
+    sample["text"] = "" if is_empty else Prompt(template_of(embodiment), cleaned(text, form.formalize_language))
+    sample["text_negative"] = negative_prompt(form.text)
 
     scene = Scene(
         framings(embodiment, *(canvas_size or (form.video.height, form.video.width))),

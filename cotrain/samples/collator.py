@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import tree
 
 from cotrain.errors import CotrainError, listing
 from cotrain.recipe.mixture import Mixture
@@ -15,6 +16,13 @@ Batch = dict[str, torch.Tensor]
 _TEXT_MASKS = {"text": "text_attention_mask", "text_negative": "text_attention_mask_negative"}
 
 
+class _Leaf:
+    """Keeps dm-tree from taking a list of numbers apart."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 class CotrainCollator:
     """Stack samples of any embodiments into one batch.
 
@@ -22,6 +30,8 @@ class CotrainCollator:
         tokenizer: A hub name, a folder, or a fast tokenizer of transformers.
         has_real_action_as_column: Shape `has_real_action` as [B, 1], for DreamZero's unmodified loss.
         trim_padding: Cut the trailing blocks that are padding in every sample.
+        text_length: Token ids in a prompt, padding included; by default 512.
+        pad_token: For a tokenizer whose padding token is not found by itself.
     """
 
     def __init__(
@@ -30,25 +40,29 @@ class CotrainCollator:
         *,
         has_real_action_as_column: bool = False,
         trim_padding: bool = False,
+        text_length: int | None = None,
+        pad_token: str | None = None,
     ) -> None:
-        self.tokenizer = load_tokenizer(tokenizer)
+        loaded = load_tokenizer(tokenizer)
+        self.tokenizer = loaded.with_settings(text_length or loaded.length, pad_token or loaded.pad_token)
         self.has_real_action_as_column = has_real_action_as_column
         self.trim_padding = trim_padding
 
     def __call__(
         self, samples: Sequence[Mapping[str, Any]] | Mapping[str, Any], *, images: torch.Tensor | None = None
     ) -> Batch:
-        """Each item is a sample, or a batch that the transform made.
+        """Each item is a sample, or a batch that the transform made. Nested values get dotted keys.
 
         `images` is for samples that were painted straight into it, and saves the copy.
         """
-        rows = [row for item in ([samples] if isinstance(samples, Mapping) else samples) for row in _rows(item)]
+        items = [samples] if isinstance(samples, Mapping) else samples
+        rows = [row for item in items for row in _rows(item)]
         if not rows:
             raise CotrainError("CotrainCollator: there are no samples.", "Pass at least one.")
         if uneven := {key for row in rows for key in row.keys() ^ rows[0].keys()}:
             raise CotrainError(
                 f"CotrainCollator: only some samples have {listing(sorted(uneven))}.",
-                "Give every transform the same `training`.",
+                "Give every `DreamTransform` the same `training`, and let your transforms add the same keys to all.",
             )
         batch: Batch = {}
         for key in rows[0]:
@@ -71,6 +85,8 @@ def collator_for(recipe: Mixture) -> CotrainCollator:
         recipe.tokenizer,
         has_real_action_as_column=recipe.has_real_action_as_column,
         trim_padding=recipe.window.short == "trim",
+        text_length=recipe.text.length,
+        pad_token=recipe.text.pad_token,
     )
 
 
@@ -81,9 +97,28 @@ def _rows(item: Mapping[str, Any]) -> list[Mapping[str, Any]]:
             "Pass what DreamTransform or CotrainDataset gives; under transformers.Trainer, set "
             "remove_unused_columns=False.",
         )
+    if any(isinstance(value, dict | list | tuple) for value in item.values()):
+        item = _dotted(item)
     if isinstance(item["text"], str):
         return [item]
     return [{key: value[index] for key, value in item.items()} for index in range(len(item["text"]))]
+
+
+def _dotted(item: Mapping[str, Any]) -> dict[str, Any]:
+    """A list counts as an array, unless it holds a dict."""
+
+    def leaf(value: Any) -> _Leaf | None:
+        is_list = isinstance(value, list | tuple)
+        nests = any(isinstance(inner, Mapping) for inner in (value if is_list else [value]))
+        return None if nests else _Leaf(value)
+
+    flat: dict[str, Any] = {}
+    for key, value in item.items():
+        for path, found in tree.flatten_with_path(tree.traverse(leaf, value)):
+            if (name := ".".join(map(str, (key, *path)))) in flat:
+                raise CotrainError(f"CotrainCollator: two values would both be called {name!r}.", "Rename one.")
+            flat[name] = found.value
+    return flat
 
 
 def _stacked(key: str, values: Sequence[Any]) -> torch.Tensor:
@@ -112,7 +147,8 @@ def _trimmed(batch: Batch) -> Batch:
     steps = batch["action"].shape[1] // blocks * kept if "action" in batch else 0
     lengths = {
         **dict.fromkeys(("images", "frame_mask", "frame_index"), kept * per_block + 1),
-        **dict.fromkeys(("state", "state_mask"), kept),
+        **dict.fromkeys(("state", "state_mask", "raw_state"), kept),
+        **{key: steps for key in batch if key.startswith(("extras.", "extras_mask."))},
         **dict.fromkeys(("action", "action_mask", "lapa_action", "lapa_action_mask"), steps),
     }
     return {key: value[:, : lengths[key]].contiguous() if key in lengths else value for key, value in batch.items()}

@@ -1,6 +1,5 @@
 """Read once the numbers that several windows of one episode need."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from itertools import count
 
@@ -11,6 +10,8 @@ from cotrain.formats.protocol import Columns
 from cotrain.media.footage import Track
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.samples.shot import Stretch
+from cotrain.sampling.plan import Pick
+from cotrain.sampling.windows import WindowRows
 
 _STRETCH_KEYS = count()
 
@@ -19,7 +20,7 @@ class WindowReader:
     """The windows of one episode, each read on its own."""
 
     def __init__(self, dataset: BoundDataset, episode: int) -> None:
-        self.dataset, self.episode = dataset, episode
+        self.dataset, self.episode, self.length = dataset, episode, int(dataset.index.lengths[episode])
 
     @cached_property
     def tracks(self) -> tuple[Track | None, ...]:
@@ -31,42 +32,46 @@ class WindowReader:
     def stretch(self) -> Stretch | None:
         return None
 
-    def window(self, start: int) -> tuple[np.ndarray, np.ndarray]:
-        """int64 and bool [A + 1]: each step's row, and whether it is real."""
-        index = self.dataset.index
-        return self.dataset.shape.rows(start, index.span_at(self.episode, start)[1], int(index.lengths[self.episode]))
+    def window(self, start: int, goal_draw: float = 1.0) -> WindowRows:
+        span_stop = self.dataset.index.span_at(self.episode, start)[1]
+        return self.dataset.shape.rows(start, span_stop, self.length, goal_draw)
 
     def numbers(self, rows: np.ndarray) -> Columns:
-        """`rows` never fall, and may repeat."""
-        return {name: values[rows - rows[0]] for name, values in self._read(int(rows[0]), int(rows[-1])).items()}
+        """`rows` is int64, in any order, and may repeat."""
+        first = int(rows.min())
+        return {name: values[rows - first] for name, values in self._read(first, int(rows.max())).items()}
 
     def _read(self, first: int, last: int) -> Columns:
-        columns = list(dict.fromkeys([*self.dataset.robot.column_widths, *self.dataset.pseudo_action_columns]))
-        return self.dataset.reader.numbers(self.episode, columns, first, last + 1)
+        dataset = self.dataset
+        columns = [*dataset.robot.column_widths, *dataset.pseudo_action_columns, *dataset.extra_columns.values()]
+        return dataset.reader.numbers(self.episode, list(dict.fromkeys(columns)), first, last + 1)
 
 
 class StretchReader(WindowReader):
-    """The windows at `starts`, read together.
+    """The windows of a pick's stretch, read together.
 
     If that fails, each is read on its own after all, so whether a window is bad never depends on its neighbours.
     """
 
-    def __init__(
-        self, dataset: BoundDataset, episode: int, starts: Sequence[int], lane: int, last_position: int
-    ) -> None:
-        super().__init__(dataset, episode)
-        self._windows = {start: WindowReader.window(self, start) for start in set(starts)}
-        self._rows = np.stack([rows for rows, _ in self._windows.values()])
-        self._first, self._lane, self.last_position = int(self._rows.min()), lane, last_position
+    def __init__(self, dataset: BoundDataset, pick: Pick, lane: int) -> None:
+        super().__init__(dataset, pick.episode)
+        self._windows = {
+            key: WindowReader.window(self, *key) for key in set(zip(pick.starts, pick.goal_draws, strict=True))
+        }
+        rows = np.concatenate([part for window in self._windows.values() for part in (window.steps, window.history)])
+        spare = int(dataset.interpolates)  # a step may lie on either side of its nearest row
+        self._first, self._last = max(int(rows.min()) - spare, 0), min(int(rows.max()) + spare, self.length - 1)
+        self._lane, self.last_position = lane, pick.last_position
 
     @cached_property
     def stretch(self) -> Stretch:
-        rows = np.unique(self._rows[:, :: self.dataset.shape.window.frame_stride])
+        stride = self.dataset.shape.window.frame_stride
+        rows = np.unique([np.append(window.steps[::stride], window.context) for window in self._windows.values()])
         frame_bytes = sum(size.nbytes for size in self.dataset.frame_sizes.values())
         return Stretch(next(_STRETCH_KEYS), self.tracks, rows, len(rows) * frame_bytes, self._lane, self.last_position)
 
-    def window(self, start: int) -> tuple[np.ndarray, np.ndarray]:
-        return self._windows[start]
+    def window(self, start: int, goal_draw: float = 1.0) -> WindowRows:
+        return self._windows[start, goal_draw]
 
     def numbers(self, rows: np.ndarray) -> Columns:
         if self._shared is None:
@@ -76,6 +81,6 @@ class StretchReader(WindowReader):
     @cached_property
     def _shared(self) -> Columns | None:
         try:
-            return self._read(self._first, int(self._rows.max()))
+            return self._read(self._first, self._last)
         except DataFault:
             return None

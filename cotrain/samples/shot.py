@@ -77,12 +77,27 @@ class Shot:
     scene: Scene
     tracks: tuple[Track | None, ...]  # for each view; None is black
     rows: np.ndarray  # int64 [T]: each frame's row in the episode
+    context_rows: np.ndarray  # int64 [C]: likewise for the history, and then the goal
     position: int
     stretch: Stretch | None = None
+    upright: bool = True  # whether a video is turned as its metadata says
+
+    def canvases(self, memory: np.ndarray, row: int) -> tuple[np.ndarray, np.ndarray]:
+        """uint8 [T, H, W, 3] and [C, H, W, 3]: one sample's part of a batch's memory."""
+        images, context = split_memory(memory, len(self.rows))
+        return images[row], context[row]
+
+
+def split_memory(memory: np.ndarray, frames: int) -> tuple[np.ndarray, np.ndarray]:
+    """A batch's memory, shaped as [B, T + C, H, W, 3], holds all its images [B, T, ...] and then its context."""
+    size, total, *picture = memory.shape
+    pictures = memory.reshape(-1, *picture)
+    images, context = pictures[: size * frames], pictures[size * frames :]
+    return images.reshape(size, frames, *picture), context.reshape(size, total - frames, *picture)
 
 
 @dataclass(frozen=True)
 class Shown:
-    frames: np.ndarray  # bool [T]: false where a camera lacks the frame
+    frames: np.ndarray  # bool [T + C]: false where a camera lacks the frame
     views: tuple[bool, ...]
     adjustments: tuple[tuple[str, str], ...] = ()  # the kind and the message of each thing that had to be tolerated

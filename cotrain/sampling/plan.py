@@ -12,10 +12,11 @@ import numpy as np
 
 from cotrain.recipe.mixture import Order, Sampling
 from cotrain.sampling.shares import Shares
+from cotrain.sampling.shuffling import scrambled
 from cotrain.sampling.windows import Starts
 
 STEPS_APART = 16  # optimizer steps; closer windows of one visit measurably slow learning
-DEAL, VISIT, SAMPLE, PASS = range(4)  # keep the generators apart
+DEAL, VISIT, SAMPLE, PASS, GOAL = range(5)  # keep the generators apart
 
 
 def lane_count(order: Order, global_batch_size: int, accumulation: int = 1) -> int:
@@ -51,6 +52,7 @@ class Pick:
     dataset: int
     episode: int
     starts: list[int]  # its own, and then those of the stretch's windows that are still to come
+    goal_draws: list[float]  # in [0, 1), for each of those
     stretch: tuple[int, ...]  # equal for windows that are read together
     last_position: int  # of the stretch
 
@@ -58,7 +60,7 @@ class Pick:
 class Plan(ABC):
     def __init__(self, starts: Sequence[Starts], shares: Shares, sampling: Sampling, *, seed: int, lanes: int) -> None:
         self._starts, self._shares, self._seed = starts, shares, seed
-        self._tile_steps = sampling.tile_steps
+        self._tile_steps, self._draws_goals = sampling.tile_steps, isinstance(starts[0].shape.window.goal, tuple)
         self.lanes, self.windows_per_visit = lanes, sampling.windows_per_visit
         self._latest: dict[tuple[int, bool], tuple[tuple[int, int], Visit]] = {}  # or each window would work it out
 
@@ -78,8 +80,14 @@ class Plan(ABC):
         visit = self._visit(turn, attempt)
         stretch = visit.stretches[turn.nth]
         together = [nth for nth in range(turn.nth, self.windows_per_visit) if visit.stretches[nth] == stretch]
-        starts, last = [visit.starts[nth] for nth in together], turn.first_position + together[-1] * self.lanes
-        return Pick(visit.dataset, visit.episodes[turn.nth], starts, (turn.visit, attempt, stretch), last)
+        starts = [visit.starts[nth] for nth in together]
+        positions = [turn.first_position + nth * self.lanes for nth in together]
+        # Drawn here, as the stretch must hold the goals of the windows that are still to come.
+        key = scrambled(self._seed, GOAL)
+        draws = [scrambled(key, at) / 2**64 for at in positions] if self._draws_goals else [1.0] * len(starts)
+        return Pick(
+            visit.dataset, visit.episodes[turn.nth], starts, draws, (turn.visit, attempt, stretch), positions[-1]
+        )
 
     def sample_generator(self, position: int) -> np.random.Generator:
         """For the sample's instruction and augmentation."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -10,17 +10,38 @@ from cotrain.formats.index import EpisodeIndex
 from cotrain.recipe.mixture import Window
 
 
+class WindowRows(NamedTuple):
+    """The rows of its episode that one window shows."""
+
+    steps: np.ndarray  # int64 [A + 1]: each step's row, repeating the last real one
+    real_steps: np.ndarray  # bool [A + 1]
+    history: np.ndarray  # int64 [N]: row 0 where it would lie before the episode
+    real_history: np.ndarray  # bool [N]
+    goal: np.ndarray  # int64 [1], or [0] with no goal
+
+    @property
+    def context(self) -> np.ndarray:
+        return np.concatenate([self.history, self.goal])
+
+
 @dataclass(frozen=True)
 class WindowShape:
     """A window, in the rows of one dataset."""
 
     window: Window
+    rows_per_step: float
     offsets: np.ndarray  # int64 [A + 1]: each step's row, counted from the start
+    history_offsets: np.ndarray  # int64 [N]
 
     @classmethod
     def of(cls, window: Window, rows_per_step: float = 1.0) -> Self:
         """At another rate than the dataset's, each step takes the nearest row, so pictures and numbers still agree."""
-        return cls(window, np.floor(np.arange(window.steps + 1) * rows_per_step + 0.5).astype(np.int64))
+        steps, history = np.arange(window.steps + 1), np.array(window.history)
+        return cls(window, rows_per_step, _nearest_rows(steps, rows_per_step), _nearest_rows(history, rows_per_step))
+
+    @property
+    def falls_between_rows(self) -> bool:
+        return abs(self.rows_per_step - round(self.rows_per_step)) * self.window.steps >= 0.5
 
     @property
     def last_block(self) -> int:
@@ -37,17 +58,33 @@ class WindowShape:
         return "left out" if self.window.short == "drop" else "padded"
 
     def start_ends(self, index: EpisodeIndex) -> np.ndarray:
-        """int64 [S]: one past each span's last start of a whole window; not past its first row if it is too short."""
-        return np.minimum(index.span_stops - self.last_block, index.lengths[index.span_episodes] - self.offsets[-1])
+        """int64 [S]: one past each span's last valid start; not past its first row if it is too short."""
+        stops = index.span_stops
+        ends = np.minimum(stops - self.last_block, index.lengths[index.span_episodes] - self.offsets[-1])
+        if self.window.min_blocks is None:
+            return ends
+        return np.maximum(ends, stops - self.offsets[self.window.min_blocks * self.window.block_steps])
 
-    def rows(self, start: int, span_stop: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """int64 and bool [A + 1]: each step's row, repeating the last real one, and whether it is real.
+    def rows(self, start: int, span_stop: int, length: int, goal_draw: float = 1.0) -> WindowRows:
+        """A window whose blocks all start inside its instruction's span may finish after it. Any other stops with it.
 
-        A window whose blocks all start inside its instruction's span may finish after it. Any other stops with it.
+        `goal_draw`, in [0, 1], says where in its range a goal lies.
         """
         stop = length if start + self.last_block < span_stop else span_stop
-        rows = start + self.offsets
-        return np.minimum(rows, stop - 1), rows < stop
+        rows, history = start + self.offsets, start + self.history_offsets
+        goal = np.minimum(start + self._goal_offsets(goal_draw, span_stop), span_stop - 1)
+        return WindowRows(np.minimum(rows, stop - 1), rows < stop, np.maximum(history, 0), history >= 0, goal)
+
+    def _goal_offsets(self, draw: float, farthest: int) -> np.ndarray:
+        goal = self.window.goal
+        if goal is None or goal == "last":
+            return np.full(int(goal is not None), farthest)
+        least, most = (goal, goal) if isinstance(goal, int) else goal
+        return _nearest_rows(np.array([min(least + int(draw * (most - least + 1)), most)]), self.rows_per_step)
+
+
+def _nearest_rows(steps: np.ndarray, rows_per_step: float) -> np.ndarray:
+    return np.floor(steps * rows_per_step + 0.5).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -62,6 +99,7 @@ class Starts:
     barred: Mapping[int, np.ndarray]
     count: int  # of valid starts
     short_spans: int  # too short for a whole window: padded, or dropped
+    short_share: float  # of the rows, in those spans
 
     @classmethod
     def of(cls, index: EpisodeIndex, chosen: np.ndarray, shape: WindowShape) -> Self:
@@ -72,6 +110,7 @@ class Starts:
         short = ends <= firsts
         ends = np.where(short, firsts + (shape.window.short != "drop"), ends)
         steps, counts = stops - firsts, ends - firsts
+        short_share = float(steps[short].sum() / max(steps.sum(), 1))
         for episode, rows in index.barred_starts.items():
             spans = slice(*np.searchsorted(episodes, [episode, episode + 1]))
             before = np.searchsorted(rows, firsts[spans])
@@ -88,6 +127,7 @@ class Starts:
             index.barred_starts,
             int(counts.sum()),
             int(short.sum()),
+            short_share,
         )
 
     @property

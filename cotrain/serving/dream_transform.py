@@ -35,6 +35,7 @@ class DreamTransform:
         always_use_default_instruction: Ignore every instruction's text.
         formalize_language: Remove punctuation from instructions.
         lapa_embodiment_id, dream_embodiment_id: The ids of those instances.
+        text: A recipe's `text` keys: the default instruction, the negative prompt and dropout to empty text.
         seed: Of the generator that a call uses when it is given none.
     """
 
@@ -53,6 +54,7 @@ class DreamTransform:
         formalize_language: bool = False,
         lapa_embodiment_id: int = 27,
         dream_embodiment_id: int = 31,
+        text: Mapping[str, Any] | None = None,
         seed: int = 0,
     ) -> None:
         self.embodiment = load_embodiment(embodiment)
@@ -67,6 +69,7 @@ class DreamTransform:
             "formalize_language": formalize_language,
             "lapa_embodiment_id": lapa_embodiment_id,
             "dream_embodiment_id": dream_embodiment_id,
+            "text": plain(text or {}),
         }
         self._format = SampleFormat.parse(settings, "DreamTransform")
         self._has_canvas, self._has_blocks = video is not None, blocks is not None

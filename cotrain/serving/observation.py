@@ -1,5 +1,6 @@
 """Read one raw observation, or a batch of them, into arrays that all have a batch axis."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from cotrain.arrays import as_finite, as_numpy, as_pictures
 from cotrain.errors import CotrainError, listing
 from cotrain.recipe.pieces import gather
 from cotrain.recipe.robot import Robot
+from cotrain.steps.space import KINDS, Kind
 from cotrain.text.instructions import is_label
 
 _INDICES = ("index", "task_index", "episode_index", "frame_index")
@@ -20,11 +22,22 @@ class Observations:
     state: dict[str, np.ndarray]  # float64 [B, K, width]
     tasks: list[list[Any]]  # for each sample: the candidates for its instruction
     indices: dict[str, np.ndarray]  # int64 [B, ...]
+    action: dict[str, np.ndarray]  # float64 [B, steps, width]; empty if none was given
+    unused_texts: list[str]  # the keys of text that was not read as an instruction
+
+
+@dataclass(frozen=True)
+class Moment:
+    """One step of the history, or the goal, which has only pictures."""
+
+    clips: list[np.ndarray | None]  # for each view: uint8 [B, 1, H, W, 3]
+    state: dict[str, np.ndarray]  # float64 [B, width]
+    action: dict[str, np.ndarray]
 
 
 def read_observations(given: dict[str, Any], robot: Robot, frames_per_block: int, batched: bool | None) -> Observations:
     pictures = _pictures(given, robot)
-    state = read_state(given, robot)
+    state = read_parts(given, robot, "state")
     texts = _texts(given, robot)
     first = next(array for array in pictures if array is not None)
     if batched is None:
@@ -54,35 +67,77 @@ def read_observations(given: dict[str, Any], robot: Robot, frames_per_block: int
         )
     columns = [_for_each_sample(text, key, size, batched) for key, text in texts.items()]
     tasks = [[column[sample] for column in columns] for sample in range(size)]
-    return Observations(clips, state, tasks, _indices(given, size))
+    unused = [key for key, value in given.items() if key not in texts and _holds_text(value)]
+    return Observations(clips, state, tasks, _indices(given, size), _action(given, robot, size, batched), unused)
 
 
-def read_state(given: dict[str, Any], robot: Robot) -> dict[str, np.ndarray]:
-    """Parts [..., width], from the dataset's own columns or from `state.PART` keys."""
-    state: dict[str, np.ndarray] = {}
-    for name, pieces in robot.state.items():
+def read_moment(given: dict[str, Any], robot: Robot, size: int, *, has_motion: bool) -> Moment:
+    def for_each_sample(array: np.ndarray, axes: int) -> np.ndarray:
+        if (count := math.prod(array.shape[:-axes])) not in (1, size):
+            raise CotrainError(f"holds {count} steps, for {size} sample(s).", "Pass one for each sample.")
+        return np.broadcast_to(array.reshape(count, *array.shape[-axes:]), (size, *array.shape[-axes:]))
+
+    clips = [None if array is None else for_each_sample(array, 3)[:, None] for array in _pictures(given, robot)]
+    state, action = (
+        {
+            name: for_each_sample(part, 1)
+            for name, part in (read_parts(given, robot, kind) if has_motion else {}).items()
+        }
+        for kind in KINDS
+    )
+    return Moment(clips, state, action)
+
+
+def read_parts(given: dict[str, Any], robot: Robot, kind: Kind) -> dict[str, np.ndarray]:
+    """Parts [..., width], from the dataset's own columns, or from keys such as `state.PART`."""
+    parts: dict[str, np.ndarray] = {}
+    for name, pieces in getattr(robot, kind).items():
         columns = {piece.column: robot.column_widths[piece.column] for piece in pieces}
         if all(column in given for column in columns):
             values = {column: _vectors(given[column], column, width) for column, width in columns.items()}
-            state |= gather({name: pieces}, _aligned(values))
-        elif f"state.{name}" in given:
-            state[name] = _vectors(given[f"state.{name}"], f"state.{name}", sum(piece.width for piece in pieces))
+            parts |= gather({name: pieces}, _aligned(values))
+        elif (key := f"{kind}.{name}") in given:
+            parts[name] = _vectors(given[key], key, sum(piece.width for piece in pieces))
         else:
             raise CotrainError(
-                f"The observation has no {listing(columns)}; it has: {listing(given)}.", "Add the state."
+                f"The observation has no {listing(columns)}; it has: {listing(given)}.", f"Add the {kind}."
             )
-        as_finite(state[name], f"state part {name!r}")
-    return state
+        as_finite(parts[name], f"{kind} part {name!r}")
+    return parts
+
+
+def _action(given: dict[str, Any], robot: Robot, size: int, batched: bool) -> dict[str, np.ndarray]:
+    """A column that the state also uses does not show that an action is meant."""
+    action, state = (
+        {piece.column for pieces in parts.values() for piece in pieces} for parts in (robot.action, robot.state)
+    )
+    if all(given.get(key) is None for key in (*(action - state), *(f"action.{name}" for name in robot.action))):
+        return {}
+    parts = {name: _with_axes(part, 3, batched) for name, part in read_parts(given, robot, "action").items()}
+    shapes = {part.shape[:2] for part in parts.values()}
+    if len(shapes) > 1 or min(shapes)[0] != size:
+        raise CotrainError(
+            f"There are {size} sample(s), but the action has the leading axes {listing(sorted(shapes))}.",
+            "Pass [B, steps, width], or for one sample [steps, width].",
+        )
+    return parts
 
 
 def _texts(given: dict[str, Any], robot: Robot) -> dict[str, Any]:
-    """`task` alone if it is given, as a dataset's row holds task indices in its other instruction columns."""
-    if given.get("task") is not None:
-        keys = ["task"]
-    else:
+    """`task` or `prompt` alone if given, as a dataset's row holds task indices in its other instruction columns."""
+    keys = [
+        key for key in ("task", "prompt") if given.get(key) is not None and (key == "task" or _holds_text(given[key]))
+    ]
+    if not keys:
         keys = [key for key in robot.instructions if key in given and key not in _INDICES]
         keys += [key for key in given if key.split(".")[0] in ("task", "annotation") and not is_label(key)]
     return {key: given[key].tolist() if isinstance(given[key], np.ndarray) else given[key] for key in keys}
+
+
+def _holds_text(value: Any) -> bool:
+    while isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.kind in "OSU"):
+        value = value.tolist() if isinstance(value, np.ndarray) else next(iter(value), None)
+    return isinstance(value, str | bytes) and bool(value.strip())
 
 
 def _for_each_sample(text: Any, key: str, size: int, batched: bool) -> list[Any]:
@@ -120,7 +175,8 @@ def _pictures(given: dict[str, Any], robot: Robot) -> list[np.ndarray | None]:
         key = next((key for key in keys if given.get(key) is not None), None)
         if key is None and not view.optional:
             raise CotrainError(f"The observation has no {camera!r}; it has: {listing(given)}.", "Add that camera.")
-        pictures.append(as_pictures(given[key], key, (3, 4, 5)) if key else None)
+        array = as_pictures(given[key], key, (3, 4, 5)) if key else None
+        pictures.append(array[..., ::-1] if array is not None and camera in robot.bgr_cameras else array)
     if all(array is None for array in pictures):
         raise CotrainError("The observation has no camera.", f"Add one of: {listing(filter(None, robot.cameras))}.")
     return pictures

@@ -7,22 +7,18 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from cotrain.arrays import as_finite, as_numpy, flattened
 from cotrain.artifacts.checkpoint import stored_processor
 from cotrain.artifacts.processor import PROCESSOR_FILE, SavedProcessor
 from cotrain.artifacts.versions import check_version
 from cotrain.errors import CotrainError, listing
-from cotrain.media.clip import Clip
 from cotrain.output import write_text
-from cotrain.render.canvas import paint_canvas
-from cotrain.samples.assembly import Inputs, assemble, picture_keys
 from cotrain.samples.collator import Batch, CotrainCollator
 from cotrain.samples.layout import split_canvas
-from cotrain.serving.observation import read_observations, read_state
+from cotrain.serving.encoder import ObservationEncoder
+from cotrain.serving.observation import read_parts
 from cotrain.steps.codec import MotionCodec
-from cotrain.text.instructions import choose_instruction
 from cotrain.text.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -34,10 +30,12 @@ class Processor:
 
     def __init__(self, saved: SavedProcessor, tokenizer: Tokenizer) -> None:
         self._saved, self._robot, self._format = saved, saved.robot, saved.sample_format
-        self._collator = CotrainCollator(tokenizer)
+        text = self._format.text
+        self._collator = CotrainCollator(tokenizer, text_length=text.length, pad_token=text.pad_token)
         self._codec = MotionCodec.bind(
             saved.robot.embodiment, saved.statistics.arrays(), self._format.window.block_steps
         )
+        self._encoder = ObservationEncoder(saved, self._codec)
 
     @property
     def steps_per_second(self) -> float:
@@ -50,32 +48,21 @@ class Processor:
         return f"Processor({robot.embodiment.name}; cameras: {cameras}; state: {state}; action: {action})"
 
     def encode(self, observation: Mapping[str, Any], *, batched: bool | None = None) -> Batch:
-        """Model inputs, always with a batch axis, from the dataset's own columns and "task".
+        """Model inputs, always with a batch axis, from the dataset's own columns and "task" or "prompt".
+
+        An action is normalised too, if one is given. A model that was trained with them also needs "history", a list
+        of earlier observations, and "goal", a dict of pictures.
 
         A 4-D image is a batch of single frames if the state or the task has that length, and else one clip.
         `batched` says which outright.
         """
-        window, video = self._format.window, self._format.video
-        frames_per_block = window.block_steps // window.frame_stride
-        seen = read_observations(flattened(observation), self._robot, frames_per_block, batched)
-        size, frames = next(clip for clip in seen.clips if clip is not None).shape[:2]
-        blocks = next((part.shape[1] for part in seen.state.values()), max(1, (frames - 1) // frames_per_block))
-        images = np.empty((size, frames, video.height, video.width, 3), np.uint8)
-        samples = []
-        for index, candidates in enumerate(seen.tasks):
-            state = self._codec.encode_state({name: part[index] for name, part in seen.state.items()}, blocks)
-            inputs = Inputs(choose_instruction(candidates, None), state, action=None)
-            sample, scene = assemble(self._robot.embodiment, self._format, inputs, None)
-            clips = [None if clip is None else Clip.from_rgb(clip[index]) for clip in seen.clips]
-            shown = paint_canvas(scene, clips, images[index])
-            sample |= picture_keys(images[index], np.ones(frames, bool), shown, self._saved.view_count)
-            samples.append(sample | {key: values[index] for key, values in seen.indices.items()})
-        return self._collator(samples, images=torch.from_numpy(images))
+        return self._collator(self._encoder.samples(observation, batched))
 
     def decode(self, predicted: Any, observation: Mapping[str, Any] | None = None) -> dict[str, np.ndarray]:
         """Predicted actions [B, A, width], [A, width] or [width] to named parts, float64, with the same leading axes.
 
-        Relative actions need the observation's raw state: one for each block of the prediction.
+        Relative actions need the observation's raw state: one for each block of the prediction. A batch with
+        `raw_state` will do for an observation.
         """
         if not self._robot.action:
             raise CotrainError(f"The embodiment {self._robot.embodiment.name!r} has no action parts to decode.")
@@ -177,9 +164,17 @@ class Processor:
         except CotrainError as error:
             raise error.within(origin) from None
 
+    def _raw_state(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
+        if "raw_state" not in given:
+            return read_parts(given, self._robot, "state")
+        raw, space = as_finite(given["raw_state"], "raw_state"), self._codec.chain.spaces[0]
+        if not 1 <= raw.ndim <= 3 or raw.shape[-1] < len(space.dimensions("state")):
+            raise CotrainError(f"raw_state: shape {list(raw.shape)}.", "Pass that of a batch of this dataset.")
+        return space.split("state", raw)
+
     def _block_states(self, observation: Mapping[str, Any] | None, size: int, blocks: int) -> dict[str, np.ndarray]:
         """Parts [size * blocks, width]: the latest states. NaN where not given, so that any use of them shows."""
-        given = {} if observation is None else read_state(flattened(observation), self._robot)
+        given = {} if observation is None else self._raw_state(flattened(observation))
         states = {}
         for name, spec in self._codec.chain.spaces[0].state.items():
             part = given.get(name, np.empty((size, 0, spec.width)))

@@ -14,10 +14,11 @@ from cotrain.render.memory import Lease
 from cotrain.render.pool import InProcess, Pool, Promise, WorkerPool
 from cotrain.samples.assembly import Sample
 from cotrain.samples.collator import Batch, CotrainCollator
-from cotrain.samples.shot import Shot
+from cotrain.samples.shot import Shot, split_memory
+from cotrain.samples.transforms import Transforms
 from cotrain.stream.faults import FaultLog
 from cotrain.stream.ranks import Consumer
-from cotrain.stream.requests import Candidates, Request
+from cotrain.stream.requests import Candidates, Request, memory_shape
 from cotrain.stream.resources import frame_budget_bytes, worker_count
 
 _MOST_HELD = 32  # batches in shared memory that the user keeps, each of which takes two file descriptors
@@ -34,6 +35,7 @@ class Prefetcher:
 
     def __init__(self, recipe: Mixture, collator: CotrainCollator, faults: FaultLog) -> None:
         self._recipe, self._collator, self._faults = recipe, collator, faults
+        self._transforms = Transforms.of(recipe.transforms)
         self._pool: Pool | None = None
 
     def pool(self, consumer: Consumer) -> Pool:
@@ -46,10 +48,10 @@ class Prefetcher:
     def deliveries(
         self, batches: Iterable[Sequence[Candidates]], consumer: Consumer
     ) -> Generator[Delivery, None, None]:
-        pool, window, video = self.pool(consumer), self._recipe.window, self._recipe.video
+        pool = self.pool(consumer)
         waiting: deque[tuple[list[Request], np.ndarray]] = deque()
         for candidates in batches:
-            waiting.append(_requested(pool, candidates, (len(candidates), window.frames, video.height, video.width, 3)))
+            waiting.append(_requested(pool, candidates, memory_shape(self._recipe, len(candidates))))
             if len(waiting) > math.ceil(pool.samples_ahead / len(candidates)):
                 yield self._delivery(*waiting.popleft(), consumer, is_crowded=_is_crowded(pool))
         while waiting:
@@ -64,11 +66,14 @@ class Prefetcher:
         return vars(self) | {"_pool": None}
 
     def _delivery(
-        self, requests: list[Request], images: np.ndarray, consumer: Consumer, *, is_crowded: bool
+        self, requests: list[Request], memory: np.ndarray, consumer: Consumer, *, is_crowded: bool
     ) -> Delivery:
-        samples = [request.sample(self._faults) for request in requests]
-        copies = is_crowded and not consumer.pinned
-        batch = self._collator(samples, images=torch.from_numpy(images.copy() if copies else images))
+        samples = [request.sample(self._faults, self._transforms) for request in requests]
+        images = split_memory(memory, self._recipe.window.frames)[0]
+        # Unless a transform has made others, the samples' images are the batch's already.
+        is_stacked = all(_is_same(sample.get("images"), own) for sample, own in zip(samples, images, strict=True))
+        copies = not is_stacked or (is_crowded and not consumer.pinned)
+        batch = self._collator(samples, images=None if copies else torch.from_numpy(images))
         if consumer.pinned:
             # A copy: only torch's own pinned memory knows when a transfer on any CUDA stream has finished with it.
             batch = {key: value.pin_memory() for key, value in batch.items()}
@@ -80,13 +85,17 @@ def _requested(
 ) -> tuple[list[Request], np.ndarray]:
     lease = pool.buffers.lease(shape)
     requests = [
-        Request(one, partial(_submit, pool, lease, row), lease.images[row]) for row, one in enumerate(candidates)
+        Request(one, partial(_submit, pool, lease, row), lease.images, row) for row, one in enumerate(candidates)
     ]
     return requests, lease.images
 
 
 def _submit(pool: Pool, lease: Lease, row: int, shot: Shot, urgent: bool) -> Promise:
     return pool.submit(shot, lease, row, urgent=urgent)
+
+
+def _is_same(value: object, array: np.ndarray) -> bool:
+    return isinstance(value, np.ndarray) and value.__array_interface__ == array.__array_interface__
 
 
 def _is_crowded(pool: Pool) -> bool:

@@ -9,7 +9,8 @@ from cotrain.recipe.mixture import Mixture
 from cotrain.render.pool import Promise
 from cotrain.samples.assembly import Sample
 from cotrain.samples.describing import Description
-from cotrain.samples.shot import Shot
+from cotrain.samples.shot import Shot, Shown
+from cotrain.samples.transforms import Transforms
 from cotrain.stream.faults import FaultLog
 
 Candidates = Callable[[int], Description]  # by attempt: the sample itself, and then its stand-ins
@@ -21,17 +22,22 @@ _MOST_ATTEMPTS = 200
 class Request:
     """Nothing is raised or reported until the sample is due, so how far the stream reads ahead changes nothing."""
 
-    def __init__(self, candidates: Candidates, submit: Submit, canvas: np.ndarray) -> None:
-        self._candidates, self._submit, self._canvas = candidates, submit, canvas
+    def __init__(self, candidates: Candidates, submit: Submit, memory: np.ndarray, row: int = 0) -> None:
+        self._candidates, self._submit, self._memory, self._row = candidates, submit, memory, row
         self._first = self._begun(attempt=0)
         self.was_replaced = False
 
-    def sample(self, faults: FaultLog) -> Sample:
+    def sample(self, faults: FaultLog, transforms: Transforms) -> Sample:
         for attempt in range(_MOST_ATTEMPTS):
             try:
-                return self._finished(self._begun(attempt) if attempt else self._first, faults)
+                begun = self._begun(attempt) if attempt else self._first
+                if isinstance(begun, Exception):
+                    raise begun
+                description, shown = begun[0], _shown(*begun, faults)
             except DataFault as fault:
                 last, self.was_replaced = fault, True
+            else:
+                return transforms(description.sample(shown, self._memory, self._row), description.transform_seed)
             faults.lose(last)
         raise CotrainError(
             f"{last.dataset}: {_MOST_ATTEMPTS} windows in a row were bad. The last, in episode {last.episode}: {last}",
@@ -48,38 +54,37 @@ class Request:
             return error
         return description, self._submit(description.shot, attempt > 0)
 
-    def _finished(self, begun: tuple[Description, Promise] | Exception, faults: FaultLog) -> Sample:
-        if isinstance(begun, Exception):
-            raise begun
-        return _painted(*begun, self._canvas, faults)
 
-
-def empty_canvas(recipe: Mixture) -> np.ndarray:
-    return np.empty((recipe.window.frames, recipe.video.height, recipe.video.width, 3), np.uint8)
+def memory_shape(recipe: Mixture, samples: int) -> tuple[int, ...]:
+    """Of the uint8 that a batch's pictures are painted into."""
+    return samples, recipe.window.frames + recipe.window.context_frames, recipe.video.height, recipe.video.width, 3
 
 
 def lone_sample(recipe: Mixture, candidates: Candidates, faults: FaultLog) -> Sample:
     """Rendered here and now."""
-    canvas = empty_canvas(recipe)
-    return Request(candidates, lambda shot, _: _here(shot, canvas), canvas).sample(faults)
+    memory = np.empty(memory_shape(recipe, 1), np.uint8)
+    return Request(candidates, lambda shot, _: _here(shot, memory), memory).sample(
+        faults, Transforms.of(recipe.transforms)
+    )
 
 
 def exact_sample(recipe: Mixture, description: Description, faults: FaultLog) -> Sample:
     """Rendered here and now, with no stand-in: bad data is a `DataFault`."""
-    canvas = empty_canvas(recipe)
-    return _painted(description, _here(description.shot, canvas), canvas, faults)
+    memory = np.empty(memory_shape(recipe, 1), np.uint8)
+    sample = description.sample(_shown(description, _here(description.shot, memory), faults), memory)
+    return Transforms.of(recipe.transforms)(sample, description.transform_seed)
 
 
-def _here(shot: Shot, canvas: np.ndarray) -> Promise:
+def _here(shot: Shot, memory: np.ndarray) -> Promise:
     from cotrain.render.renderer import render  # numba, which a process with workers never needs
 
-    return lambda: render(shot, canvas)
+    return lambda: render(shot, memory)
 
 
-def _painted(description: Description, promise: Promise, canvas: np.ndarray, faults: FaultLog) -> Sample:
+def _shown(description: Description, promise: Promise, faults: FaultLog) -> Shown:
     try:
         shown = promise()
     except CotrainError as error:
         raise description.provenance.blame(error) from None
     faults.tolerate(description.provenance, shown)
-    return description.sample(canvas, shown)
+    return shown

@@ -23,7 +23,7 @@ from cotrain.samples.reading import WindowReader
 from cotrain.sampling.plan import STEPS_APART, Plan
 from cotrain.stream.continuation import SAVED_STATE, Continuation
 from cotrain.stream.cursor import Cursor
-from cotrain.stream.evaluation import EvaluationLoader
+from cotrain.stream.evaluation import EvaluationLoader, validation_groups
 from cotrain.stream.faults import FaultLog
 from cotrain.stream.prefetch import Delivery, Prefetcher
 from cotrain.stream.ranks import Consumer, Ranks, check_ranks_agree, on_first_rank, pacing
@@ -129,11 +129,10 @@ class CotrainStream(Iterator[Batch]):
         return worker_count(self.recipe, self.consumer.ranks.on_this_machine)
 
     def validation_loaders(self, consumer: Consumer | None = None) -> list[EvaluationLoader]:
-        """An iterable of this rank's batches for each dataset that has held-out episodes."""
+        """An iterable of this rank's batches for each dataset, or each entry, that has held-out episodes."""
         return [
-            EvaluationLoader(self.mixture, self._prefetcher, consumer or self.consumer, index)
-            for index, dataset in enumerate(self.mixture.datasets)
-            if dataset.validation.count
+            EvaluationLoader(self.mixture, self._prefetcher, consumer or self.consumer, name, datasets)
+            for name, datasets in validation_groups(self.mixture).items()
         ]
 
     def sample(self, dataset: int | str = 0, episode: int = 0, start: int = 0) -> Batch:

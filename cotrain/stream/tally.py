@@ -22,5 +22,6 @@ class Tally:
     waiting_s: float = 0.0
 
     def count(self, samples: Sequence[Sample]) -> None:
-        self.datasets.update(int(sample["dataset_index"]) for sample in samples)
-        self.instances.update(kind for sample in samples for kind, key in INSTANCE_FLAGS.items() if sample[key])
+        """A transform may have removed any key."""
+        self.datasets.update(int(sample["dataset_index"]) for sample in samples if "dataset_index" in sample)
+        self.instances.update(kind for sample in samples for kind, key in INSTANCE_FLAGS.items() if sample.get(key))

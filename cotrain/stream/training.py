@@ -27,8 +27,8 @@ class TrainingSamples:
     def describe(self, position: int, attempt: int = 0) -> Description:
         """A bad window gives way to the same window of another visit, so every rank and every resumed run agree."""
         pick, rng = self.plan.pick(position, attempt), self.plan.sample_generator(position)
-        reader = self._reader(pick, position)
-        return describe(self._mixture, pick.dataset, reader, pick.starts[0], position=position, rng=rng)
+        reader, start, goal_draw = self._reader(pick, position), pick.starts[0], pick.goal_draws[0]
+        return describe(self._mixture, pick.dataset, reader, start, position=position, rng=rng, goal_draw=goal_draw)
 
     def _reader(self, pick: Pick, position: int) -> WindowReader:
         return WindowReader(self._mixture.datasets[pick.dataset], pick.episode)
@@ -57,8 +57,8 @@ class RisingSamples(TrainingSamples):
         if self.plan.windows_per_visit == 1:
             return super()._reader(pick, position)
         if pick.stretch not in self._open:
-            dataset, lane = self._mixture.datasets[pick.dataset], position % self.plan.lanes
-            self._open[pick.stretch] = StretchReader(dataset, pick.episode, pick.starts, lane, pick.last_position)
+            dataset = self._mixture.datasets[pick.dataset]
+            self._open[pick.stretch] = StretchReader(dataset, pick, lane=position % self.plan.lanes)
         return self._open[pick.stretch]
 
 

@@ -7,6 +7,7 @@ from typing import Self
 import regex
 
 from cotrain.recipe.embodiment import Embodiment, Slot, View
+from cotrain.recipe.mixture import Text
 
 # DreamZero's strings, on which released checkpoints were trained; see NOTICE.
 DEFAULT_INSTRUCTION = "Perform the default behavior."
@@ -33,6 +34,14 @@ class Prompt(str):
 
     def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
         return self.template, self.instruction
+
+
+def default_instruction(settings: Text) -> str:
+    return DEFAULT_INSTRUCTION if settings.default_instruction is None else settings.default_instruction
+
+
+def negative_prompt(settings: Text) -> str:
+    return NEGATIVE_PROMPT if settings.negative_prompt is None else settings.negative_prompt
 
 
 def template_of(embodiment: Embodiment, absent: Collection[str] = ()) -> str:

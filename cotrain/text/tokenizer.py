@@ -4,7 +4,7 @@ import os
 from bisect import bisect_left
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
@@ -15,41 +15,61 @@ from cotrain.text.prompts import Prompt
 
 TEXT_LENGTH = 512
 FILE_NAME = "tokenizer.json"
-_MOST_CHARACTERS = 32 * TEXT_LENGTH  # no token is longer than 32, so the rest could never fit
+_LONGEST_TOKEN = 32  # characters
+_T5_CONTROLS = ("<pad>", "</s>", "<unk>")
+_PAD_TOKENS = ("<pad>", "[PAD]", "<|pad|>", "<|endoftext|>")
 
 
 class Tokenizer:
-    """A T5-style tokenizer, such as UMT5's. Text never yields a control id, whatever it spells."""
+    """Any fast tokenizer, such as UMT5's. Text never yields a control id, whatever it spells."""
 
-    def __init__(self, definition: str, origin: object) -> None:
+    def __init__(
+        self, definition: str, origin: object, length: int = TEXT_LENGTH, pad_token: str | None = None
+    ) -> None:
         """`definition` is the content of a tokenizer.json."""
         self.definition = definition.encode()  # as a str, UMT5's would take four bytes a character
         try:
-            self._backend = tokenizers.Tokenizer.from_str(definition)
+            self._backend = backend = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # noqa: BLE001 - the library raises nothing narrower
             raise CotrainError(f"{origin}: not a tokenizer's file ({error}).", "Download it again.") from None
-        self._backend.no_padding()
-        self._backend.no_truncation()
-        self._backend.encode_special_tokens = True
-        pad, end, unknown = map(self._backend.token_to_id, ("<pad>", "</s>", "<unk>"))
-        if pad is None or end is None or unknown is None:
-            raise CotrainError(
-                f"{origin}: lacks <pad>, </s> or <unk>.", "Use a T5-style tokenizer, such as google/umt5-xxl."
-            )
-        self._pad, self._end, self._unknown = pad, end, unknown
-        added = self._backend.get_added_tokens_decoder()
-        self._controls = {number: token.content for number, token in added.items() if token.special}
-        self._controls |= {pad: "<pad>", end: "</s>", unknown: "<unk>"}
-        self._fitted = lru_cache(maxsize=4096)(self._fit)
+        self._origin, self._pad_tokens = origin, [(backend.padding or {}).get("pad_token", "<pad>"), *_PAD_TOKENS]
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = True
+
+        framed = backend.encode("a")
+        own = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [0, -1]
+        self._opening, self._closing = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
+        t5 = {backend.token_to_id(token): token for token in _T5_CONTROLS}
+        if None not in t5 and not self._opening:  # whether or not its file says so
+            self._closing, self._pad_tokens = [backend.token_to_id("</s>")], ["<pad>"]
+        self._unknown, self._controls = backend.token_to_id("<unk>"), {}
+        if self._unknown is not None and (None not in t5 or isinstance(backend.model, tokenizers.models.Unigram)):
+            added = backend.get_added_tokens_decoder()
+            self._controls = {number: token.content for number, token in added.items() if token.special} | t5
+        self._set(length, pad_token)
+
+    def with_settings(self, length: int, pad_token: str | None) -> Self:
+        """Shares the vocabulary, which is large."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other._set(length, pad_token)
+        other.encode("")  # so that a missing padding token is refused now
+        return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.definition.decode(), "tokenizer")
+        return type(self), (self.definition.decode(), "tokenizer", self.length, self.pad_token)
 
     def encode(self, prompt: str) -> tuple[np.ndarray, np.ndarray]:
-        """Ids and attention mask, int64 [512]: padded on the right, and ending in one end-of-sequence id."""
+        """Ids and attention mask, int64 [length]: between the tokenizer's own control ids, and padded on the right."""
+        if self._pad is None:
+            raise CotrainError(
+                f"{self._origin}: has no padding token {self.pad_token or 'of a usual name'}.",
+                "Name one of its tokens under `text.pad_token`.",
+            )
         parts = (prompt.template, prompt.instruction) if isinstance(prompt, Prompt) else ("{instruction}", prompt)
         ids = self._fitted(*parts)
-        padded, mask = np.full(TEXT_LENGTH, self._pad, np.int64), np.zeros(TEXT_LENGTH, np.int64)
+        padded, mask = np.full(self.length, self._pad, np.int64), np.zeros(self.length, np.int64)
         padded[: len(ids)], mask[: len(ids)] = ids, 1
         return padded, mask
 
@@ -64,19 +84,25 @@ class Tokenizer:
         """Write tokenizer.json. `transformers.Trainer` calls this on its collator's tokenizer as it saves."""
         write_text(Path(folder) / FILE_NAME, self.definition.decode())
 
+    def _set(self, length: int, pad_token: str | None) -> None:
+        self.length, self.pad_token, self._fitted = length, pad_token, lru_cache(maxsize=4096)(self._fit)
+        ids = map(self._backend.token_to_id, [pad_token] if pad_token else self._pad_tokens)
+        self._pad = next((number for number in ids if number is not None), None)
+
     def _fit(self, template: str, instruction: str) -> np.ndarray:
         """Shorten the instruction, not the template."""
-        instruction = instruction[:_MOST_CHARACTERS]
+        instruction = instruction[: _LONGEST_TOKEN * self.length]  # the rest could never fit
         ids = self._ids(Prompt(template, instruction))
-        if len(ids) > TEXT_LENGTH:
+        if len(ids) > self.length:
             too_long = bisect_left(
                 range(len(instruction)),
                 True,
-                key=lambda size: self.count(Prompt(template, instruction[:size])) > TEXT_LENGTH,
+                key=lambda size: self.count(Prompt(template, instruction[:size])) > self.length,
             )
             if too_long == 0:
                 raise CotrainError(
-                    f"The template {template[:60]!r}... alone is over {TEXT_LENGTH} tokens.", "Shorten `prompt`."
+                    f"The template {template[:60]!r}... alone is over {self.length} tokens.",
+                    "Shorten the embodiment's `prompt`, or raise `text.length`.",
                 )
             ids = self._ids(Prompt(template, instruction[: too_long - 1]))
         return np.array(ids, np.int32)
@@ -84,7 +110,8 @@ class Tokenizer:
     def _ids(self, text: str) -> list[int]:
         encoding = self._backend.encode(text, add_special_tokens=False)
         pieces = zip(encoding.ids, encoding.tokens, strict=True)
-        return [plain for number, piece in pieces for plain in self._without_controls(number, piece)] + [self._end]
+        plain = [plain for number, piece in pieces for plain in self._without_controls(number, piece)]
+        return [*self._opening, *plain, *self._closing]
 
     def _without_controls(self, number: int, piece: str) -> list[int]:
         """Control tokens are also pieces of the vocabulary, so text can spell them. Such a piece is cut in two."""
@@ -104,7 +131,7 @@ def load_tokenizer(source: TokenizerLike) -> Tokenizer:
     if isinstance(source, Tokenizer):
         return source
     if hasattr(source, "backend_tokenizer"):
-        return Tokenizer(source.backend_tokenizer.to_str(), type(source).__name__)
+        return Tokenizer(source.backend_tokenizer.to_str(), type(source).__name__, pad_token=source.pad_token)
     if not isinstance(source, str | os.PathLike):
         raise CotrainError(
             f"tokenizer: {source!r} is not a hub name, a folder or a fast tokenizer.", "Give one of those."

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
 import psutil
 import torch
 
@@ -19,7 +20,8 @@ from cotrain.samples.collator import collator_for
 from cotrain.samples.describing import describe
 from cotrain.samples.reading import StretchReader
 from cotrain.samples.shot import Shown
-from cotrain.stream.requests import empty_canvas
+from cotrain.samples.transforms import Transforms
+from cotrain.stream.requests import memory_shape
 from cotrain.stream.stream import CotrainStream
 
 _VISITS_PROFILED = 8
@@ -76,15 +78,15 @@ def _memory_bytes(process: psutil.Process) -> int:
 
 def measure_stages(recipe: Mixture) -> dict[str, float]:
     """CPU milliseconds of one sample by stage, from a few visits run one stage at a time."""
-    from cotrain.render.canvas import paint_canvas  # numba, which must not count towards the memory above
-    from cotrain.render.renderer import read_shot
+    from cotrain.render.renderer import paint_shot, read_shot  # numba, which must not count towards the memory above
     from cotrain.render.stretches import KeptStretches
 
     mixture = BoundMixture.open(recipe)
     mixture.probe_cameras()
     plan = mixture.plan(recipe.sampling.order, lanes=1)
     readers: dict[object, StretchReader] = {}
-    collator, canvas, kept = collator_for(recipe), empty_canvas(recipe), KeptStretches(float("inf"))
+    collator, transforms, kept = collator_for(recipe), Transforms.of(recipe.transforms), KeptStretches(float("inf"))
+    memory = np.empty(memory_shape(recipe, 1), np.uint8)
     spent: Counter[str] = Counter()
     windows, done = recipe.sampling.windows_per_visit, 0
 
@@ -100,19 +102,21 @@ def measure_stages(recipe: Mixture) -> dict[str, float]:
         with suppress(DataFault):  # the timed run has reported it
             pick = plan.pick(position)
             if pick.stretch not in readers:
-                dataset = mixture.datasets[pick.dataset]
-                readers[pick.stretch] = StretchReader(dataset, pick.episode, pick.starts, 0, pick.last_position)
+                readers[pick.stretch] = StretchReader(mixture.datasets[pick.dataset], pick, lane=0)
             reader, start, rng = readers[pick.stretch], pick.starts[0], plan.sample_generator(position)
             with stage("reading tables"):
-                reader.numbers(reader.window(start)[0])
+                reader.numbers(np.array([start]))
             with stage("state, action, text and collating"):
-                description = describe(mixture, pick.dataset, reader, start, position=position, rng=rng)
+                description = describe(
+                    mixture, pick.dataset, reader, start, position=position, rng=rng, goal_draw=pick.goal_draws[0]
+                )
             with stage("decoding video"):
                 clips, real, _ = read_shot(description.shot, kept)
             with stage("crop, resize, jitter and tiling"):
-                shown = Shown(real, paint_canvas(description.shot.scene, clips, canvas))
+                shown = Shown(real, paint_shot(description.shot, clips, memory, 0))
             with stage("state, action, text and collating"):
-                collator([description.sample(canvas, shown)], images=torch.from_numpy(canvas[None]))
+                sample = transforms(description.sample(shown, memory), description.transform_seed)
+                collator([sample], images=torch.from_numpy(memory))
             done += 1
         kept.release(position)
     return {name: nanoseconds / 1e6 / max(done, 1) for name, nanoseconds in spent.items()}

@@ -14,6 +14,7 @@ YAM = (46, 46, ["top_camera-images-rgb", "left_camera-images-rgb", "right_camera
 # The widths of state and action, and the cameras.
 LAYOUTS = {
     "oxe_droid": (14, 28, ["exterior_image_1_left", "exterior_image_2_left", "wrist_image_left"]),
+    "oxe_bridge": (7, 7, ["image_0", "image_1"]),
     "agibot": (20, 22, ["top_head", "hand_left", "hand_right"]),
     "yam": YAM,
     "xdof": YAM,

@@ -12,10 +12,12 @@ from cotrain.media.clip import Clip, YuvMatrix
 from cotrain.render.geometry import Placement, fit
 from cotrain.render.painting import paint_clip, to_rgb
 from cotrain.render.reference import render
-from cotrain.samples.augmentation import HUE, JITTER_RANGES, Augmentation
+from cotrain.samples.augmentation import HUE, Augmentation
 from cotrain.samples.shot import Box
 
 BT601 = YuvMatrix(0.299, 0.114, full_range=False)
+STRENGTHS = (0.3, 0.4, 0.5, 0.08)
+JITTER_RANGES = {at: ((at != HUE) - most, (at != HUE) + most) for at, most in enumerate(STRENGTHS)}
 ORDERS = [(), *permutations(JITTER_RANGES)]
 
 
@@ -55,7 +57,7 @@ def test_kernel_is_within_two_levels_of_torch(kind):
 @pytest.mark.parametrize("corner", [(0, 0), (0.4, 0.45), (0.99, 0.99)])
 def test_real_camera_sizes_and_crops(height, width, corner):
     rng = np.random.default_rng(0)
-    clip, augmentation = noise(rng, "yuv", height, width), replace(Augmentation.draw(rng), corner=corner)
+    clip, augmentation = noise(rng, "yuv", height, width), replace(Augmentation.draw(rng, STRENGTHS), corner=corner)
     placement = fit(
         height, width, Box(0, 0, 176, 320), repeat=1, mode="center_crop", crop=0.95, augmentation=augmentation
     )

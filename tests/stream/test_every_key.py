@@ -16,6 +16,7 @@ from cotrain.demo.writing import write_dataset
 from cotrain.mixture.fingerprint import differences, fingerprint
 from cotrain.recipe.mixture import Mixture
 from cotrain.recipe.section import Section
+from cotrain.samples.transforms import register_transform
 from cotrain.stream.stream import CotrainStream
 from cotrain.text.tokenizer import load_tokenizer
 from tests.painted import FAST, SMALL, painted_episode
@@ -40,7 +41,12 @@ EMBODIMENT = {
     "normalize": {"default": "q99"},
 }
 SLOT = {f"{ROBOT}.layout": "custom", f"{ROBOT}.views.slot": {"top": 0, "left": 0, "height": 0.5, "width": 0.5}}
+WHERE, IDLE = {"datasets.where": {"length": {"min": 1}}}, {"datasets.skip_idle": {"threshold": 0.3}}
 FOUND = {f"{ROBOT}.views": {"first": 2}}
+
+
+register_transform("first")(lambda sample, rng: sample)
+register_transform("second")(lambda sample, rng: sample | {"state": -sample["state"]})
 
 
 def part_trials(kind, other_column):
@@ -70,6 +76,33 @@ TRIALS = {
     "window.frame_stride": 2,
     "window.short": "drop",
     "window.rate": 10,
+    "window.interpolate": Given(True, {"window.rate": 10, "datasets.resample_deltas": True}),
+    "window.min_blocks": 1,
+    "window.history": [-1],
+    "window.goal": "last",
+    **{f"video.jitter.{key}": 0.01 for key in ("brightness", "contrast", "saturation", "hue")},
+    "text.default_instruction": "Move.",
+    "text.negative_prompt": "blurry",
+    "text.length": 400,
+    "text.empty_prob": 0.5,
+    "text.pad_token": "</s>",
+    "transforms.transform": Given("second", {"transforms": [{"transform": "first"}]}),
+    "extras": ["raw_state"],
+    "validation.spread": Given(True, {"validation.fraction": 0.4}),
+    "validation.loaders": "entry",
+    "datasets.exclude_paths": ["other"],
+    "datasets.where.one_of": Given(30, WHERE),
+    "datasets.where.none_of": Given(30, WHERE),
+    "datasets.where.min": Given(25, WHERE),
+    "datasets.where.max": Given(25, WHERE),
+    "datasets.where.contains": Given("2", WHERE),
+    "datasets.where.lacks": Given("2", WHERE),
+    "datasets.skip_idle.threshold": Given(0.5, IDLE),
+    "datasets.skip_idle.steps": Given(2, IDLE),
+    "datasets.skip_idle.parts": Given(["turn"], IDLE),
+    "datasets.paraphrases": {"pick up the cube": ["lift it"]},
+    "datasets.extra_columns": Given({"timestamp": "frame_index"}, {"extras": ["timestamp"]}),
+    "datasets.frame_stride": Given(6, {"datasets.resample_deltas": True}),
     "video.height": 24,
     "video.width": 32,
     "video.crop": 0.8,
@@ -169,7 +202,7 @@ def changed(recipe, changes, folder):
     """A dotted key goes through the first item of a list."""
     recipe = copy.deepcopy(recipe)
     for key, value in changes.items():
-        *path, last = key.split(".")
+        *path, last = key.replace(".where.", ".where.length.").split(".")
         section = recipe
         for name in path:
             section = section.setdefault(name, {})

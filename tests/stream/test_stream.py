@@ -44,8 +44,8 @@ def test_a_description_is_plain_data_that_renders_to_the_sample(mixed):
     stream = CotrainStream(mixed(batch_size=1).recipe)
     describe = TrainingSamples(stream.mixture, stream.mixture.plan("passes", lanes=16)).describe
     for position, batch in enumerate(islice(stream, 6)):
-        description, canvas = pickle.loads(pickle.dumps(describe(position))), np.empty((5, 48, 64, 3), np.uint8)
-        sample = description.sample(canvas, render(description.shot, canvas))
+        description, canvas = pickle.loads(pickle.dumps(describe(position))), np.empty((1, 5, 48, 64, 3), np.uint8)
+        sample = description.sample(render(description.shot, canvas), canvas)
         assert digests(CotrainCollator(stream.recipe.tokenizer)([sample])) == digests(batch)
 
 

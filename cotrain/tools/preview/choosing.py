@@ -33,7 +33,8 @@ def examples(mixture: BoundMixture, clips: int) -> Iterator[Sample]:
         shown = 0
         for episode, (start,) in [*one_each.items(), *repeats]:
             try:
-                description = describe(mixture, index, WindowReader(dataset, episode), int(start), rng=rng)
+                reader, goal_draw = WindowReader(dataset, episode), rng.spawn(1)[0].random()
+                description = describe(mixture, index, reader, int(start), rng=rng, goal_draw=goal_draw)
                 yield exact_sample(mixture.recipe, description, faults)
             except DataFault as fault:
                 log.warning("%s, episode %d: %s", fault.dataset, fault.episode, fault)

@@ -1,6 +1,7 @@
 """One self-contained HTML page. This works out what it shows; `page.html` lays it out."""
 
 import base64
+import io
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,14 +9,15 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from PIL import Image
 
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.overview import mixture_rows
 from cotrain.samples.assembly import Sample
-from cotrain.text.tokenizer import TEXT_LENGTH, Tokenizer
+from cotrain.text.tokenizer import Tokenizer
 from cotrain.tools.distributions import MUCH_CLAMPED, Distribution, distributions
-from cotrain.tools.preview.pictures import flags_of, provenance, write_clip
+from cotrain.tools.preview.pictures import context_pictures, flags_of, provenance, write_clip
 
 _BINS = 44
 _REACH = 1.1  # of a histogram, so that what is clamped lands in the outer bins
@@ -29,7 +31,7 @@ def render_page(mixture: BoundMixture, samples: Iterable[Sample], tokenizer: Tok
         {
             "name": mixture.datasets[index].name,
             "embodiment": mixture.datasets[index].robot.embodiment.name,
-            "notes": mixture.datasets[index].notes,
+            "notes": mixture.datasets[index].notes + tuple(f"{one}." for one in mixture.datasets[index].removals),
             "clips": shown,
             "histograms": [_histogram(one) for one in distributions(mixture.datasets[index], mixture.codecs[index])],
         }
@@ -46,7 +48,7 @@ def render_page(mixture: BoundMixture, samples: Iterable[Sample], tokenizer: Tok
         heading=heading,
         rows=list(zip(rows, shares, strict=True)),
         datasets=datasets,
-        limit=TEXT_LENGTH,
+        limit=mixture.recipe.text.length,
         much_clamped=MUCH_CLAMPED,
     )
 
@@ -69,6 +71,7 @@ def _clip(mixture: BoundMixture, sample: Sample, tokenizer: Tokenizer | None) ->
     labels += ["unused"] * (len(embodiment.slots) - len(labels))
     return {
         "video": video,
+        "stills": [(label, _jpeg(picture)) for label, picture in context_pictures(sample)],
         "slots": list(zip(embodiment.slots, labels, strict=True)),
         "provenance": provenance(sample, [dataset.name for dataset in mixture.datasets]),
         "flags": [f"id {sample['embodiment_id']}", *flags_of(sample)],
@@ -79,6 +82,11 @@ def _clip(mixture: BoundMixture, sample: Sample, tokenizer: Tokenizer | None) ->
         "masked_steps": np.flatnonzero(~sample["action_mask"].any(axis=1)).tolist(),
         "real_dimensions": int(sample["action_mask"].any(axis=0).sum()),
     }
+
+
+def _jpeg(picture: np.ndarray) -> str:
+    Image.fromarray(picture).save(content := io.BytesIO(), "JPEG", quality=85)
+    return base64.b64encode(content.getvalue()).decode()
 
 
 def _charts(dataset: BoundDataset, sample: Sample) -> list[dict[str, Any]]:

@@ -26,8 +26,16 @@ def provenance(sample: Mapping[str, Any], names: Sequence[str]) -> str:
     return where + (f", position {position}" if position >= 0 else "")
 
 
+def context_pictures(sample: Mapping[str, Any]) -> list[tuple[str, np.ndarray]]:
+    """Each frame of the history and then the goal, with its label."""
+    past = zip(sample.get("history_images", ()), sample.get("history_mask", ()), strict=False)
+    pictures = [(f"history {nth}{'' if real else ' (masked)'}", picture) for nth, (picture, real) in enumerate(past)]
+    pictures += [("goal", sample["goal_image"])] if "goal_image" in sample else []
+    return [(label, np.asarray(picture)) for label, picture in pictures]
+
+
 def contact_sheet(samples: Iterable[Mapping[str, Any]], names: Sequence[str]) -> Image.Image:
-    """A captioned row for each sample, from its first frame to its last."""
+    """A captioned row for each sample, from its first frame to its last, and then its history and goal."""
     rows = [_row(sample, names) for sample in samples]
     sheet = Image.new("RGB", (rows[0].width, sum(row.height for row in rows)))
     for index, row in enumerate(rows):
@@ -38,12 +46,15 @@ def contact_sheet(samples: Iterable[Mapping[str, Any]], names: Sequence[str]) ->
 def _row(sample: Mapping[str, Any], names: Sequence[str]) -> Image.Image:
     frames = np.asarray(sample["images"])
     height = max(1, round(frames.shape[1] * _CELL_WIDTH / frames.shape[2]))
-    row = Image.new("RGB", (_COLUMNS * (_CELL_WIDTH + _GAP) + _GAP, _CAPTION_HEIGHT + height + _GAP), "white")
+    cells = [("", frames[frame]) for frame in np.linspace(0, len(frames) - 1, _COLUMNS).round().astype(int)]
+    cells += context_pictures(sample)
+    row = Image.new("RGB", (len(cells) * (_CELL_WIDTH + _GAP) + _GAP, _CAPTION_HEIGHT + height + _GAP), "white")
     caption = f"{provenance(sample, names)}  |  id {int(sample['embodiment_id'])}, {', '.join(flags_of(sample))}"
     ImageDraw.Draw(row).text((_GAP, 3), caption, "black", ImageFont.load_default(14))
-    for column, frame in enumerate(np.linspace(0, len(frames) - 1, _COLUMNS).round().astype(int)):
-        cell = Image.fromarray(frames[frame]).resize((_CELL_WIDTH, height))
-        row.paste(cell, (_GAP + column * (_CELL_WIDTH + _GAP), _CAPTION_HEIGHT))
+    for column, (label, picture) in enumerate(cells):
+        left = _GAP + column * (_CELL_WIDTH + _GAP)
+        row.paste(Image.fromarray(picture).resize((_CELL_WIDTH, height)), (left, _CAPTION_HEIGHT))
+        ImageDraw.Draw(row).text((left, 3), label, "black", ImageFont.load_default(14))
     return row
 
 

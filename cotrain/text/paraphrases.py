@@ -1,0 +1,52 @@
+"""Other wordings of a dataset's instructions, which a recipe supplies."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from cotrain.errors import CotrainError
+from cotrain.recipe.section import explain
+from cotrain.recipe.yaml_files import read_yaml
+from cotrain.storage.changes import Identity
+from cotrain.storage.folder import local_file
+from cotrain.storage.json_files import read_json
+from cotrain.text.instructions import Instruction, cleaned
+
+Paraphrases = Mapping[str, tuple[str, ...]]  # by `wording_key`
+
+
+def wording_key(text: str) -> str:
+    """Equal for texts that differ only in letter case, spacing and punctuation."""
+    return cleaned(text, True)
+
+
+def read_paraphrases(given: Mapping[str, Sequence[str]] | str | None) -> Paraphrases:
+    """From the recipe's own mapping, or the file that it names."""
+    return _read(Path(given), local_file(Path(given)).identity()) if isinstance(given, str) else _keyed(given or {})
+
+
+def paraphrased(instruction: Instruction, paraphrases: Paraphrases, rng: np.random.Generator) -> Instruction:
+    """The instruction's own wording and each of its paraphrases are equally likely."""
+    wordings = (instruction.text, *paraphrases.get(wording_key(instruction.text or ""), ()))
+    return replace(instruction, text=wordings[rng.integers(len(wordings))])
+
+
+@lru_cache(maxsize=4)  # many datasets may share one
+def _read(path: Path, identity: Identity | None) -> Paraphrases:
+    content = read_json(local_file(path)) if path.suffix.lower() == ".json" else read_yaml(path)
+    try:
+        return _keyed(TypeAdapter(dict[str, list[str]]).validate_python(content))
+    except ValidationError as error:
+        raise CotrainError(f"{explain(error)}.", "Map each instruction to a list of texts.", file=path) from None
+
+
+def _keyed(given: Mapping[str, Sequence[str]]) -> Paraphrases:
+    keyed: dict[str, tuple[str, ...]] = {}
+    for text, wordings in given.items():
+        key = wording_key(text)
+        keyed[key] = (*keyed.get(key, ()), *filter(str.strip, wordings))
+    return keyed
