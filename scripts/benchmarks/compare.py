@@ -1,4 +1,4 @@
-"""CPU time for one training sample: cotrain, the lerobot package, and a float32 baseline, on the same episodes.
+"""CPU time for one training sample: cotrain, the lerobot package, a float32 baseline, and decoding alone.
 
 The peers need an environment of their own, with FFmpeg's libraries on the machine for torchcodec:
 
@@ -38,12 +38,13 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--peers", default=".venv-peers/bin/python", help="the peers' Python")
     arguments.add_argument("--peer-samples", type=int, default=8, help="in each repeat")
+    arguments.add_argument("--workloads", nargs="+", default=("h264", "av1", "av1_vga"))
     given = arguments.parse_args()
-    for name in ("h264", "av1", "av1_vga"):
+    for name in given.workloads:
         root = build(name, given.footage, given.folder)
         peers = {
             f"{contender}, {allocator}": partial(peer_ms, given.peers, contender, root, given.peer_samples, variables)
-            for contender in ("lerobot", "float32")
+            for contender in ("lerobot", "float32", "decoding only")
             for allocator, variables in (("as shipped", {}), ("keeping freed memory", KEEP_FREED))
         }
         own = {
@@ -51,19 +52,19 @@ def main() -> None:
             for label, windows, samples in (("cotrain", 16, 512), ("cotrain, 1 window a visit", 1, 64))
         }
         results = in_turns(peers | own, given.repeats)
-        shipped, kept = (
-            min(median(results[label]) for label in peers if word in label) for word in ("shipped", "keeping")
-        )
+        whole = [label for label in peers if "decoding" not in label]
+        shipped, kept = (min(median(results[one]) for one in whole if word in one) for word in ("shipped", "keeping"))
+        decoding = min(median(results[label]) for label in peers if label not in whole)
 
         print(f"\n{WORKLOADS[name].title}: CPU ms a sample, as median (least to most) of {given.repeats}")
         for label in peers:
-            print(f"  {label:32} {spread(results[label])}")
+            print(f"  {label:36} {spread(results[label])}")
         for label in own:
             runs = results[label]
             times = [run["cpu_ms_per_sample"] for run in runs]
             ours = median(times)
             ratios = f"{shipped / ours:.1f} times less than the faster peer; {kept / ours:.1f} if it keeps memory"
-            print(f"  {label:32} {spread(times, 1)}: {ratios}")
+            print(f"  {label:36} {spread(times, 1)}: {ratios}; {decoding / ours:.1f} than decoding only")
             stages = {
                 stage: median(run["cpu_ms_by_stage"][stage] for run in runs) for stage in runs[0]["cpu_ms_by_stage"]
             }

@@ -19,7 +19,7 @@ SETTLING_STEPS = 1  # unfed, so that work which the last fed step set off is cha
 
 
 def pure_python(rounds: int) -> None:
-    """Never lets go of the GIL by itself: the worst case for threads."""
+    """Never lets go of the GIL by itself."""
     total = 0
     for number in range(rounds):
         total += number * number % 7
@@ -47,12 +47,15 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--samples-per-second", type=float, default=4.5)
     arguments.add_argument("--workload", default="h264", choices=("h264", "av1"))
+    arguments.add_argument("--workers", type=int, default=1, help="leave the loop a core of its own")
     arguments.set_defaults(repeats=64)  # 256 samples: one whole round of visits
     given = arguments.parse_args()
     torch.set_num_threads(1)
     entry = {"path": build(given.workload, given.footage, given.folder), "embodiment": "oxe_droid"}
     batches = iter(
-        CotrainDataModule(datasets=[entry], tokenizer=given.tokenizer, batches_per_epoch=10**6).train_dataloader()
+        CotrainDataModule(
+            datasets=[entry], tokenizer=given.tokenizer, batches_per_epoch=10**6, num_workers=given.workers
+        ).train_dataloader()
     )
     for _ in range(64):
         next(batches)
@@ -66,7 +69,7 @@ def main() -> None:
         error = slower.std() / len(slower) ** 0.5
         print(
             f"{work.__name__}: slower by {slower.mean():.1f}% (standard error {error:.1f}), "
-            f"of which {stalled.mean():.1f} points are spent waiting for the GIL or for data",
+            f"of which {stalled.mean():.1f} points are spent waiting",
             flush=True,
         )
 

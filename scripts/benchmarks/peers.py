@@ -1,6 +1,6 @@
 """The contenders that cotrain is compared with. Runs in their own environment, and prints one line of JSON.
 
-Both make DROID's training sample: 33 frames of three views, cropped, resized, jittered and tiled, with the actions.
+They make DROID's training sample: 33 frames of three views, cropped, resized, jittered and tiled, with the actions.
 """
 
 import json
@@ -38,14 +38,28 @@ def tiled(views: torch.Tensor) -> torch.Tensor:
     return canvas.permute(0, 2, 3, 1).contiguous()
 
 
+def drawn_views(dataset: LeRobotDataset, rng: np.random.Generator) -> torch.Tensor:
+    """uint8 [V, T, 3, H, W] of a random window."""
+    episode = dataset.meta.episodes[int(rng.integers(dataset.num_episodes))]
+    item = dataset[int(rng.integers(episode["dataset_from_index"], episode["dataset_to_index"] - 96))]
+    return torch.stack([item[key] for key in dataset.meta.video_keys])
+
+
 def with_lerobot(dataset: LeRobotDataset, samples: int, rng: np.random.Generator) -> float:
     """LeRobot's own reader, through torchcodec, and torchvision on uint8."""
     began = cpu_seconds()
     for _ in range(samples):
-        episode = dataset.meta.episodes[int(rng.integers(dataset.num_episodes))]
-        item = dataset[int(rng.integers(episode["dataset_from_index"], episode["dataset_to_index"] - 96))]
-        canvas = tiled(augmented(torch.stack([item[key] for key in dataset.meta.video_keys])))
+        canvas = tiled(augmented(drawn_views(dataset, rng)))
         assert canvas.shape == (33, 352, 640, 3) and canvas.dtype == torch.uint8
+    return cpu_seconds() - began
+
+
+def decoding_only(dataset: LeRobotDataset, samples: int, rng: np.random.Generator) -> float:
+    """The same reader, with crop, resize, jitter and tiling left to the GPU and not counted."""
+    began = cpu_seconds()
+    for _ in range(samples):
+        views = drawn_views(dataset, rng)
+        assert views.shape[:3] == (3, 33, 3) and views.dtype == torch.uint8
     return cpu_seconds() - began
 
 
@@ -85,7 +99,8 @@ def main(contender: str, root: str, samples: str, seed: str) -> None:
         video_backend="torchcodec",
         return_uint8=True,
     )
-    run, rng = {"lerobot": with_lerobot, "float32": with_float32}[contender], np.random.default_rng(int(seed))
+    run = {"lerobot": with_lerobot, "float32": with_float32, "decoding only": decoding_only}[contender]
+    rng = np.random.default_rng(int(seed))
     run(dataset, 1, rng)
     print(json.dumps({"cpu_ms_per_sample": 1000 * run(dataset, int(samples), rng) / int(samples)}))
 

@@ -1,4 +1,4 @@
-"""How cotrain scales: with threads, with run length, with episode and file length, and with the number of episodes."""
+"""How cotrain scales: with workers, with run length, with episode and file length, and with the number of episodes."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ import psutil
 from running import bench, in_turns, last_json, parser, spread
 from workloads import build, build_many_episodes, build_many_files
 
-PARTS = ("threads", "lengths", "flat", "episodes")
+PARTS = ("workers", "context", "lengths", "flat", "episodes")
 
 
 def data_module(root: str, tokenizer: str, **overrides):
@@ -25,9 +25,14 @@ def data_module(root: str, tokenizer: str, **overrides):
 
 
 def measure_run(root: str, tokenizer: str) -> list:
-    """Peak MiB and open files in each 1,000 of 5,000 samples."""
-    process, batches = psutil.Process(), iter(data_module(root, tokenizer)().train_dataloader())
-    readings = ([(process.memory_info().rss >> 20, process.num_fds()) for _ in islice(batches, 250)] for _ in range(5))
+    """Peak MiB and open files in each 1,000 of 5,000 samples, over all processes, with shared pages counted once."""
+
+    def reading() -> tuple[int, int]:
+        processes = [psutil.Process(), *psutil.Process().children()]
+        return sum(one.memory_full_info().pss for one in processes) >> 20, sum(one.num_fds() for one in processes)
+
+    batches = iter(data_module(root, tokenizer)().train_dataloader())
+    readings = ([reading() for _ in islice(batches, 9, 250, 10)] for _ in range(5))
     return [[max(column) for column in zip(*thousand, strict=True)] for thousand in readings]
 
 
@@ -67,19 +72,24 @@ def main() -> None:
         contenders = {}
         for setting in settings:
             workload, *overrides = setting.split()
-            contenders[setting] = partial(
-                bench, build(workload, given.footage, given.folder), given.tokenizer, *overrides
-            )
+            root, samples = build(workload, given.footage, given.folder), 128 if setting.endswith("visit=1") else 512
+            contenders[setting] = partial(bench, root, given.tokenizer, *overrides, samples=samples)
         return list(in_turns(contenders, given.repeats).values())
 
-    if "threads" in given.parts:
-        one, two = runs("h264 num_workers=1", "h264 num_workers=2")
+    for windows in (16, 1) if "workers" in given.parts else ():
+        one, two = runs(*(f"h264 num_workers={count} sampling.windows_per_visit={windows}" for count in (1, 2)))
         slow, fast = ([run["samples_per_second"] for run in group] for group in (one, two))
         print(
-            f"Samples a second: {spread(slow, 1)} on one thread, {spread(fast, 1)} on two: "
-            f"{median(fast) / median(slow):.2f} times"
+            f"Samples a second at {windows} window(s) a visit: {spread(slow, 1)} with one worker, "
+            f"{spread(fast, 1)} with two: {median(fast) / median(slow):.2f} times"
         )
         print(f"First batch, seconds: {spread([run['first_batch_s'] for run in two], 2)}", flush=True)
+    if "context" in given.parts:
+        plain, more = runs("h264", "h264 window.history=[-6,-3] window.goal=last")
+        without, with_them = (median(run["cpu_ms_per_sample"] for run in group) for group in (plain, more))
+        print(
+            f"Two history frames and a goal: CPU {without:.1f} -> {with_them:.1f} ms ({with_them / without - 1:+.0%})"
+        )
     if "lengths" in given.parts:
         pairs = {
             "Episodes ten times as long": runs("h264_short", "h264_long"),
