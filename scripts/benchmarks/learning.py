@@ -1,12 +1,13 @@
 """What the order of the stream costs in learning: the held-out action loss of a small model under each order.
 
 An arm of four joints follows a path that its scene decides, with a slow wobble of the operator's that nothing predicts.
-The model sees the joints and features of the scene, among them a background that differs in each episode, and predicts
-the next 96 actions. Only the order of the windows differs, and it comes from cotrain's own plans. Under one seed, every
-order has the same data and the same initial weights, so each is compared with independent windows seed by seed.
+The model sees the joints and features of the scene, and predicts the next 96 actions. Only the order of the windows
+differs, and it comes from cotrain's own plans. Under one seed, every order has the same data and the same initial
+weights, so each is compared with independent windows seed by seed.
 """
 
 import argparse
+from functools import cache
 
 import numpy as np
 import torch
@@ -21,16 +22,18 @@ from cotrain.sampling.visits import Visits
 from cotrain.sampling.windows import Starts, WindowShape
 
 BATCH_SIZE, STEPS, HORIZON = 32, 1200, Window().steps
-EPISODES, HELD_OUT, LONGEST = 300, 100, 400
-JOINTS, SCENE, BACKGROUND = 4, 4, 8
+HELD_OUT, LONGEST, JOINTS, SCENE = 100, 400, 4, 4
+# Training episodes, and features of a background. It differs in each episode, and lets the model learn them by heart.
+DATA = {"90 episodes": (90, 0), "300 episodes": (300, 0), "300 episodes, each with its own background": (300, 8)}
 ORDERS = {
     "independent windows": Sampling(order="visits", windows_per_visit=1),
     "order: visits": Sampling(order="visits"),
     "order: passes (the default)": Sampling(),
+    "order: passes, 4 windows a visit": Sampling(windows_per_visit=4),
 }
 
 
-def episodes(rng: np.random.Generator, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+def episodes(rng: np.random.Generator, count: int, background: int) -> tuple[torch.Tensor, torch.Tensor]:
     """What is seen, [count, LONGEST, features], and the joints, [count, LONGEST, JOINTS]."""
     scene, time = rng.uniform(-1, 1, (count, 1, SCENE)), np.arange(LONGEST)[:, None] / 60
     turn, reach = rng.normal(size=(2, SCENE, JOINTS))
@@ -38,13 +41,15 @@ def episodes(rng: np.random.Generator, count: int) -> tuple[torch.Tensor, torch.
     waves = rng.uniform(0, 2 * np.pi, (3, count, 1, JOINTS))
     wobble = sum(np.sin(speed * time + wave) for speed, wave in zip((0.7, 1.3, 2.3), waves, strict=True))
     joints = np.tanh(scene @ reach) * np.sin(phase + scene @ turn) + 0.1 * wobble
-    still = np.concatenate([scene, rng.normal(size=(count, 1, BACKGROUND))], axis=2).repeat(LONGEST, axis=1)
+    still = np.concatenate([scene, rng.normal(size=(count, 1, background))], axis=2).repeat(LONGEST, axis=1)
     seen = np.concatenate([joints, np.sin(phase), np.cos(phase), still], axis=2)
     return torch.from_numpy(seen).float(), torch.from_numpy(joints).float()
 
 
-def windows(sampling: Sampling, lengths: np.ndarray, seed: int) -> torch.Tensor:
+@cache
+def windows(sampling: Sampling, count: int, seed: int) -> torch.Tensor:
     """int64 [STEPS, BATCH_SIZE, 2]: each sample's episode and start."""
+    lengths = np.random.default_rng([seed, 1]).integers(150, LONGEST, count)
     scanned = enumerate(ScannedEpisode(length) for length in lengths.tolist())
     index = EpisodeIndex.from_arrays(index_arrays(np.arange(len(lengths)), scanned), "", {})
     starts = Starts.of(index, np.ones(len(lengths), bool), WindowShape.of(Window()))
@@ -54,10 +59,8 @@ def windows(sampling: Sampling, lengths: np.ndarray, seed: int) -> torch.Tensor:
     return torch.tensor([(pick.episode, pick.starts[0]) for pick in picks]).reshape(STEPS, BATCH_SIZE, 2)
 
 
-def held_out_loss(sampling: Sampling, seed: int) -> float:
-    rng = np.random.default_rng(seed)
-    seen, joints = episodes(rng, EPISODES + HELD_OUT)
-    lengths = np.random.default_rng([seed, 1]).integers(150, LONGEST, EPISODES)
+def held_out_loss(sampling: Sampling, count: int, background: int, seed: int) -> float:
+    seen, joints = episodes(np.random.default_rng(seed), count + HELD_OUT, background)
     torch.manual_seed(seed)
     model = nn.Sequential(
         nn.Linear(seen.shape[2], 128), nn.GELU(), nn.Linear(128, 128), nn.GELU(), nn.Linear(128, HORIZON * JOINTS)
@@ -70,13 +73,13 @@ def held_out_loss(sampling: Sampling, seed: int) -> float:
 
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3, betas=(0.95, 0.999))  # DreamZero's betas
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    for batch in windows(sampling, lengths, seed):
+    for batch in windows(sampling, count, seed):
         optimizer.zero_grad()
         loss(batch).backward()
         optimizer.step()
         schedule.step()
     with torch.no_grad():
-        held_out = torch.arange(EPISODES, EPISODES + HELD_OUT), torch.arange(0, LONGEST - HORIZON, 8)
+        held_out = torch.arange(count, count + HELD_OUT), torch.arange(0, LONGEST - HORIZON, 8)
         return loss(torch.cartesian_prod(*held_out)).item()
 
 
@@ -86,18 +89,16 @@ def mean_and_error(values: np.ndarray, digits: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=12)
+    parser.add_argument("--seeds", type=int, default=10)
     seeds = range(parser.parse_args().seeds)
     torch.set_num_threads(1)
     print(f"Held-out action loss after {STEPS} steps of {BATCH_SIZE}; ± is one standard error over {len(seeds)} seeds.")
-    independent = None
-    for name, sampling in ORDERS.items():
-        losses = np.array([held_out_loss(sampling, seed) for seed in seeds])
-        against = (
-            "" if independent is None else f", {mean_and_error(100 * (losses / independent - 1), 1)}% above independent"
-        )
-        print(f"{name}: {mean_and_error(losses, 4)}{against}", flush=True)
-        independent = losses if independent is None else independent
+    for title, data in DATA.items():
+        losses = np.array([[held_out_loss(sampling, *data, seed) for seed in seeds] for sampling in ORDERS.values()])
+        print(f"\n{title}")
+        for name, own in zip(ORDERS, losses, strict=True):
+            above = mean_and_error(100 * (own / losses[0] - 1), 1)
+            print(f"  {name:34}{mean_and_error(own, 4)}; {above}% above independent windows", flush=True)
 
 
 if __name__ == "__main__":
