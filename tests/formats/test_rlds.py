@@ -155,6 +155,23 @@ def test_a_dataset_in_the_manner_of_rt_1_needs_no_embodiment(tmp_path, small_dat
     assert dataset.index.texts_at(0, 15) == ("pick it",)
 
 
+def test_both_releases_of_bridge_give_the_same_sample(tmp_path, small_data):
+    frames, values = painted(0)["steps"]["observation"]["image"].frames, np.arange(16 * 7).reshape(16, 7) / 64
+    values[:, 6] = np.arange(16) % 2
+    own = simple_episode({"image_0": frames, "image_1": 0 * frames}, values, values, "open it")
+    observation = {"image": Pictures(frames), "state": values, "natural_language_instruction": ["open it"] * 16}
+    action = {"world_vector": values[:, :3], "rotation_delta": values[:, 3:6], "open_gripper": values[:, 6] > 0}
+    older = {"steps": {"observation": observation, "action": action | {"terminate_episode": np.zeros(16)}}}
+    entry = {"fps": 5, "embodiment": {"extends": "oxe_bridge", "normalize": "none"}}
+    first, second = (
+        small_data({"path": write_rlds(tmp_path / name, [episode]), **entry}).sample(0, 0, 2)
+        for name, episode in (("own", own), ("older", older))
+    )
+    assert first["action"][0, :, :7].tolist() == values[2:14].tolist()
+    for key in ("images", "state", "action", "text"):
+        assert first[key].equal(second[key]), key
+
+
 @pytest.mark.parametrize(
     ("split", "numbers"), [((), [1, 2, 3]), ("val", [0]), (["val", "train"], [1, 2, 3, 0]), ("all", [1, 2, 3, 0])]
 )
@@ -186,7 +203,7 @@ def test_the_first_step_can_be_skipped(root, small_data):
 
 def test_what_is_known_of_a_public_dataset_is_told_but_not_applied(tmp_path):
     root = write_rlds(tmp_path, [painted(0, 2)], name="stanford_hydra_dataset_converted_externally_to_rlds")
-    with pytest.raises(CotrainError, match=r"stores no frame rate .* 10 steps a second.* Give the dataset `fps`"):
+    with pytest.raises(CotrainError, match=r"stores no frame rate .* 10 steps a second.* `fps: N`"):
         open_dataset(str(root))
     assert "image has red and blue swapped" in indexed(root).notes[0]
     assert not indexed(root).track(0, "observation.image").footage.is_bgr
@@ -273,6 +290,15 @@ def test_pictures_that_are_too_few_or_damaged(tmp_path):
             shown(indexed(write_rlds(tmp_path / name, [episode])), 0, [0])
 
 
+def test_only_the_checksum_shows_a_changed_number(root):
+    (shard := root / SHARD.format(1)).write_bytes(
+        shard.read_bytes().replace(np.float32(15.5).tobytes(), np.float32(99).tobytes(), 1)
+    )
+    assert indexed(root).numbers(2, ["action"], 15, 16)["action"].tolist() == [[99, 2.5]]
+    [(episode, fault)] = indexed(root, verify=True).index.faults.items()
+    assert (episode, "its checksum is wrong" in fault.cause) == (2, True)
+
+
 def test_a_missing_shard_keeps_the_others_numbers(root):
     (root / SHARD.format(0)).unlink()
     reader = indexed(root)
@@ -337,12 +363,22 @@ def test_indexing_resumes_after_an_outage(root):
     assert reads == []
 
 
-def test_a_window_is_one_read_of_its_own_pictures(tmp_path):
+def test_a_window_is_one_read_of_its_own_pictures_and_rows(tmp_path):
     frames = np.random.default_rng(0).integers(256, size=(60, 16, 16, 3)).astype(np.uint8)
-    root = write_rlds(tmp_path, [simple_episode(frames, np.ones((60, 2)), np.ones((60, 2)), "noise")])
+    wide = np.arange(60 * 1200).reshape(60, -1)
+    root = write_rlds(tmp_path, [simple_episode(frames, wide, np.ones((60, 2)), "noise")])
     reader, reads = watched_reader(root)
     reads.clear()
     clip = reader.track(0, "observation.image").read(np.array([40, 42, 44])).clip
     np.testing.assert_array_equal(clip.pixels.reshape(3, 16, 16, 3), frames[40:45:2])
     [(_, size)] = reads
     assert size < 6 * frames[0].size
+    reads.clear()
+    np.testing.assert_array_equal(reader.numbers(0, ["observation.state"], 40, 45)["observation.state"], wide[40:45])
+    assert [size for _, size in reads] == [60, 5 * 1200 * 4]
+
+
+def test_swapped_colours_in_jpeg(tmp_path):
+    frames = np.broadcast_to(np.array([200, 100, 0], np.uint8), (2, 16, 16, 3))
+    root = write_rlds(tmp_path, [simple_episode(frames, np.ones((2, 1)), np.ones((2, 1)), "orange", "jpeg")])
+    np.testing.assert_allclose(shown(indexed(root, bgr=True), 0, [0, 1]), frames[..., ::-1], atol=2)

@@ -83,6 +83,12 @@ def test_the_droid_embodiment_takes_the_joints_and_places_the_cameras(shared, sm
     np.testing.assert_allclose(batch["state"][0, 0, :8], [*(3007 + np.arange(7) / 100), 3007])
 
 
+def test_droids_failures_can_be_left_out(shared, small_data):
+    where = {"episode_metadata.file_path": {"contains": "success"}}
+    data = small_data({"path": shared / DROID, "fps": 15, "embodiment": "oxe_droid", "where": where})
+    assert data.stream.mixture.datasets[0].index.ids.tolist() == [0, 1, 2, 3]
+
+
 def test_an_unfinished_build_is_refused(shared):
     with pytest.raises(CotrainError, match="build was never finished"):
         open_dataset(str(shared / "sources/rlds_unfinished/lerobot_pusht/1.0.0"))

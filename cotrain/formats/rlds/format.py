@@ -49,7 +49,10 @@ class Rlds(Format):
         self._splits = read_splits(storage.file(INFO), self._options.split)
         self._features, self._unread = read_features(storage.file(FEATURES))
         keys = [key for feature in self._features.values() for key in feature.keys]
-        self._shards = [Shard(storage.file(name), episodes, keys) for name, episodes in self._splits.shards.items()]
+        self._shards = [
+            Shard(storage.file(name), episodes, keys, verifies=self._options.verify)
+            for name, episodes in self._splits.shards.items()
+        ]
         self._firsts = [shard.episodes.start for shard in self._shards]
 
     def episodes(self) -> Listing:
@@ -70,6 +73,7 @@ class Rlds(Format):
         return replace(
             schema,
             evaluation_splits=evaluation if "train" in self._splits.used else {},
+            bgr_cameras=frozenset(key for key in self._bgr if self._features[key].encoding != "image"),
             notes=tuple(self._notes(episodes)),
         )
 
@@ -95,12 +99,22 @@ class Rlds(Format):
         return self._scan(episodes, groups, lambda record: self._table(record, columns, texts))
 
     def rows(self, episode: int, columns: Sequence[str], rows: range, first_row: int) -> Columns:
+        """Of a large column of floats, only these rows are read. The other columns are read whole."""
         shard, keys = self._shard(episode), self._keys([self._counter.name, *columns])
         with shard.blamed(episode):
-            record = shard.read(keys, shard.extents(episode, keys))
+            extents = dict(zip(keys, shard.extents(episode, keys), strict=True))
+            own = {name: extents[self._features[name].keys[0]] for name in columns if name != self._counter.name}
+            large = [name for name, one in own.items() if values.is_large_and_even(self._features[name], one)]
+            small = self._keys(name for name in (self._counter.name, *columns) if name not in large)
+            record = shard.read(small, [extents[key] for key in small])
             if rows.stop > (steps := values.step_count(self._counter, record)):
                 raise Malformed(f"it has only {steps} step(s)")
-            return self._numbers(record, columns, steps, rows)
+            found = self._numbers(record, [name for name in columns if name not in large], steps, rows)
+            for name in large:
+                feature = self._features[name]
+                part = shard.read(feature.keys, [values.extent_of_rows(feature, own[name], steps, rows)])
+                found |= self._numbers(part, [name], len(rows), range(len(rows)))
+            return found
 
     def files(self, episodes: np.ndarray) -> Iterable[str]:
         return [INFO, FEATURES, *(shard.file.name for shard, _ in self._by_shard(episodes))]
@@ -200,7 +214,13 @@ class Rlds(Format):
         return [(shard, group.tolist()) for shard, group in zip(self._shards, groups, strict=True) if len(group)]
 
     def _digest(self, episodes: np.ndarray, names: Sequence[str]) -> str:
-        return digest(self.version, self.location, Stamps.of(self.storage, self.files(episodes)).values, names)
+        return digest(
+            self.version,
+            self.location,
+            Stamps.of(self.storage, self.files(episodes)).values,
+            self._options.verify,
+            names,
+        )
 
     def _notes(self, episodes: np.ndarray) -> Iterator[str]:
         if unused := self._splits.unused:

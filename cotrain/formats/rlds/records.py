@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from enum import IntEnum
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -33,13 +34,16 @@ class Extent(NamedTuple):
     stop: int
 
 
-def checksum(content: bytes) -> bytes:
-    """TFRecord's masked CRC-32C. It goes bit by bit, so it is only for a header."""
-    crc = 0xFFFFFFFF
-    for byte in content:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ _CASTAGNOLI * (crc & 1)
+@cache
+def crc_of_byte(byte: int) -> int:
+    """An entry of the table of CRC-32C, which is not zlib's CRC."""
+    for _ in range(8):
+        byte = byte >> 1 ^ _CASTAGNOLI * (byte & 1)
+    return byte
+
+
+def masked(crc: int) -> bytes:
+    """The checksum as it is stored, from the register after the last byte."""
     crc ^= 0xFFFFFFFF
     return (((crc >> 15 | crc << 17) + _CHECKSUM_MASK) & 0xFFFFFFFF).to_bytes(4, "little")
 
@@ -49,7 +53,7 @@ def records(read: Read, size: int) -> Iterator[tuple[int, int]]:
     offset = 0
     while offset < size:
         head = read(offset, HEADER_BYTES)
-        if len(head) == HEADER_BYTES and checksum(head[:8]) != head[8:]:
+        if len(head) == HEADER_BYTES and _checksum(head[:8]) != head[8:]:
             is_gzip = not offset and head.startswith(b"\x1f\x8b")
             raise Malformed("the shard is compressed with gzip" if is_gzip else f"no record starts at byte {offset:,}")
         start, length = offset + HEADER_BYTES, int.from_bytes(head[:8], "little")
@@ -95,6 +99,13 @@ def picture_edges(read: Read, extent: Extent, pixel_values: int) -> np.ndarray:
     else:
         raise Malformed("there are no pictures")
     return np.array([extent.start, *stops], np.int64) - extent.start
+
+
+def _checksum(content: bytes) -> bytes:
+    crc = 0xFFFFFFFF
+    for byte in content:
+        crc = crc_of_byte((crc ^ byte) & 0xFF) ^ crc >> 8
+    return masked(crc)
 
 
 def _extent(read: Read, start: int, stop: int) -> Extent:

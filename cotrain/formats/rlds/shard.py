@@ -41,8 +41,8 @@ class _Layout:
 class Shard:
     """`episode` is the dataset's own number. `keys` are all that may be asked for."""
 
-    def __init__(self, file: File, episodes: range, keys: Sequence[str]) -> None:
-        self.file, self.episodes, self._keys = file, episodes, keys
+    def __init__(self, file: File, episodes: range, keys: Sequence[str], *, verifies: bool) -> None:
+        self.file, self.episodes, self._keys, self._verifies = file, episodes, keys, verifies
         self._held: _Layout | None = None
 
     @contextmanager
@@ -130,6 +130,10 @@ class Shard:
                 starts.append(start)
                 places.append(np.zeros((len(wanted), 3), np.uint32))
                 try:
+                    if self._verifies:
+                        from cotrain.formats.rlds.checksums import verify  # numba is slow to import
+
+                        verify(read, start, stop)
                     for key, (kind, first, end) in extents(read, start, stop, wanted).items():
                         places[-1][wanted[key]] = kind, first - start, end - start
                 except Malformed as error:
@@ -169,7 +173,7 @@ class Shard:
                 raise changed(self.file, "it changed while it was indexed")
             return arrays
 
-        key = digest(_VERSION, str(self.file), identity, len(self.episodes), self._keys, subject)
+        key = digest(_VERSION, str(self.file), identity, len(self.episodes), self._keys, self._verifies, subject)
         return cached(f"rlds-{part}", key, of_that_version)
 
     def _identity(self) -> Identity:

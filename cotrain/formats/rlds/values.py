@@ -12,10 +12,11 @@ import numpy as np
 from PIL import Image
 
 from cotrain.formats.rlds.protobuf import MOST_FIELDS, Malformed, strings, varints
-from cotrain.formats.rlds.records import Kind
+from cotrain.formats.rlds.records import Extent, Kind
 
 MOST_VALUES = 2**27  # of one column in one read, which is 1 GiB as float64
 TEXT = "string"
+_LARGE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,18 @@ def numbers(feature: Feature, record: Record, steps: int, width: int, rows: rang
             if feature.size is not None:
                 _check_count(feature, filled, width)
         return found
+
+
+def is_large_and_even(feature: Feature, extent: Extent) -> bool:
+    """Whether some of its rows can be read by themselves, and that is worth a request."""
+    is_even = extent.kind == Kind.FLOATS and feature.encoding == "none" and not feature.sequences
+    return is_even and extent.stop - extent.start > _LARGE_BYTES
+
+
+def extent_of_rows(feature: Feature, extent: Extent, steps: int, rows: range) -> Extent:
+    width = feature.size or 0
+    _check_count(feature, (extent.stop - extent.start) // 4, steps * width)
+    return Extent(extent.kind, extent.start + 4 * width * rows.start, extent.start + 4 * width * rows.stop)
 
 
 def texts(feature: Feature, record: Record, steps: int) -> list[str | None]:

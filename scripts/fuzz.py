@@ -1,0 +1,302 @@
+"""Feed mutated bytes to the parsers that cotrain has of its own. Each must work or raise CotrainError.
+
+python scripts/fuzz.py                                # every target, for ten minutes each
+python scripts/fuzz.py mp4 --seconds 60
+python scripts/fuzz.py mp4 --first 137 --cases 1      # case 137 again
+
+A case fails if it raises anything else, takes more than five seconds of CPU, or asks for more than 512 MiB. A case is a
+function of its target and number. The limit on memory needs Linux.
+"""
+
+import argparse
+import faulthandler
+import io
+import json
+import logging
+import os
+import random
+import resource
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count, islice
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import psutil
+
+from cotrain.errors import CotrainError, DataFault, Outage
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' writers
+
+CASE_CPU_S, CASE_BYTES = 5, 512 << 20
+ODD_BYTES = [b"\0", b"\1", b"\x7f", b"\x80", b"\xff", b"\0\0\0\0", b"\0\0\0\1", b"\x7f\xff\xff\xff", b"\xff" * 8]
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    3,
+    1.5,
+    2**31 - 1,
+    2**62,
+    "-1",
+    "0",
+    "999999",
+    "",
+    "../a",
+    "{SPLIT}",
+    "\0",
+    "\ud800",
+]
+ODD_VALUES += ["string", "bool", "uint8", "uint64", "float16", "zlib", "bytes", "none", [], ["-1"], ["-1", "-1"], {}]
+
+Case = Callable[[random.Random], None]  # mutates a sound input and parses it
+
+
+def mutated(content: bytes, rng: random.Random) -> bytes:
+    """Most changes keep the length, as any other spoils every length that holds it."""
+    changed = bytearray(content)
+    for _ in range(rng.choice([1, 1, 1, 2, 4, 16])):
+        at, other, size = rng.randrange(len(changed) + 1), rng.randrange(len(changed) + 1), 1 << rng.randrange(7)
+        match rng.randrange(12):
+            case 0:
+                del changed[at:]
+            case 1:
+                changed[at : at + rng.randrange(2) * size] = rng.randbytes(rng.randrange(2) * size)
+            case 2:
+                changed[at : at + size] = changed[other : other + size]
+            case 3 | 4 | 5:
+                odd = rng.choice(ODD_BYTES)
+                changed[at : at + len(odd)] = odd
+            case 6 | 7 | 8:
+                changed[at : at + 1] = bytes((byte + rng.choice([-2, -1, 1, 2])) % 256 for byte in changed[at : at + 1])
+            case _:
+                changed[at : at + 1] = bytes(byte ^ 1 << rng.randrange(8) for byte in changed[at : at + 1])
+    return bytes(changed)
+
+
+def mutated_json(content: bytes, rng: random.Random) -> bytes:
+    def places(value: Any) -> Iterator[tuple[Any, Any]]:
+        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+            yield value, key
+            yield from places(value[key])
+
+    tree = json.loads(content)
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        if found := list(places(tree)):
+            (holder, key), (other, other_key) = rng.choice(found), rng.choice(found)
+            holder[key] = json.loads(json.dumps(rng.choice([rng.choice(ODD_VALUES)] * 2 + [other[other_key]])))
+            if rng.random() < 0.2:
+                del holder[key]
+    return json.dumps(tree).encode()
+
+
+def write_rlds_of_every_encoding(folder: Path) -> None:
+    from tests.formats.rlds_writing import Encoded, Pictures, Ragged, simple_episode, write_rlds
+
+    frames, numbers = np.zeros((2, 8, 8, 3), np.uint8), np.array([[1.5, -2], [3, 4]])
+    episode = simple_episode({"png": frames}, numbers, numbers, ["a", "bé"])
+    episode["steps"] |= {
+        "plain": frames,
+        "deflated": Encoded(list(frames), "zlib"),
+        "depth": Pictures(np.ones((2, 1, 1, 1), np.float32)),
+        "exact": Encoded(list(numbers), "bytes"),
+        "varying": Encoded(list(numbers[:, None]), "zlib", (-1, -1)),
+        "ragged": Ragged([[1.0], [2.0, 3.0]]),
+        "wordings": Ragged([[], ["a"]]),
+        "instruction": np.array([[97, 0], [300, 98]]),
+        "negative": np.array([-1, 300]),
+    }
+    write_rlds(folder, [episode | {"episode_metadata": {"path": "a", "good": True}}] * 2)
+
+
+def read_all_of_rlds(folder: Path) -> None:
+    """Goes on after a bad episode, column or camera, and raises the first at the end."""
+    from cotrain.formats.rlds.format import Rlds
+    from cotrain.media.footage import EpisodeRows
+    from cotrain.storage.folder import Folder
+
+    dataset = Rlds.open(Folder(str(folder), 0), 10, {"widths": {"ragged": 2, "varying": 2}})
+    episodes = np.asarray(dataset.episodes().numbers[:2])
+    schema, faults = dataset.schema(episodes), []
+
+    def attempt(read: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return read(*arguments)
+        except DataFault as fault:
+            faults.append(fault)
+
+    def show(episode: int, camera: str, steps: int) -> None:
+        dataset.footage(episode, camera).read(np.arange(steps), EpisodeRows(steps, 10, 0))
+
+    for episode, table in dataset.tables(episodes, [], list(schema.texts.values())):
+        faults += [table] * isinstance(table, DataFault)
+        if (table := attempt(dataset.table, episode, [], [])) and table.length:
+            for column in schema.columns:
+                attempt(dataset.rows, episode, [column], range(table.length), 0)
+            for camera in schema.cameras.values():
+                attempt(show, episode, camera, table.length)
+    if dataset.episodes().numbers[-1] < 100:
+        dataset.episode_fields(dataset.episode_field_names())
+    if faults:
+        raise faults[0]
+
+
+def rlds_target(pattern: str, mutate: Callable[[bytes, random.Random], bytes]) -> Callable[[Path], Case]:
+    def prepare(folder: Path) -> Case:
+        write_rlds_of_every_encoding(folder)
+        read_all_of_rlds(folder)
+        originals = {path: path.read_bytes() for path in sorted(folder.glob(pattern))}
+
+        def case(rng: random.Random) -> None:
+            path = rng.choice(list(originals))
+            path.write_bytes(mutate(originals[path], rng))
+            try:
+                read_all_of_rlds(folder)
+            finally:
+                path.write_bytes(originals[path])
+                shutil.rmtree(os.environ["COTRAIN_CACHE"], ignore_errors=True)
+
+        return case
+
+    return prepare
+
+
+def write_videos(folder: Path) -> list[Path]:
+    from cotrain.media.encoding import Encoding, write_video
+
+    frames = [np.full((64, 64, 3), 20 * number, np.uint8) for number in range(12)]
+    quiet = {"x265-params": "log-level=none:pools=none"}
+    encodings = {"h264.mp4": Encoding(keyframe_interval=5), "hevc.mp4": Encoding("libx265", 5, options=quiet)}
+    encodings["h264.avi"] = encodings["h264.mp4"]  # which has start codes in place of lengths
+    for name, encoding in encodings.items():
+        write_video(folder / name, frames, 10, encoding)
+    return [folder / name for name in encodings]
+
+
+def mp4(folder: Path) -> Case:
+    from cotrain.media.mp4 import is_cut, listed_samples
+
+    files = [path.read_bytes() for path in write_videos(folder) if path.suffix == ".mp4"]
+    assert all(listed_samples(io.BytesIO(content), 12) for content in files)
+
+    def case(rng: random.Random) -> None:
+        content = rng.choice(files)
+        at = rng.choice([0, *[content.index(b"moov") - 4] * 9])
+        file = io.BytesIO(content[:at] + mutated(content[at:], rng))
+        is_cut(file)
+        listed_samples(file, 12)
+
+    return case
+
+
+def nal_units(folder: Path) -> Case:
+    import av
+
+    from cotrain.media.nal_units import NalUnits
+
+    streams = []
+    for path in write_videos(folder):
+        with av.open(str(path)) as container:
+            decoder, packets = container.streams.video[0].codec_context, container.demux(video=0)
+            streams.append((decoder.name, decoder.extradata or b"", [bytes(one) for one in packets if one.size]))
+
+    def case(rng: random.Random) -> None:
+        name, header, packets = rng.choice(streams)
+        header = mutated(header[:128], rng) + header[128:] if rng.random() < 0.5 else header
+        units = NalUnits.of(SimpleNamespace(name=name, extradata=header))
+        units.trimmed_header(header)
+        packet = av.Packet(mutated(rng.choice(packets), rng) or b"\0")  # empty ones never get this far
+        units.refreshes_gradually(packet)
+        units.trimmed(packet, is_shown=rng.random() < 0.5)
+
+    return case
+
+
+# Each makes its sound inputs in a folder.
+TARGETS: dict[str, Callable[[Path], Case]] = {
+    "rlds-shard": rlds_target("*.tfrecord-*", mutated),
+    "rlds-metadata": rlds_target("*.json", mutated_json),
+    "mp4": mp4,
+    "nal-units": nal_units,
+}
+
+
+class TooSlow(BaseException):
+    """Not an `Exception`, which a parser might catch."""
+
+
+@contextmanager
+def bounded() -> Iterator[None]:
+    """The memory that may still be asked for, and a handler for the timer of CPU time."""
+
+    def stop(*_: object) -> None:
+        raise TooSlow
+
+    before, handler = resource.getrlimit(resource.RLIMIT_DATA), signal.signal(signal.SIGPROF, stop)
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + CASE_BYTES, before[1]))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, handler)
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def outcome(case: Case, target: str, number: int) -> str:
+    signal.setitimer(signal.ITIMER_PROF, CASE_CPU_S)
+    try:
+        case(random.Random(f"{target} {number}"))
+    except (Exception, TooSlow) as error:  # noqa: BLE001 - finding these is the point
+        # An outage here is a lack of memory, or bad bytes blamed on the storage.
+        if isinstance(error, CotrainError) and not isinstance(error, Outage):
+            return "refused"
+        print(f"{target}, case {number}:\n{traceback.format_exc(-4)}", flush=True)
+        return "failed"
+    return "read"
+
+
+def fuzz(target: str, seconds: float, first: int, cases: int | None) -> Counter[str]:
+    outcomes = Counter(read=0, refused=0, failed=0)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["COTRAIN_CACHE"] = f"{folder}/cache"
+        case = TARGETS[target](Path(folder, "data"))
+        began, cpu_began = time.monotonic(), time.process_time()
+        with bounded():
+            for number in islice(count(first), cases):
+                outcomes[outcome(case, target, number)] += 1
+                if time.monotonic() - began > seconds or outcomes["failed"] == 10:
+                    break
+    spent = f"{time.monotonic() - began:.0f} s ({time.process_time() - cpu_began:.0f} s of CPU)"
+    counts = ", ".join(f"{number:,} {name}" for name, number in outcomes.items())
+    print(f"{target}: {outcomes.total():,} cases in {spent}: {counts}", flush=True)
+    return outcomes
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("targets", nargs="*", metavar="TARGET", help=f"of {', '.join(TARGETS)}; by default all")
+    parser.add_argument("--seconds", type=float, default=600, help="for each target")
+    parser.add_argument("--first", type=int, default=0, help="the first case's number")
+    parser.add_argument("--cases", type=int, help="stop after so many")
+    given = parser.parse_args()
+    if unknown := set(given.targets) - set(TARGETS):
+        parser.error(f"there is no target {unknown.pop()!r}; choose from {', '.join(TARGETS)}")
+    faulthandler.enable()
+    logging.disable(logging.WARNING)
+    results = [fuzz(target, given.seconds, given.first, given.cases) for target in given.targets or TARGETS]
+    return int(any(outcomes["failed"] for outcomes in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
