@@ -1,6 +1,7 @@
 """Decode chosen frames of a video, and no more of it than they depend on."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import av
 import numpy as np
@@ -62,11 +63,24 @@ def _read(video: OpenVideo, survey: Survey, wanted: list[int]) -> tuple[Clip, Or
         if is_gradual and not any(packet.is_keyframe and tick <= wanted[0] for tick, packet in found[1:]):
             start = head - 1
             continue
+        if units and is_gradual:
+            _prime(video, survey, units, head)
         try:
             return _store(video.file, _decode(video, units, found, wanted, is_gradual=is_gradual), wanted)
         except _StartedTooLate:
             decoder.flush_buffers()
             start = max(first, head - (wanted[0] - head) // 2 - 1)
+
+
+def _prime(video: OpenVideo, survey: Survey, units: NalUnits, sweep: int) -> None:
+    """Decode the reference frame before a sweep of intra-refresh, whatever comes of it.
+
+    With none, FFmpeg loses the sweep's first frame if its number is 0, and still calls the later ones whole.
+    """
+    earlier = (units.bare_reference(packet) for _, packet in _read_packets(video, survey, [sweep], sweep - 1)[-2::-1])
+    if reference := next(filter(None, earlier), None):
+        with suppress(av.error.InvalidDataError):
+            video.stream.codec_context.decode(reference)
 
 
 def _read_packets(video: OpenVideo, survey: Survey, wanted: list[int], start: int) -> Packets:
@@ -125,8 +139,9 @@ def _decode(
         decoded: set[int] = set()
         for packet in [*(packet for packet in fed if packet is not None), None]:
             for frame in decoder.decode(packet):
-                decoded.add(frame.pts or 0)
-                yield frame
+                if frame.pts is not None:
+                    decoded.add(frame.pts)
+                    yield frame
         decoder.flush_buffers()
         whole_from = run[0][0]
         if is_gradual and run[0] is found[0]:

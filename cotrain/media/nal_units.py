@@ -54,10 +54,14 @@ class NalUnits:
         kept = [unit for unit in units if not self._misleads(unit)]
         if len(kept) == len(units) or not kept:
             return packet
-        size = self.length_bytes
-        shorter = av.Packet(b"".join((len(unit).to_bytes(size) if size else _START_CODE) + unit for unit in kept))
+        shorter = self._joined(kept)
         shorter.pts = packet.pts
         return shorter
+
+    def bare_reference(self, packet: av.Packet) -> av.Packet | None:
+        """With no time and no messages. None if no other picture refers to this one."""
+        kept = [unit for unit in self._split(packet) if not self._is_dispensable(unit)]
+        return self._joined(kept) if kept else None
 
     def trimmed_header(self, header: bytes) -> bytes:
         """HEVC's header holds messages too."""
@@ -93,6 +97,10 @@ class NalUnits:
             stop = start + int.from_bytes(content[stop:start])
             units.append(content[start:stop])
         return units if stop == len(content) and all(units) else []
+
+    def _joined(self, units: list[bytes]) -> av.Packet:
+        size = self.length_bytes
+        return av.Packet(b"".join((len(unit).to_bytes(size) if size else _START_CODE) + unit for unit in units))
 
     def _is_dispensable(self, unit: bytes) -> bool:
         if self.is_hevc:

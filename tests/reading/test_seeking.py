@@ -81,3 +81,14 @@ def test_seeking_is_decoding_from_the_start(tmp_path, kind, container):
         for start in rng.permutation(count):
             frames = np.arange(start, count, rng.integers(1, 12))[: rng.integers(1, 9)]
             assert np.array_equal(sought(path, frames), expected[frames]), (path.name, rate, slots, frames)
+
+
+@pytest.mark.parametrize("container", ["mp4", "avi"])
+@pytest.mark.parametrize(("interval", "b_frames"), [(8, 0), (16, 0), (4, 0), (2, 1), (8, 1)])
+def test_a_sweep_that_starts_as_the_frame_counter_wraps(tmp_path, container, interval, b_frames):
+    """H.264 counts frames modulo 16 here."""
+    options = {"g": str(interval), "x264-params": f"bframes={b_frames}:b-adapt=0:intra-refresh=1:scenecut=0"}
+    encode(path := tmp_path / f"a.{container}", moving_texture(np.random.default_rng(0), 56), options=options)
+    expected = decoded_from_the_start(path)
+    for frame in range(16, 56):
+        assert np.array_equal(sought(path, np.array([frame])), expected[[frame]]), frame
