@@ -51,7 +51,7 @@ class Dataset:
         """Index the tables. `columns` go into the index's checksums, and `texts` divide episodes into spans."""
         self.format.fetch(self.ids, cameras)
         stamps, kind = self._stamps(), type(self.format)
-        reading = [kind.__qualname__, kind.version, self.format.settings]
+        reading = [kind.__qualname__, kind.version, self.format.settings, self.format.content_key()]
         files = digest(self.location, reading, stamps.values, self.ids, self._declared)
         widths = {name: self.schema.columns[name].width for name in columns}
 

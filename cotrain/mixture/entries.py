@@ -4,6 +4,7 @@ import fnmatch
 import glob
 import logging
 import os
+import re
 from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -58,7 +59,7 @@ def resolve_entries(recipe: Mixture, *, allow_empty_globs: bool = False) -> list
     named = []
     paths_called: dict[str, set[str]] = defaultdict(set)
     for group, entry, path in found:
-        own = Path(os.path.normpath(path)).name
+        own = _folder_name(entry, path)
         name = own if entry.name is None else entry.name if path == entry.path else f"{entry.name}-{own}"
         name = wanted = name.replace("/", "-")
         while seen[name]:
@@ -92,6 +93,13 @@ def _resolved(entry: DatasetEntry, **fields: Any) -> ResolvedEntry:
 def _paths(entry: DatasetEntry, retry_seconds: float) -> list[str]:
     matches = matching_datasets(entry.path, retry_seconds, entry.format)
     return [entry.path] if matches is None else matches
+
+
+def _folder_name(entry: DatasetEntry, path: str) -> str:
+    """RLDS lies in NAME/VERSION. It always has `fps`, which no LeRobot dataset has."""
+    folder = Path(os.path.normpath(path))
+    is_version = entry.fps is not None and re.fullmatch(r"\d+\.\d+\.\d+", folder.name)
+    return folder.parent.name if is_version and folder.parent.name else folder.name
 
 
 def _without_excluded(entry: DatasetEntry, paths: list[str]) -> list[str]:

@@ -41,7 +41,6 @@ class Forget(NamedTuple):
 class Painted(NamedTuple):
     job: int
     outcome: Shown | Exception
-    logs: list[tuple[str, int, str]]  # each record's logger, level and message
 
 
 class Logged(NamedTuple):

@@ -11,7 +11,6 @@ import traceback
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from logging.handlers import BufferingHandler
 from multiprocessing.connection import Connection
 from queue import PriorityQueue
 from typing import Any
@@ -27,6 +26,18 @@ from cotrain.samples.shot import Shown, Stretch
 _PARENT_CHECK_S = 0.5
 
 
+class _LogsToParent(logging.Handler):
+    """At once, so that a wait for the storage is heard of while it lasts."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection = connection
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(ConnectionError):  # the listener is about to end the process
+            self._connection.send(messages.Logged(record.name, record.levelno, record.getMessage()))
+
+
 class Worker:
     """One thread listens, so that the training process never waits to send. The other does the work."""
 
@@ -35,8 +46,7 @@ class Worker:
         self._buffers: dict[int, mmap.mmap] = {}
         self._tasks: PriorityQueue[tuple[int, int, partial[Any]]] = PriorityQueue()
         self._arrivals, self._position, self._jumps = count(), -1, 0
-        self._logs = BufferingHandler(capacity=sys.maxsize)
-        logging.getLogger("cotrain").addHandler(self._logs)
+        logging.getLogger("cotrain").addHandler(_LogsToParent(connection))
 
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
@@ -83,10 +93,8 @@ class Worker:
         except Exception as error:  # noqa: BLE001 - the training process raises it
             outcome = error if type(error).__module__ == "builtins" else RuntimeError(repr(error))  # it must unpickle
             outcome.add_note(f"In a worker process:\n{traceback.format_exc()}")
-        logs = [(record.name, record.levelno, record.getMessage()) for record in self._logs.buffer]
-        self._logs.flush()
         with suppress(ConnectionError):  # the listener is about to end the process
-            self._connection.send(messages.Painted(job.job, outcome, logs))
+            self._connection.send(messages.Painted(job.job, outcome))
 
     def _rendered(self, job: messages.Paint) -> Shown:
         try:

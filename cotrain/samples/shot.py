@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from cotrain.media.footage import Track
 from cotrain.samples.augmentation import Augmentation
+
+if TYPE_CHECKING:  # serving has no use for PyAV
+    from cotrain.media.footage import Track
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Stretch:
     """The frames that several windows of one visit show, which are decoded once and kept."""
 
     key: int
-    tracks: tuple[Track | None, ...]
+    tracks: "tuple[Track | None, ...]"
     rows: np.ndarray  # int64, strictly rising
     expected_bytes: int
     lane: int
@@ -75,7 +77,7 @@ class Stretch:
 @dataclass(frozen=True)
 class Shot:
     scene: Scene
-    tracks: tuple[Track | None, ...]  # for each view; None is black
+    tracks: "tuple[Track | None, ...]"  # for each view; None is black
     rows: np.ndarray  # int64 [T]: each frame's row in the episode
     context_rows: np.ndarray  # int64 [C]: likewise for the history, and then the goal
     position: int

@@ -47,7 +47,7 @@ def test_an_over_long_instruction_is_shortened_and_the_template_survives(each):
 
 
 def test_an_over_long_template_is_an_error(tokenizer):
-    with pytest.raises(CotrainError, match="Shorten `prompt`"):
+    with pytest.raises(CotrainError, match="Shorten the embodiment's `prompt`"):
         load_tokenizer(tokenizer).encode(Prompt("robot " * 600 + "{instruction}", "go"))
 
 
@@ -70,7 +70,10 @@ def test_a_tokenizer_survives_pickling(tokenizer):
         (None, "cannot be read"),
         (b"{", "not a tokenizer's file"),
         (b"\xff\xfe\x00", "cannot be read"),
-        (tokenizers.Tokenizer(tokenizers.models.WordLevel({"[UNK]": 0}, "[UNK]")).to_str().encode(), "T5-style"),
+        (
+            tokenizers.Tokenizer(tokenizers.models.WordLevel({"[UNK]": 0}, "[UNK]")).to_str().encode(),
+            "no padding token",
+        ),
     ],
 )
 def test_a_bad_folder_is_an_error(tmp_path, content, message):

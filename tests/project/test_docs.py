@@ -95,7 +95,9 @@ def test_recipes_in_the_manual_are_valid(page):
         (Mixture if validate(keys) == "mixture" else Embodiment).model_validate(keys)
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted([*CONFIGS.glob("embodiments/*.yaml"), *CONFIGS.glob("mixtures/*.yaml")]), ids=lambda path: path.name
+)
 def test_shipped_recipes_are_valid(path, monkeypatch):
     monkeypatch.setenv("DATA", "/data")
     kind = validate(yaml.safe_load(path.read_text(encoding="utf-8")))

@@ -98,7 +98,7 @@ TRIALS = {
     "datasets.where.contains": Given("2", WHERE),
     "datasets.where.lacks": Given("2", WHERE),
     "datasets.skip_idle.threshold": Given(0.5, IDLE),
-    "datasets.skip_idle.steps": Given(2, IDLE),
+    "datasets.skip_idle.steps": Given(5, IDLE),
     "datasets.skip_idle.parts": Given(["turn"], IDLE),
     "datasets.paraphrases": {"pick up the cube": ["lift it"]},
     "datasets.extra_columns": Given({"timestamp": "frame_index"}, {"extras": ["timestamp"]}),
