@@ -1,3 +1,4 @@
+import io
 import json
 import pickle
 import shutil
@@ -6,11 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from cotrain.errors import CotrainError, DataFault, Outage
 from cotrain.formats.dataset import Dataset
 from cotrain.formats.opening import open_dataset, open_format
 from cotrain.formats.rlds.format import Rlds
+from cotrain.media.jpeg import decode_jpegs
+from cotrain.render.geometry import Placement
+from cotrain.render.painting import paint_clip
+from cotrain.samples.augmentation import Augmentation
+from cotrain.samples.shot import Box
 from cotrain.storage.changes import Changed
 from cotrain.storage.folder import Folder
 from tests.formats.rlds_writing import Encoded, Pictures, Ragged, example, framed, simple_episode, write_rlds
@@ -37,9 +44,16 @@ def indexed(root, **options):
     return dataset.reader(cameras=list(schema.cameras.values()), columns=["action"], texts=["language_instruction"])
 
 
+def as_rgb(clip):
+    if clip.yuv is None:
+        return clip.pixels[clip.order].reshape(len(clip), clip.height, clip.width, 3)
+    whole, pictures = Box(0, 0, clip.height, clip.width), np.empty((len(clip), clip.height, clip.width, 3), np.uint8)
+    paint_clip(clip, Placement(whole, whole), Augmentation(), pictures)
+    return pictures
+
+
 def shown(reader, episode, rows, camera="observation.image"):
-    clip = pickle.loads(pickle.dumps(reader.track(episode, camera))).read(np.array(rows)).clip
-    return clip.pixels[clip.order].reshape(len(rows), clip.height, clip.width, 3)
+    return as_rgb(pickle.loads(pickle.dumps(reader.track(episode, camera))).read(np.array(rows)).clip)
 
 
 def edit(path, **changes):
@@ -149,7 +163,7 @@ def test_a_dataset_in_the_manner_of_rt_1_needs_no_embodiment(tmp_path, small_dat
     action = {"world_vector": np.ones((16, 3), np.float32), "open_gripper": np.ones(16, bool)}
     root = write_rlds(tmp_path / "data", [{"steps": {"observation": observation, "action": action}}])
     [dataset] = small_data({"path": root, "fps": 3}).stream.mixture.datasets
-    assert list(dataset.robot.state) == ["robot_state"]
+    assert (dataset.robot.embodiment.name, list(dataset.robot.state)) == ("painted", ["robot_state"])
     parts = {part.name: part.absolute for part in dataset.robot.embodiment.action}
     assert parts == {"open_gripper": True, "world_vector": False}
     assert dataset.index.texts_at(0, 15) == ("pick it",)
@@ -382,3 +396,27 @@ def test_swapped_colours_in_jpeg(tmp_path):
     frames = np.broadcast_to(np.array([200, 100, 0], np.uint8), (2, 16, 16, 3))
     root = write_rlds(tmp_path, [simple_episode(frames, np.ones((2, 1)), np.ones((2, 1)), "orange", "jpeg")])
     np.testing.assert_allclose(shown(indexed(root, bgr=True), 0, [0, 1]), frames[..., ::-1], atol=2)
+
+
+def jpeg(width=48, **settings):
+    ramp = np.linspace([200, 60, 0], [40, 120, 220], width).astype(np.uint8)
+    Image.fromarray(np.tile(ramp, (32, 1, 1))).save(file := io.BytesIO(), "JPEG", quality=95, **settings)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"progressive": True}, {"optimize": True, "comment": "a", "exif": b"Exif\0\0?"}]
+)
+def test_a_jpeg_that_is_kept_in_yuv_has_pillows_colours(settings):
+    clip = decode_jpegs(None, [("here", content := jpeg(**settings))] * 2)
+    assert clip.yuv
+    difference = as_rgb(clip).astype(int) - np.asarray(Image.open(io.BytesIO(content)))
+    assert np.abs(difference).max() <= 6  # Pillow interpolates the chroma, which changes by 5 levels a pixel here
+    assert np.abs(difference.mean(axis=(0, 1, 2))).max() < 1
+
+
+def test_other_jpegs_are_left_to_pillow_and_damaged_ones_refused():
+    for other in (jpeg(subsampling=0), jpeg(47), jpeg(32), jpeg()[:-20]):
+        assert decode_jpegs(None, [("here", jpeg()), ("there", other)]) is None
+    with pytest.raises(DataFault, match="there: the picture cannot be decoded"):
+        decode_jpegs(None, [("here", jpeg()), ("there", jpeg()[:-60] + b"\xff" * 9 + b"\xd9")])

@@ -10,6 +10,7 @@ from PIL import Image
 from cotrain.errors import CotrainError
 from cotrain.formats.opening import open_dataset
 from tests.formats.rlds_reference import read_shards
+from tests.formats.test_rlds import as_rgb
 
 DROID, ENCODINGS = "sources/rlds_droid_like/droid_like/1.0.0", "sources/rlds_encodings/encodings/1.0.0"
 
@@ -61,7 +62,7 @@ def test_all_that_is_read_equals_an_independent_read(shared, folder, options, pa
             assert texts == [text.decode() for text in stored]
         for camera in cameras:
             clip = reader.track(episode, camera).read(np.arange(length)).clip
-            pictures = clip.pixels.reshape(length, clip.height, clip.width, 3)
+            pictures = as_rgb(clip)
             assert painted_numbers(pictures)[:, ::2].tolist() == [[number, row] for row in range(length)]
             left, right = pictures[:, clip.height * 3 // 8, [1, -2]].mean(axis=0)
             np.testing.assert_allclose([left, right], [[255, 0, 0], [0, 0, 255]], atol=3)

@@ -12,6 +12,7 @@ from cotrain.formats.rlds.records import Extent, Kind, picture_edges
 from cotrain.formats.rlds.values import Feature, decoded
 from cotrain.media.clip import Clip
 from cotrain.media.footage import EpisodeRows, Footage, Frames
+from cotrain.media.jpeg import decode_jpegs
 from cotrain.media.memory import allocate_frames
 from cotrain.media.pictures import decode_pictures
 from cotrain.storage.file import RESTORE
@@ -33,8 +34,9 @@ class RecordPictures(Footage):
         try:
             stored = self.file.read_with(lambda content: self._stored(content, rows, episode.length))
             if self.camera.encoding == "image":
-                names = (f"{where}, step {row}" for row in rows)
-                clip = decode_pictures(self.file, zip(names, stored, strict=True), len(rows))
+                pictures = [(f"{where}, step {row}", content) for row, content in zip(rows, stored, strict=True)]
+                in_yuv = None if self.is_bgr else decode_jpegs(self.file, pictures)
+                clip = in_yuv or decode_pictures(self.file, pictures, len(rows))
             else:
                 clip = self._from_tensors(stored)
         except Malformed as error:

@@ -72,6 +72,7 @@ class Rlds(Format):
         evaluation = {name: (numbers,) for name, numbers in self._splits.used.items() if name != "train"}
         return replace(
             schema,
+            robot_type=self._splits.dataset,  # the folder is named for a version, which other datasets have too
             evaluation_splits=evaluation if "train" in self._splits.used else {},
             bgr_cameras=frozenset(key for key in self._bgr if self._features[key].encoding != "image"),
             notes=tuple(self._notes(episodes)),
@@ -223,7 +224,7 @@ class Rlds(Format):
         )
 
     def _notes(self, episodes: np.ndarray) -> Iterator[str]:
-        if unused := self._splits.unused:
+        if (unused := self._splits.unused) and not self._options.split:
             counts = listing(f"{name} ({count:,} episodes)" for name, count in unused.items())
             yield f"It uses the split {listing(self._splits.used)}. `options: {{split: ...}}` can also name: {counts}."
         absent = [shard for shard, _ in self._by_shard(episodes) if not self.storage.has(shard.file.name)]
