@@ -9,7 +9,7 @@ from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS
 from cotrain.recipe.mixture import Mixture
 from cotrain.text.instructions import Instruction, cleaned
 from cotrain.text.prompts import Prompt, template_of
-from cotrain.text.tokenizer import TEXT_LENGTH, Tokenizer
+from cotrain.text.tokenizer import Tokenizer
 from cotrain.tools.check.findings import Finding, Severity
 
 
@@ -25,7 +25,7 @@ def check_instructions(dataset: BoundDataset, recipe: Mixture, tokenizer: Tokeni
         prompts = (
             Prompt(template_of(embodiment), cleaned(one.text or "", recipe.formalize_language)) for one in usable
         )
-        return tokenizer is not None and any(tokenizer.count(prompt) > TEXT_LENGTH for prompt in prompts)
+        return tokenizer is not None and any(tokenizer.count(prompt) > recipe.text.length for prompt in prompts)
 
     yield from where(
         dataset.spans_where(lambda usable: not any(one.text for one in usable)),
@@ -38,7 +38,7 @@ def check_instructions(dataset: BoundDataset, recipe: Mixture, tokenizer: Tokeni
         dataset.spans_where(is_cut),
         "warning",
         "cut_prompts",
-        f"The prompt is over {TEXT_LENGTH} tokens, so the instruction is cut.",
+        f"The prompt is over {recipe.text.length} tokens, so the instruction is cut.",
         "Shorten it.",
     )
     yield from where(
