@@ -30,8 +30,10 @@ class _Box(NamedTuple):
     def children(self) -> Iterator[tuple[bytes, "_Box"]]:
         offset = self.start
         for _ in range(_MOST_BOXES):
+            if offset + 8 > self.stop:
+                return
             self.file.seek(offset)
-            if offset + 8 > self.stop or len(header := self.file.read(16)) < 8:
+            if len(header := self.file.read(16)) < 8:
                 return
             size, name = struct.unpack_from(">I4s", header)
             size, skipped = (int.from_bytes(header[8:]), 16) if size == 1 else (size or self.stop - offset, 8)
@@ -91,7 +93,7 @@ def listed_samples(file: io.RawIOBase, count: int) -> Samples | None:
                     if not 0 <= start <= ticks.min() or max(ticks.max(), ends.max(initial=0)) + 1 > stop:
                         return None
                 return Samples(ticks - ticks[0], keyframes[keyframes < count])
-    except (KeyError, ValueError, ZeroDivisionError):  # an odd header: what FFmpeg makes of it is what counts
+    except (KeyError, ValueError, ArithmeticError):  # an odd header: what FFmpeg makes of it is what counts
         return None
     return None
 

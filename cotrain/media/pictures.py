@@ -19,7 +19,7 @@ def decode_pictures(file: File, pictures: Iterable[tuple[str, bytes]], count: in
     """`pictures` gives `count` pairs: where a picture is, for messages, and its bytes."""
     clip: Clip | None = None
     for index, (where, content) in enumerate(pictures):
-        picture = _decoded(content, where)
+        picture = decode_picture(content, where)
         if clip is None:
             clip = Clip(
                 allocate_frames(file, count, picture.size), picture.shape[0], picture.shape[1], np.arange(count)
@@ -31,7 +31,7 @@ def decode_pictures(file: File, pictures: Iterable[tuple[str, bytes]], count: in
     return clip
 
 
-def _decoded(content: bytes, where: str) -> np.ndarray:
+def decode_picture(content: bytes, where: str) -> np.ndarray:
     """uint8 [H, W, 3]."""
     pixels = 0
     try:

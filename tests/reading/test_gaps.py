@@ -134,6 +134,8 @@ def test_frames_before_the_first_keyframe_count_only_if_they_have_rows(tmp_path,
 def test_a_shared_video_with_a_wrong_total_is_noticed(v3, load, caplog, first_length):
     encode(shared_video_path(v3), all_pictures((first_length, 20, 20)))
     data = load(v3)
+    assert "file-000.mp4" in warnings_with(caplog, "do not add up")[0]
+    caplog.clear()
     data.sample(0, 1, 0)
     assert "file-000.mp4" in warnings_with(caplog, "do not add up")[0]
     (finding,) = findings(data, "video_total")
