@@ -107,7 +107,7 @@ def test_every_spelling_of_an_observation_gives_the_same(processor):
     }
     dreamzero = {"video.front": given[CAMERA][None], "video.wrist": given[WRIST][None], "state.arm": state[None]}
     for other in (
-        given | lerobot | {"observation.state": torch.tensor(state[:3]), "action": torch.zeros(4)},
+        given | lerobot | {"observation.state": torch.tensor(state[:3]), "reward": torch.zeros(4)},
         {"observation": nested, "task": b"go"},
         dreamzero | {"annotation.a": "N/A", "annotation.b": np.array(["go"])},
         {"annotation.human.task": np.array(3)} | given,  # a dataset's row, where annotations are task indices
