@@ -16,6 +16,7 @@ ENTRY_POINTS = "cotrain.formats"
 _BUILT_IN = {
     "lerobot": "cotrain.formats.lerobot.format:LeRobot",
     "rlds": "cotrain.formats.rlds.format:Rlds",
+    "hdf5": "cotrain.formats.hdf5.format:Hdf5",
 }
 _REGISTERED: dict[str, type[Format]] = {}
 

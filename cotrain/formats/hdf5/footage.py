@@ -1,0 +1,131 @@
+"""Pictures inside an HDF5 file: raw pixels, or one encoded picture a row."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+
+from cotrain.errors import DataFault
+from cotrain.formats.hdf5.isolation import OpenFile, with_file
+from cotrain.media.clip import Clip
+from cotrain.media.footage import EpisodeRows, Footage, Frames
+from cotrain.media.jpeg import decode_jpegs
+from cotrain.media.memory import allocate_frames
+from cotrain.media.pictures import decode_pictures
+from cotrain.media.video_files import check_frame_size
+from cotrain.storage.file import RESTORE
+
+_JPEG, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+SIGNATURES = (_JPEG, b"\x89PNG", b"RIFF")
+_READ_BYTES = 64 << 20
+_LONGER = "the camera has more frames than the episode has rows; its extra frames are ignored"
+_ONE_SHORT = "the camera is one frame short; the frame before stands in, with frame_mask false"
+
+
+def holds_pixels(shape: tuple[int, ...], kind: str) -> bool:
+    """Whether an array is uint8 [T, H, W, 3 or 4] or [T, 3, H, W]."""
+    return kind == "uint8" and len(shape) == 4 and min(shape[1:]) > 1 and (shape[3] in (3, 4) or shape[1] == 3)
+
+
+def holds_entries(shape: tuple[int, ...], kind: str) -> bool:
+    """Whether each row of an array is a string of bytes."""
+    return (kind, len(shape)) in (("uint8", 2), ("bytes", 1), ("ragged", 1))
+
+
+@dataclass(frozen=True)
+class Pictures(Footage):
+    array: str  # its path in the file
+    raw_is_bgr: bool = False
+    encoded_is_bgr: bool = False  # as an ordinary decoder shows it
+    raw_sizes: tuple[tuple[int, int], ...] = ()  # heights and widths, of entries that are bare pixels
+    spare_rows: int = 0  # that the file has beyond the episode's
+
+    def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
+        return with_file(self.file, partial(self._frames, rows, episode.length))
+
+    def _frames(self, rows: np.ndarray, length: int, opened: OpenFile) -> Frames:
+        # A last row that is missing shows the one before.
+        wanted = np.union1d(rows, [length - 2] if rows[-1] == length - 1 > 0 else rows[:1]).tolist()
+        shape, kind, row_bytes, chunk_rows, offsets = opened.ask("locate", self.array, wanted)
+        if not (holds_pixels(shape, kind) or holds_entries(shape, kind)):
+            raise self._fault(f"has the shape {list(shape)}, and holds no uint8 or encoded pictures")
+        if (count := shape[0]) < max(1, length - 1):
+            raise self._fault(f"has {count} frames for the episode's {length} rows")
+        stored, order = np.unique(np.minimum(rows, count - 1), return_inverse=True)
+        if offsets is None:
+            contents = self._through_library(opened, stored.tolist(), chunk_rows, row_bytes)
+        else:
+            starts = dict(zip(wanted, offsets, strict=False))
+            contents = (self._direct(opened, starts[row], row_bytes) for row in stored.tolist())
+        if len(shape) == 4:
+            pictures = (_channels_last(np.frombuffer(content, np.uint8).reshape(shape[1:])) for content in contents)
+            clip = self._clip(((picture, self.raw_is_bgr) for picture in pictures), len(stored))
+        else:
+            clip = self._from_entries(stored.tolist(), contents)
+        adjustment = _ONE_SHORT if count < length else _LONGER if count > length + self.spare_rows else None
+        return Frames(clip.take(order), rows < count, adjustment)
+
+    def _direct(self, opened: OpenFile, offset: int, size: int) -> bytes:
+        if len(content := opened.read(offset, size)) < size:
+            raise self._fault("goes on past the end of the file")
+        return content
+
+    def _through_library(self, opened: OpenFile, rows: list[int], chunk_rows: int, row_bytes: int) -> Iterator[bytes]:
+        most = max(1, _READ_BYTES // max(1, row_bytes))
+        for _, together in groupby(rows, lambda row: (row // chunk_rows, row % chunk_rows // most)):
+            yield from opened.ask("row_bytes", self.array, list(together))
+
+    def _from_entries(self, rows: list[int], contents: Iterable[bytes]) -> Clip:
+        names = (f"{self.file}, {self.array}, row {row}" for row in rows)
+        entries = list(zip(names, map(self._without_padding, rows, contents), strict=True))
+        if clip := decode_jpegs(self.file, entries):
+            return _with_red_and_blue_swapped(clip) if self.encoded_is_bgr else clip
+        return self._clip((self._picture(*entry) for entry in entries), len(rows))
+
+    def _without_padding(self, row: int, content: bytes) -> bytes:
+        if self._raw_size(content) or not content.startswith(_JPEG):
+            return content
+        if (end := content.rfind(_JPEG_END)) < 0:  # its padding would be decoded as picture
+            raise self._fault(f"has a JPEG that is cut short in row {row}")
+        return content[: end + len(_JPEG_END)]
+
+    def _raw_size(self, content: bytes) -> tuple[int, int] | None:
+        return next((size for size in self.raw_sizes if len(content) == size[0] * size[1] * 3), None)
+
+    def _picture(self, where: str, content: bytes) -> tuple[np.ndarray, bool]:
+        """uint8 [H, W, 3], and whether it has blue first."""
+        if size := self._raw_size(content):
+            return np.frombuffer(content, np.uint8).reshape(*size, 3), self.raw_is_bgr
+        clip = decode_pictures(self.file, [(where, content)], 1)
+        return clip.pixels.reshape(clip.height, clip.width, 3), self.encoded_is_bgr
+
+    def _clip(self, pictures: Iterable[tuple[np.ndarray, bool]], count: int) -> Clip:
+        frames = None
+        for index, (picture, is_bgr) in enumerate(pictures):
+            if frames is None:
+                check_frame_size(self.file, *picture.shape[:2])
+                frames = allocate_frames(self.file, count, picture.size).reshape(count, *picture.shape)
+            if picture.shape != frames.shape[1:]:
+                raise self._fault("has pictures of several sizes")
+            frames[index] = picture
+            if is_bgr:  # a plane at a time is several times faster than reversing the last axis
+                frames[index, ..., 0], frames[index, ..., 2] = picture[..., 2], picture[..., 0]
+        assert frames is not None
+        return Clip.from_rgb(frames)
+
+    def _fault(self, cause: str) -> DataFault:
+        return DataFault(f"{self.array!r} {cause}.", RESTORE, file=self.file)
+
+
+def _channels_last(picture: np.ndarray) -> np.ndarray:
+    return picture[..., :3] if picture.shape[2] in (3, 4) else picture.transpose(1, 2, 0)
+
+
+def _with_red_and_blue_swapped(clip: Clip) -> Clip:
+    """Of a 4:2:0 clip, in place. Exchanging U and V is exact only with the weights of red and blue exchanged too."""
+    assert clip.yuv
+    for chroma in clip.pixels[:, clip.height * clip.width :]:
+        chroma[:] = np.roll(chroma, len(chroma) // 2)
+    return replace(clip, yuv=replace(clip.yuv, red_weight=clip.yuv.blue_weight, blue_weight=clip.yuv.red_weight))

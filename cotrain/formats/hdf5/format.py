@@ -1,0 +1,245 @@
+"""HDF5 behind the format protocol."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from cotrain.cache import Arrays, cached, digest, from_array, to_array
+from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.formats.hdf5.catalogue import PROBES, SUFFIXES, Episode, in_parallel, read_catalogue, top_folders
+from cotrain.formats.hdf5.columns import read_columns, stored_rows
+from cotrain.formats.hdf5.footage import Pictures
+from cotrain.formats.hdf5.isolation import OpenFile, with_file
+from cotrain.formats.hdf5.layout import CUSTOM, Layout
+from cotrain.formats.hdf5.probing import Probe, camera_keys, declared_parts, probe, usual_columns
+from cotrain.formats.hdf5.sources import Recording, read_recording, read_wordings, side_files
+from cotrain.formats.protocol import Columns, Format, Listing, Settings, Table
+from cotrain.formats.schema import Schema
+from cotrain.formats.stamps import Stamps
+from cotrain.media.footage import Footage
+from cotrain.media.video import Video
+from cotrain.progress import tracked
+from cotrain.spacing import evenly
+from cotrain.storage.file import RESTORE, Storage
+
+_EVALUATION = re.compile(r"val|valid|validation|test")
+_MASK = "mask."
+
+
+class Hdf5(Format):
+    suffixes = SUFFIXES
+    options_type = Layout
+
+    def __init__(self, storage: Storage, settings: Settings) -> None:
+        super().__init__(storage, settings)
+        try:
+            import_module("h5py")
+        except ImportError as error:
+            raise CotrainError(
+                f"reading HDF5 needs h5py ({error}).", "Run `pip install 'cotrain[hdf5]'`.", file=self.location
+            ) from None
+        self._options: Layout = settings.options or Layout()
+        self._catalogue = read_catalogue(storage, settings.file, self._options, self.location)
+        self._layout = self._catalogue.layout
+
+    @classmethod
+    def recognises(cls, storage: Storage) -> bool:
+        return super().recognises(storage) or any(map(storage.has, top_folders()))
+
+    def episodes(self) -> Listing:
+        return Listing(self._catalogue.numbers)
+
+    def schema(self, episodes: np.ndarray) -> Schema:
+        layout = self._layout
+        probes = probe([self._catalogue[number] for number in episodes[evenly(len(episodes), PROBES)]], self.location)
+        self._length_from = Counter(one.length_from for one in probes).most_common(1)[0][0]
+        self._recording = Counter(one.recording for one in probes).most_common(1)[0][0]
+        columns = usual_columns(probes)
+        self._widths = {name: column.width for name, column in columns.items()}
+        self._texts = {
+            f"{name}_{index + 1}" if index else name: (name, index)
+            for name in layout.texts
+            for index in range(max(one.wordings[name] for one in probes))
+        }
+        cameras = camera_keys(probes)
+        self._check_cameras(probes)
+        state, action = (declared_parts(parts, probes, columns) for parts in (layout.state, layout.action))
+        self._check_options(probes[0], state=state, action=action, columns=columns, videos=cameras, texts=self._texts)
+        for one in probes:
+            if cause := self._unlike_the_rest(one.recording):
+                raise CotrainError(cause, "Make each kind a dataset of its own.", file=one.episode.file)
+        arrays = {name: array for one in probes for name, array in one.arrays.items()}
+        raw = frozenset(key for key in cameras.values() if key in arrays and len(arrays[key].shape) == 4)
+        return Schema(
+            fps=self.frame_rate(self._recording.fps, f"its files store no frame rate{layout.fps_hint}"),
+            robot_type=layout.robot_type,
+            columns=columns,
+            cameras=cameras,
+            unusable_cameras=probes[0].unusable_cameras,
+            state_parts=state,
+            action_parts=action,
+            texts={name: name for name in self._texts},
+            parts_file="HDF5 layout",
+            evaluation_splits=self._evaluation_splits(),
+            notes=tuple(self._notes(probes[0].episode)),
+            bottom_up_cameras=frozenset(cameras.values() if self._recording.is_bottom_up else ()),
+            bgr_cameras=raw if layout.raw_colours == "bgr" else frozenset(),
+        )
+
+    def table(self, episode: int, columns: Sequence[str], texts: Sequence[str]) -> Table:
+        found = self._catalogue[episode]
+        return with_file(found.file, partial(self._table, found, columns, texts))
+
+    def footage(self, episode: int, camera: str) -> Footage:
+        found, layout = self._catalogue[episode], self._layout
+        if camera not in layout.videos:
+            is_bgr = (layout.raw_colours == "bgr", layout.encoded_colours == "bgr")
+            return Pictures(found.file, found.inside(camera), *is_bgr, layout.raw_sizes, layout.spare_rows)
+        if (video := found.beside(layout.videos[camera], camera=camera)) is None:
+            cause = f"its path is not like {listing(layout.path)}, so its videos cannot be found."
+            raise DataFault(cause, RESTORE, file=found.file)
+        return Video(self.storage.file(video))
+
+    def tables(
+        self, episodes: np.ndarray, columns: Sequence[str], texts: Sequence[str]
+    ) -> Iterator[tuple[int, Table | DataFault]]:
+        def one(episode: int) -> tuple[int, Table | DataFault]:
+            try:
+                return episode, self.table(episode, columns, texts)
+            except DataFault as fault:
+                return episode, fault
+
+        return in_parallel(one, episodes.tolist())
+
+    def rows(self, episode: int, columns: Sequence[str], rows: range, first_row: int) -> Columns:
+        found, widths = self._catalogue[episode], {name: self._widths[name] for name in columns}
+        return with_file(
+            found.file,
+            lambda opened: read_columns(opened, found, widths, stored_rows(opened, found, self._length_from), rows),
+        )
+
+    def files(self, episodes: np.ndarray) -> Iterable[str]:
+        sources = [source for listed in self._layout.texts.values() for source in listed if source.file]
+        found = map(self._catalogue.__getitem__, episodes.tolist())
+        return dict.fromkeys(name for one in found for name in (one.file.name, *side_files(one, sources)))
+
+    def table_name(self, episode: int) -> str:
+        return self._catalogue[episode].file.name
+
+    def episode_field_names(self) -> list[str]:
+        numbers = self._catalogue.numbers
+        names = [_MASK + name for name in self._catalogue.masks]
+        for number in numbers[evenly(len(numbers), PROBES)]:
+            names += [*(found := self._catalogue[number]).parts, *_ask_if_readable(found, "attribute_names")]
+        return list(dict.fromkeys(names))
+
+    def episode_fields(self, names: Sequence[str]) -> dict[str, list]:
+        catalogue = self._catalogue
+        episodes = [catalogue[number] for number in catalogue.numbers]
+        parts = [episode.parts for episode in episodes]
+        fields: dict[str, list] = {}
+        for name in names:
+            if name.startswith(_MASK) and (mask := name.removeprefix(_MASK)) in catalogue.masks:
+                fields[name] = np.isin(catalogue.numbers, catalogue.masks[mask]).tolist()
+            elif any(name in one for one in parts):
+                fields[name] = [one.get(name) for one in parts]
+        attributes = [name for name in names if name not in fields]
+        return fields | (self._attributes(episodes, attributes) if attributes else {})
+
+    def _attributes(self, episodes: Sequence[Episode], names: list[str]) -> dict[str, list]:
+        def compute() -> Arrays:
+            read = in_parallel(lambda episode: _ask_if_readable(episode, "attributes", names), episodes)
+            found = list(tracked(read, f"Reading the attributes of {self.location}", len(episodes)))
+            return {"values": to_array({name: [one.get(name) for one in found] for name in names})}
+
+        stamps = Stamps.of(self.storage, dict.fromkeys(episode.file.name for episode in episodes))
+        key = digest(self.location, stamps.values, self._catalogue.places, names)
+        return from_array(cached("hdf5-attributes", key, compute)["values"])
+
+    def _table(self, episode: Episode, columns: Sequence[str], texts: Sequence[str], opened: OpenFile) -> Table:
+        opened.ask("links", episode.group)  # which refuses those to other files
+        if cause := self._unlike_the_rest(read_recording(opened, episode)):
+            raise DataFault(cause, "Leave it out with `exclude_episodes`.", file=episode.file)
+        stored = stored_rows(opened, episode, self._length_from)
+        if (length := stored - self._layout.spare_rows) <= 0:
+            return Table(0)
+        numbers = read_columns(opened, episode, {name: self._widths[name] for name in columns}, stored, range(length))
+        wanted = {source: self._texts[source] for source in texts}
+        wordings = {
+            name: dict(enumerate(read_wordings(opened, episode, self._layout.texts[name], length)))
+            for name in {name for name, _ in wanted.values()}
+        }
+        absent = np.full(length, None, object)
+        return Table(length, numbers, {one: wordings[name].get(at, absent) for one, (name, at) in wanted.items()})
+
+    def _unlike_the_rest(self, recording: Recording) -> str | None:
+        if recording.is_bottom_up != self._recording.is_bottom_up:
+            return "its pictures are stored the other way up from those of other episodes."
+        if not self.settings.fps and None not in (recording.fps, self._recording.fps) and recording != self._recording:
+            return f"it was recorded at {recording.fps:g} fps, and other episodes at {self._recording.fps:g}."
+        return None
+
+    def _check_cameras(self, probes: Sequence[Probe]) -> None:
+        layout, blind = self._layout, [one for one in probes if not one.cameras]
+        if len(blind) == len(probes):
+            sought = listing([*layout.cameras, *list(layout.videos.values())[:1]] or ["any array"])
+            raise CotrainError(
+                f"no pictures were found in {sought}. Its arrays: {listing(blind[0].arrays, 20)}.",
+                layout.cameras_hint or "Say where they are with `options.cameras` or `options.videos`.",
+                file=blind[0].episode.file,
+            )
+        if blind and layout.episodes and not layout.videos:
+            raise CotrainError(
+                f"{blind[0].episode.group!r} has no pictures, although other episodes have.",
+                "Give as `path` the file that has them, or choose files with `options.files`.",
+                file=blind[0].episode.file,
+            )
+
+    def _check_options(self, example: Probe, **found: Mapping[str, object]) -> None:
+        """A family lists all that its files may hold, but what a recipe names must be there."""
+        for key, present in found.items():
+            if absent := [name for name in getattr(self._options, key) if name not in present]:
+                raise CotrainError(
+                    f"`options.{key}` has {listing(absent)}, which was not found. The arrays with a row for each "
+                    f"step: {listing(example.columns)}.",
+                    "Fix or remove it.",
+                    file=example.episode.file,
+                )
+
+    def _evaluation_splits(self) -> dict[str, tuple[range, ...]]:
+        splits = {name: list(numbers) for name, numbers in self._catalogue.masks.items()}
+        for number in self._catalogue.numbers.tolist() if any("{split}" in one for one in self._layout.path) else ():
+            splits.setdefault(self._catalogue[number].parts.get("split", ""), []).append(number)
+        return {
+            name: tuple(range(number, number + 1) for number in numbers)
+            for name, numbers in splits.items()
+            if _EVALUATION.fullmatch(name)
+        }
+
+    def _notes(self, example: Episode) -> Iterator[str]:
+        layout, fps, stored = self._layout, self.settings.fps, self._recording.fps
+        if layout.family == CUSTOM and not self._options.model_fields_set:
+            yield (
+                "Its HDF5 files are of no known family, so each is taken for one episode, with upright RGB pictures. "
+                "Look at `cotrain preview`, and describe what differs in `options`."
+            )
+        if fps and stored and fps != stored:
+            yield f"The recipe's `fps` of {fps:g} is used, although its files were recorded at {stored:g}."
+        for name, sources in layout.texts.items():
+            sought = side_files(example, sources)
+            if sought and not any(map(self.storage.has, sought)):
+                yield f"{posixpath.basename(sought[0])} was not found, so {name!r} is not read from it."
+
+
+def _ask_if_readable(episode: Episode, question: str, *arguments: object) -> Any:
+    """An episode that cannot be read has no attributes."""
+    try:
+        return with_file(episode.file, lambda opened: opened.ask(question, episode.group, *arguments))
+    except DataFault:
+        return {}

@@ -1,0 +1,159 @@
+"""Where things are in a dataset's HDF5 files. A family's file and a recipe's `options` have the same keys."""
+
+from functools import cache
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from cotrain.errors import listing
+from cotrain.recipe.embodiment import ColumnSlice, Rotation
+from cotrain.recipe.loading import CONFIGS
+from cotrain.recipe.section import Section
+from cotrain.recipe.yaml_files import read_yaml
+
+CUSTOM = "custom"  # the family beneath all others
+
+Item = TypeVar("Item")
+Several = Annotated[
+    tuple[Item, ...], BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+]
+Colours = Literal["rgb", "bgr"]
+
+
+class Spans(Section):
+    """The keys of a record that gives a text for some rows."""
+
+    start: str
+    stop: str
+    """One past the last row."""
+    text: str
+
+
+class Source(Section):
+    """Where a text or a frame rate is."""
+
+    attribute: str | None = None
+    """Of the episode's group, or of the nearest group above it."""
+    array: str | None = None
+    file: Several[str] = ()
+    """A JSON or CSV file, from the HDF5 file's folder. The first that exists is read."""
+    name: str | None = None
+    """A template of parts of the path. Underscores become spaces."""
+    value: str | PositiveFloat | None = None
+    """The same for every episode."""
+    record: dict[str, str] = Field(default_factory=dict)
+    """Picks from a list of records the one that has these values, which are templates."""
+    key: str | None = None
+    """Dotted keys into JSON, or a CSV column."""
+    spans: Spans | None = None
+    when: dict[str, str] = Field(default_factory=dict)
+    """Attributes, and the values that they must have."""
+
+    @model_validator(mode="after")
+    def _has_one_place(self) -> Self:
+        if sum(map(bool, (self.attribute, self.array, self.file, self.name, self.value))) != 1:
+            raise ValueError("give exactly one of `attribute`, `array`, `file`, `name` and `value`")
+        return self
+
+
+class Derived(Section):
+    """A column made of arrays, side by side."""
+
+    arrays: Annotated[Several[str], Field(min_length=1)]
+    ahead: NonNegativeInt = 0
+    """Row t holds the arrays' row t + `ahead`. Episodes lose that many rows at their end."""
+
+
+class DeclaredPart(ColumnSlice):
+    absolute: bool = True
+    rotation: Rotation | None = None
+
+
+def _as_part(given: Any) -> Any:
+    return {"column": given} if isinstance(given, str) else given
+
+
+Parts = dict[str, Several[Annotated[DeclaredPart, BeforeValidator(_as_part)]]]
+
+
+class Layout(Section):
+    """In a template, `{NAME}` stands for a part of a path. Arrays are named from the episode's group."""
+
+    family: str | None = None
+    """Whose keys apply where these are silent; by default recognised from the files."""
+    files: Several[str] = ("*",)
+    """Globs, from the dataset's folder, of the HDF5 files to use."""
+    path: Several[str] = ()
+    """Templates for the end of a file's path, which name its parts."""
+    episodes: str | None = None
+    """A template for the groups that are episodes. Without it, a file is an episode."""
+    masks: str | None = None
+    """A group whose arrays list episodes by name."""
+    length_from: str | None = None
+    """An array, or a glob, with one row for each step; by default the state's."""
+    ignore: Several[str] = ()
+    """Globs of arrays."""
+    fps: Several[Source] = ()
+    cameras: Several[str] = ()
+    """Arrays or templates with `{camera}`; by default every array of pictures."""
+    videos: dict[str, str] = Field(default_factory=dict)
+    """By camera, a template for its video, from the HDF5 file's folder."""
+    raw_colours: Colours = "rgb"
+    encoded_colours: Colours = "rgb"
+    """As an ordinary decoder shows them."""
+    raw_sizes: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
+    """Heights and widths, for entries that hold bare pixels in place of a JPEG."""
+    bottom_up: bool | dict[Literal["unless"], dict[str, str]] = False
+    """Whether the bottom row is stored first; or that it is, `unless` attributes have these values."""
+    columns: dict[str, Derived] = Field(default_factory=dict)
+    sparse: dict[str, Several[str]] = Field(default_factory=dict)
+    """By glob of arrays that may hold only some rows: the arrays that may list those rows, from the same group."""
+    state: Parts = Field(default_factory=dict)
+    action: Parts = Field(default_factory=dict)
+    texts: dict[str, Several[Source]] = Field(default_factory=dict)
+    """By name. Each row takes the first source that has a text for it."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.family is not None and self.family not in family_names():
+            raise ValueError(f"family: there is no {self.family!r}; choose from: {listing(family_names())}")
+        if self.episodes is not None and "{" in self.episodes.rpartition("/")[0]:
+            raise ValueError("episodes: only the last part may vary, as in data/demo_{episode}")
+        if any(source.file or source.name or source.array for source in self.fps):
+            raise ValueError("fps: give an `attribute`, or set the dataset's own `fps`")
+        return self
+
+    @property
+    def spare_rows(self) -> int:
+        return max((column.ahead for column in self.columns.values()), default=0)
+
+
+class Family(Layout):
+    """A layout that is known by name."""
+
+    has: tuple[str, ...] = ()
+    """The arrays and groups by which an episode is recognised. The family with the most of them is taken."""
+    folders: str | None = None
+    """A glob that one folder of each file's path must match; several are separated by `|`."""
+    only_below: str | None = None
+    """If the dataset has this folder, no other is searched."""
+    robot_type: str | None = None
+    fps_hint: str = ""
+    cameras_hint: str = ""
+
+
+@cache
+def family_names() -> list[str]:
+    return sorted(path.stem for path in (CONFIGS / "hdf5").glob("*.yaml"))
+
+
+@cache
+def load_family(name: str) -> Family:
+    path = CONFIGS / "hdf5" / f"{name}.yaml"
+    own = Family.parse(read_yaml(path), path)
+    return (own if name == CUSTOM else with_keys(load_family(own.family or CUSTOM), own)).with_changes(family=name)
+
+
+def with_keys(family: Family, given: Layout) -> Family:
+    """Each key that is given replaces the family's, whole."""
+    return family.with_changes(**{key: getattr(given, key) for key in given.model_fields_set - {"family"}})

@@ -1,0 +1,160 @@
+"""What a layout's sources say of an episode: its texts, its frame rate, and which way up its pictures are."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cotrain import limits
+from cotrain.errors import DataFault, brief, listing
+from cotrain.formats.hdf5.catalogue import Episode
+from cotrain.formats.hdf5.isolation import OpenFile
+from cotrain.formats.hdf5.layout import Source, Spans
+from cotrain.formats.hdf5.templates import filled
+from cotrain.storage.changes import Identity
+from cotrain.storage.file import RESTORE, File
+from cotrain.storage.json_files import check_size
+
+_MOST_WORDINGS = 100
+_SIDE_FILES_KEPT = 4
+
+
+class Recording(NamedTuple):
+    """What all of a dataset's episodes must share."""
+
+    fps: float | None
+    is_bottom_up: bool
+
+
+def read_recording(opened: OpenFile, episode: Episode) -> Recording:
+    layout = episode.layout
+    rates = (_as_rate(_value(opened, episode, source)) for source in layout.fps)
+    rule = layout.bottom_up
+    is_bottom_up = rule if isinstance(rule, bool) else not _has_values(opened, episode, rule.get("unless", {}))
+    return Recording(next(filter(None, rates), None), is_bottom_up)
+
+
+def read_wordings(opened: OpenFile, episode: Episode, sources: Sequence[Source], length: int) -> list[np.ndarray]:
+    """For each way in which the instruction is worded, object [length]; None in a row that has no text."""
+    wordings: list[np.ndarray] = []
+    for source in sources:
+        value = _value(opened, episode, source)
+        found = [rows for rows in _as_rows(value, source, length, episode) if any(rows)]
+        if wordings and found:
+            wordings[0] = np.where(wordings[0].astype(bool), wordings[0], found[0])
+        wordings = wordings or found
+        if wordings and all(wordings[0]):
+            break
+    return wordings
+
+
+def side_files(episode: Episode, sources: Iterable[Source]) -> list[str]:
+    """The names of the files that these sources would read, whether or not they exist."""
+    return [name for source in sources for template in source.file if (name := episode.beside(template))]
+
+
+def _has_values(opened: OpenFile, episode: Episode, wanted: Mapping[str, str]) -> bool:
+    found = opened.ask("attributes", episode.group, list(wanted))
+    return all(str(found.get(name)) == value for name, value in wanted.items())
+
+
+def _value(opened: OpenFile, episode: Episode, source: Source) -> Any:
+    if source.when and not _has_values(opened, episode, source.when):
+        return None
+    if source.name:
+        return (filled(source.name, episode.parts) or "").replace("_", " ")
+    if source.attribute:
+        value = opened.ask("attributes", episode.group, [source.attribute]).get(source.attribute)
+    elif source.array:
+        value = opened.ask("values", episode.inside(source.array))
+    else:
+        value = _from_side_file(episode, source) if source.file else source.value
+    if source.key and isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            where = source.attribute or source.array
+            raise DataFault(f"{where!r} is not valid JSON ({brief(error)}).", RESTORE, file=episode.file) from None
+    for key in source.key.split(".") if source.key else ():
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _from_side_file(episode: Episode, source: Source) -> Any:
+    for file in map(episode.file.storage.file, side_files(episode, [source])):
+        if identity := file.identity():
+            wanted = tuple(filled(template, episode.parts) for template in source.record.values())
+            content = _parsed(file, identity, tuple(source.record), source.key)
+            return content.get(wanted) if source.record else content
+    return None
+
+
+@lru_cache(_SIDE_FILES_KEPT)
+def _parsed(file: File, identity: Identity, keys: tuple[str, ...], column: str | None) -> Any:
+    """With `keys`, its records by their values for those. `identity` is there to renew the result."""
+    check_size(file, limits.JSON_BYTES)
+
+    def parse(content: io.RawIOBase) -> Any:
+        data = content.read() or b""
+        if file.name.lower().endswith(".csv"):
+            return _csv_records(file, data, [*keys, *filter(None, [column])])
+        return data.decode(json.detect_encoding(data)).strip() if file.name.endswith(".txt") else json.loads(data)
+
+    content = file.read_with(parse, ValueError, RecursionError, csv.Error)
+    if not keys:
+        return content
+    if not isinstance(content, list) or not all(isinstance(record, dict) for record in content):
+        raise DataFault("is not a list of records.", RESTORE, file=file)
+    return {tuple(str(record.get(key)).strip() for key in keys): record for record in reversed(content)}
+
+
+def _csv_records(file: File, content: bytes, columns: Sequence[str]) -> list[dict[str, str]]:
+    """The header is the first row that names the columns, with whichever separator makes it do so."""
+    text = content.decode(json.detect_encoding(content))
+    for separator in ",;\t":
+        rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
+        for row in rows:
+            header = [cell.strip().lower() for cell in row]
+            if all(column.lower() in header for column in columns):
+                places = {column: header.index(column.lower()) for column in columns}
+                return [{column: one[at] for column, at in places.items() if at < len(one)} for one in rows]
+    raise DataFault(f"no row names the columns {listing(columns)}.", "Add them as a header.", file=file)
+
+
+def _as_rate(value: Any) -> float | None:
+    try:
+        rate = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return rate if 0 < rate < math.inf else None
+
+
+def _as_text(value: Any) -> str | None:
+    while isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return value if isinstance(value, str) and value.strip() else None
+
+
+def _as_rows(value: Any, source: Source, length: int, episode: Episode) -> list[np.ndarray]:
+    listed = value if isinstance(value, list) else [] if value is None else [value]
+    if source.spans:
+        return [_spanned(listed, source.spans, length, episode)]
+    if source.array and len(listed) == length + episode.layout.spare_rows:
+        return [np.array([_as_text(one) for one in listed[:length]], object)]
+    return [np.full(length, _as_text(one), object) for one in listed[:_MOST_WORDINGS]]
+
+
+def _spanned(records: Sequence[Any], keys: Spans, length: int, episode: Episode) -> np.ndarray:
+    rows = np.full(length, None, object)
+    for record in records:
+        bounds = [record.get(key) if isinstance(record, dict) else None for key in (keys.start, keys.stop)]
+        if not all(isinstance(bound, int | float) and 0 <= bound < 2**31 for bound in bounds):
+            cause = f"one of its texts has no row numbers in {keys.start!r} and {keys.stop!r}: {brief(record, 120)}."
+            raise DataFault(cause, "Fix that record.", file=episode.file)
+        rows[int(record[keys.start]) : int(record[keys.stop])] = _as_text(record.get(keys.text))
+    return rows
