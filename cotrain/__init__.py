@@ -7,6 +7,7 @@
 - `DreamTransform` and `CotrainCollator`: model inputs from bare arrays.
 - `Processor`: the same transforms for serving, forward and inverse.
 - `MixtureMonitor` and `StepCheckpoint`: Lightning callbacks.
+- `register_transform`: a transform of your own, for recipes to name.
 - `CotrainError`: every error that a user can fix.
 
 `cotrain.steps` has what it takes to write a step, and `cotrain.formats` a dataset format. Every
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from cotrain.integrations.torch_dataset import CotrainDataset
     from cotrain.integrations.transformers import CotrainTrainer, CotrainTrainerMixin
     from cotrain.samples.collator import CotrainCollator
+    from cotrain.samples.transforms import register_transform
     from cotrain.serving.dream_transform import DreamTransform
     from cotrain.serving.processor import Processor
     from cotrain.stream.stream import CotrainStream
@@ -42,6 +44,7 @@ __all__ = [
     "MixtureMonitor",
     "Processor",
     "StepCheckpoint",
+    "register_transform",
 ]
 
 # Imported on first use, so that `import cotrain` loads neither torch nor Lightning.
@@ -56,6 +59,7 @@ _HOMES = {
     "MixtureMonitor": "integrations.lightning.monitor",
     "Processor": "serving.processor",
     "StepCheckpoint": "integrations.lightning.checkpoints",
+    "register_transform": "samples.transforms",
 }
 
 

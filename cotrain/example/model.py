@@ -46,7 +46,7 @@ class WorldActionModel(LightningModule):
         words = self.words(batch["text"] % self.words.num_embeddings) * batch["text_attention_mask"][..., None]
         flags = [batch[flag].reshape(-1).to(video) for flag in _FLAGS]
         context = (
-            words.sum(dim=1) / batch["text_attention_mask"].sum(dim=1, keepdim=True)
+            words.sum(dim=1) / batch["text_attention_mask"].sum(dim=1, keepdim=True).clamp_min(1)
             + self.embodiments(batch["embodiment_id"] % self.embodiments.num_embeddings)
             + self.context_in(torch.stack([*flags, sigma.reshape(-1)], dim=1))
         )
@@ -85,7 +85,10 @@ class WorldActionModel(LightningModule):
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         # A filler, there to keep ranks in step, must weigh nothing. Lightning would round a whole number's mean.
         real: Any = float((batch["position"] >= 0).sum())
-        self.log("loss/validation", torch.stack(self.losses(batch)).sum(), batch_size=real, sync_dist=True)
+        loaders: Any = self.trainer.val_dataloaders
+        name = (loaders[dataloader_idx] if isinstance(loaders, list) else loaders).name
+        loss = torch.stack(self.losses(batch)).sum()
+        self.log(f"loss/validation/{name}", loss, batch_size=real, sync_dist=True, add_dataloader_idx=False)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=self.rate)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError, StepCheckpoint
+from cotrain.example.model import WorldActionModel
 from tests.painted import RAW, painted_dataset
 from tests.stream.damage import cut, video_of
 from tests.stream.recording import Recorder, TrainingRecorder, batches_of, digests, trainer_with
@@ -22,7 +23,7 @@ def windows_of(loader):
 def test_each_dataset_has_a_loader_of_fixed_unaugmented_windows(mixed):
     data = mixed(batch_size=1, language_dropout_prob=1)
     loaders = data.val_dataloader()
-    assert [loader.name for loader in loaders] == ["arm", "hand"]
+    assert [loader.name for loader in loaders] == data.validation_names == ["arm", "hand"]
     assert [windows_of(loader) for loader in loaders] == [[(1, 0), (1, 12)], [(1, 0)]]
     for loader, reseeded in zip(loaders, mixed(batch_size=1, seed=1).val_dataloader(), strict=True):
         assert list(map(digests, loader)) == list(map(digests, loader)) == list(map(digests, reseeded))
@@ -88,6 +89,16 @@ def test_validate_and_test_see_each_window_once(mixed, verb):
     results = getattr(trainer_with(), verb)(model, datamodule=mixed(), verbose=False)
     assert model.evaluated == HELD_OUT
     assert results == [{"start/dataloader_idx_0": 7}, {"start/dataloader_idx_1": 1}]
+
+
+@pytest.mark.parametrize("text", [{}, {"length": 77}])
+def test_the_example_model_names_its_losses_by_dataset(mixed, text):
+    model, data = WorldActionModel(), mixed(text=text)
+    results = trainer_with().validate(model, datamodule=data, verbose=False)
+    assert [list(result) for result in results] == [["loss/validation/arm"], ["loss/validation/hand"]]
+    batch = data.sample()
+    batch["text_attention_mask"].zero_()
+    assert all(loss.isfinite() for loss in model.losses(batch))
 
 
 def test_predict(mixed):

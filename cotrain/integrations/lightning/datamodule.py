@@ -16,13 +16,12 @@ from cotrain.integrations.lightning.checkpoints import warn_about_checkpoints
 from cotrain.integrations.lightning.loader import TrainLoader, most_accumulation
 from cotrain.integrations.lightning.progress import Progress
 from cotrain.integrations.lightning.shell import LoaderShell, TrainLoaderShell
-from cotrain.mixture.fingerprint import differences
 from cotrain.mixture.overview import overview
 from cotrain.recipe.loading import load_mixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.collator import Batch
 from cotrain.stream.cursor import Cursor
-from cotrain.stream.evaluation import EvaluationLoader
+from cotrain.stream.evaluation import EvaluationLoader, validation_groups
 from cotrain.stream.ranks import Consumer, Ranks
 from cotrain.stream.stream import CotrainStream, pins
 
@@ -60,6 +59,9 @@ class CotrainDataModule(LightningDataModule):
         max_action_dim: int | None = None,
         window: dict[str, Any] | None = None,
         video: dict[str, Any] | None = None,
+        text: dict[str, Any] | None = None,
+        extras: list[str] | None = None,
+        transforms: list[Any] | None = None,
         sampling: dict[str, Any] | None = None,
         validation: dict[str, Any] | None = None,
         statistics: dict[str, Any] | None = None,
@@ -146,7 +148,7 @@ class CotrainDataModule(LightningDataModule):
         return loader if self.trainer else TrainLoaderShell(loader)
 
     def val_dataloader(self, *, rank: int | None = None, world_size: int | None = None) -> EvaluationLoaders:
-        """One loader for each dataset that has held-out episodes."""
+        """One loader for each of `validation_names`."""
         consumer = self._consumer(rank, world_size)
         size = self.recipe.rank_batch_size(consumer.ranks.world_size)
         loaders = [loader.in_batches_of(size) for loader in self.stream.validation_loaders(consumer)]
@@ -168,6 +170,11 @@ class CotrainDataModule(LightningDataModule):
     def dataset_names(self) -> list[str]:
         """In the order of `dataset_index`."""
         return self.stream.dataset_names
+
+    @property
+    def validation_names(self) -> list[str]:
+        """In the order of `dataloader_idx`: the datasets, or the recipe's entries, that have held-out episodes."""
+        return list(validation_groups(self.stream.mixture))
 
     @property
     def position(self) -> int:
@@ -199,8 +206,8 @@ class CotrainDataModule(LightningDataModule):
             self._progress.forget()
             if self.trainer and not self.stream.position:  # as after the batch-size finder: the lanes are still open
                 self.stream.cursor = Cursor(self.recipe, self.stream.cursor.fingerprint)
-        elif changes := differences(state_dict.get("fingerprint", {}), self.stream.cursor.fingerprint):
-            log.warning("Evaluating with other data or settings than the checkpoint's (then -> now):%s", changes)
+        else:
+            self.stream.evaluate_with(state_dict)
 
     def teardown(self, stage: str | None = None) -> None:
         # A training loop of the user's own outlives a call of `trainer.validate`.

@@ -1,7 +1,9 @@
 """Evaluate on the held-out episodes: means over the real samples of all ranks, by dataset and over all."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,8 +18,7 @@ class HeldOut:
 
     def __init__(self, loaders: Sequence[EvaluationLoader]) -> None:
         self._loaders = loaders
-        self._samples: Counter[str] = Counter()
-        self._sums: dict[str, Counter[str]] = defaultdict(Counter)  # by score, then by dataset
+        self._scores: list[tuple[str, int, dict[str, float]]] = []  # for each batch: its dataset, samples and scores
         self._latest = "", 0  # the dataset and the real samples of the batch last given
 
     def __len__(self) -> int:
@@ -38,17 +39,17 @@ class HeldOut:
             return
         named = outputs.items() if isinstance(outputs, Mapping) else ()
         scores = {name: value for name, value in named if isinstance(value, torch.Tensor) and value.ndim == 0}
-        self._samples[dataset] += samples
-        for name, value in (scores | {"loss": loss.mean()}).items():
-            self._sums[name].update({dataset: float(value) * samples})
+        self._scores.append(
+            (dataset, samples, {name: float(value) for name, value in (scores | {"loss": loss.mean()}).items()})
+        )
 
     def means(self) -> tuple[dict[str, float], int]:
         """`SCORE` and `DATASET_SCORE`, and the number of samples. Every rank must call this."""
-        samples: Counter[str] = Counter()
-        sums: dict[str, Counter[str]] = defaultdict(Counter)
-        for own_samples, own_sums in from_every_rank((self._samples, self._sums)):
-            samples.update(own_samples)
-            for score, by_dataset in own_sums.items():
-                sums[score].update(by_dataset)
-        means = {f"{name}_{score}": total / samples[name] for score in sums for name, total in sums[score].items()}
-        return means | {score: sums[score].total() / samples.total() for score in sums}, samples.total()
+        batches = list(chain.from_iterable(from_every_rank(self._scores)))
+        weighted = defaultdict(list)
+        for dataset, samples, scores in batches:
+            for name, value in scores.items():
+                weighted[name].append((value, samples))
+                weighted[f"{dataset}_{name}"].append((value, samples))
+        means = {name: fmean(*zip(*pairs, strict=True)) for name, pairs in weighted.items()}
+        return means, sum(samples for _, samples, _ in batches)
