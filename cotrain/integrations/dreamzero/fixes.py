@@ -1,0 +1,134 @@
+"""Fixes of DreamZero's model. Each wraps its own code, so its weights, its config and its files stay as they are."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cotrain.errors import CotrainError
+from cotrain.integrations.dreamzero.checkout import COMMIT, source_digest
+from cotrain.integrations.dreamzero.losses import Velocities, masked_losses
+from cotrain.recipe.section import Section
+
+
+class Fixes(Section):
+    """Which faults of DreamZero's model to fix."""
+
+    text_lengths: bool = True
+    """Zero each prompt's embedding past its own length, and not past the batch's shortest."""
+    masked_losses: bool = True
+    """Make each sample's loss a mean over its real frames and actions."""
+    no_grad: bool = True
+    """Let the training pass run without gradient checkpointing, as it does under `torch.no_grad()`."""
+    skip_unused_vae: bool = True
+    """Leave out the second pass through the VAE where the transformer ignores it, as the 5B one does."""
+
+
+# The functions whose workings each fix relies on, and their digests at the known commit.
+_RELIED_ON = {
+    "text_lengths": ("head.encode_prompt",),
+    "masked_losses": ("head.forward", "scheduler.training_target"),
+    "no_grad": ("transformer._forward_train", "block.forward"),
+    "skip_unused_vae": ("head.forward", "head.encode_image", "transformer._forward_train"),
+}
+_DIGESTS = {
+    "head.encode_prompt": "0e93c26c863a",
+    "head.encode_image": "71495ed5de31",
+    "head.forward": "ee8958df48f2",
+    "scheduler.training_target": "76621abc50b1",
+    "transformer._forward_train": "39e6127be7fa",
+    "block.forward": "9fa76c171028",
+}
+
+
+def apply_fixes(model: torch.nn.Module, **options: bool) -> None:
+    """Change DreamZero's `VLA` in place. `options` are the fields of `Fixes`; a second call replaces the first's."""
+    fixes = Fixes.parse(options, "DreamZero's fixes")
+    head: Any = getattr(model, "action_head", None)
+    if not (hasattr(head, "scheduler") and hasattr(getattr(head, "model", None), "blocks")):
+        raise CotrainError(f"{type(model).__name__} is not DreamZero's model.", "Pass its `VLA`, unwrapped.")
+    _check_recognised(head, fixes)
+    head.encode_prompt = partial(_encode_prompt if fixes.text_lengths else type(head).encode_prompt, head)
+    head.forward = partial(_forward, head, fixes)
+
+
+def _check_recognised(head: Any, fixes: Fixes) -> None:
+    transformer = head.model.get_base_model() if hasattr(head.model, "get_base_model") else head.model  # LoRA
+    parts = {"head": head, "scheduler": head.scheduler, "transformer": transformer, "block": transformer.blocks[0]}
+    classes = {name: type(part) for name, part in parts.items()}
+    changed = {}
+    for name, digest in _DIGESTS.items():
+        part, method = name.split(".")
+        if source_digest(getattr(classes[part], method, None)) != digest:
+            changed[name] = f"{classes[part].__name__}.{method}"
+    if refused := [fix for fix, names in _RELIED_ON.items() if getattr(fixes, fix) and changed.keys() & set(names)]:
+        options = " ".join(f"+fixes.{fix}=false" for fix in refused)
+        raise CotrainError(
+            f"This is not the DreamZero that cotrain's fixes know: it differs from commit {COMMIT} in "
+            f"{', '.join(changed.values())}.",
+            f"Check out that commit, or turn off what relies on it: {options} on the launch line, or the "
+            "same names as arguments.",
+        )
+
+
+def _encode_prompt(head: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    return head.text_encoder(input_ids, attention_mask).bfloat16().masked_fill(attention_mask[..., None] == 0, 0)
+
+
+def _forward(head: Any, fixes: Fixes, backbone_output: Any, action_input: Any) -> Any:
+    """The head's own training pass, watched and steered for as long as it lasts."""
+    transformer, scheduler = head.model, head.scheduler
+    calls: list[Any] = []  # of the transformer: its keyword arguments and its outputs
+    targets: list[Tensor] = []
+    with ExitStack() as stack:
+        if fixes.no_grad and not (torch.is_grad_enabled() and transformer.gradient_checkpointing):
+            for block in transformer.blocks:  # each gives its cache too, which only the checkpointed path drops
+                stack.enter_context(block.register_forward_hook(lambda _, __, output: output[0]))
+        if fixes.skip_unused_vae and not transformer.concat_first_frame_latent:
+            stack.enter_context(_replaced(head, "encode_image", partial(_clip_features_alone, head)))
+        if fixes.masked_losses:
+            recording = partial(_recorded, scheduler.training_target, targets)
+            stack.enter_context(_replaced(scheduler, "training_target", recording))
+            stack.enter_context(
+                transformer.register_forward_hook(lambda *call: calls.extend(call[2:]), with_kwargs=True)
+            )
+        outputs = type(head).forward(head, backbone_output, action_input)
+    if not fixes.masked_losses:
+        return outputs
+    return type(outputs)(masked_losses(*_velocities(scheduler, calls[0], calls[1], targets), action_input))
+
+
+def _clip_features_alone(head: Any, image: Tensor, *_: int) -> tuple[Tensor, Tensor, None]:
+    with torch.autocast(image.device.type, torch.bfloat16):
+        return head.image_encoder.encode_image(image), image.new_empty(0), None
+
+
+def _velocities(
+    scheduler: Any, inputs: dict[str, Any], predicted: tuple[Tensor, Tensor | None], targets: list[Tensor]
+) -> tuple[Velocities, Velocities | None]:
+    def weights(timesteps: Tensor) -> Tensor:
+        return scheduler.training_weight(timesteps.flatten()).view(timesteps.shape)
+
+    frames = predicted[0].transpose(1, 2)
+    height, width = frames.shape[-2:]  # an odd last row or column has no patch
+    video = Velocities(frames, targets[0][..., :height, :width], weights(inputs["timestep"]))
+    if predicted[1] is None:
+        return video, None
+    return video, Velocities(predicted[1], targets[1], weights(inputs["timestep_action"]))
+
+
+@contextmanager
+def _replaced(owner: object, method: str, replacement: object) -> Iterator[None]:
+    setattr(owner, method, replacement)
+    try:
+        yield
+    finally:
+        delattr(owner, method)
+
+
+def _recorded(function: Any, results: list[Tensor], *args: Any) -> Tensor:
+    results.append(function(*args))
+    return results[-1]
