@@ -223,10 +223,73 @@ def nal_units(folder: Path) -> Case:
     return case
 
 
+def clip_lists(folder: Path) -> Case:
+    from cotrain.formats.clips.format import Videos
+    from cotrain.storage.folder import Folder
+    from tests.formats.clip_files import write_lists
+
+    originals = {path: path.read_bytes() for path in write_lists(folder)}
+
+    def read(path: Path) -> None:
+        clips = Videos.open(Folder(str(folder), 0), None, {}, path.name)
+        clips.episode_fields(clips.episode_field_names())
+        read_all_of_clips(clips)
+
+    def case(rng: random.Random) -> None:
+        path = rng.choice(list(originals))
+        is_json = path.suffix == ".json" and rng.random() < 0.8
+        path.write_bytes((mutated_json if is_json else mutated)(originals[path], rng))
+        try:
+            read(path)
+        finally:
+            shutil.rmtree(os.environ["COTRAIN_CACHE"], ignore_errors=True)
+
+    for path in originals:
+        read(path)
+    return case
+
+
+def tars(folder: Path) -> Case:
+    from cotrain.formats.clips.format import Videos
+    from cotrain.storage.folder import Folder
+    from tests.formats.clip_files import clip_bytes, write_tar
+
+    members = {"a.mp4": clip_bytes(0, 4), "a.txt": b"wave", f"{'é' * 120}.mp4": "a.mp4", "a.json": b'{"n": 1}'}
+    path = write_tar(folder / "shard.tar", members)
+    original = path.read_bytes()
+    headers = [at for at in range(0, len(original), 512) if original[at + 257 : at + 262] == b"ustar"]
+
+    def case(rng: random.Random) -> None:
+        content, at = bytearray(original), rng.choice(headers)
+        if rng.random() < 0.2:
+            content[at:] = mutated(original[at : at + 1024], rng) + original[at + 1024 :] * rng.randrange(2)
+        else:  # a header whose checksum is wrong gets no further
+            content[at + 100 : at + 200] = mutated(original[at + 100 : at + 200], rng).ljust(100)[:100]
+            content[at + 156] = rng.choice([content[at + 156]] * 8 + list(b"0125LKSxg"))
+            content[at + 148 : at + 156] = b" " * 8
+            content[at + 148 : at + 156] = b"%06o\0 " % sum(content[at : at + 512])
+        path.write_bytes(content)
+        try:
+            read_all_of_clips(Videos.open(Folder(str(folder), 0), None, {}, path.name))
+        finally:
+            shutil.rmtree(os.environ["COTRAIN_CACHE"], ignore_errors=True)
+
+    return case
+
+
+def read_all_of_clips(clips: Any) -> None:
+    episodes = np.asarray(clips.episodes().numbers)
+    texts = list(clips.schema(episodes).texts)
+    for episode in episodes.tolist():
+        clips.table(episode, [], texts)
+
+
 # Each makes its sound inputs in a folder.
 TARGETS: dict[str, Callable[[Path], Case]] = {
     "rlds-shard": rlds_target("*.tfrecord-*", mutated),
     "rlds-metadata": rlds_target("*.json", mutated_json),
+    "clip-lists": clip_lists,
+    "tar": tars,
     "mp4": mp4,
     "nal-units": nal_units,
 }

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from cotrain.demo.scene import BLOCKS, METAL, SKIN, Arm, film
-from cotrain.demo.writing import Episode, write_dataset
+from cotrain.demo.writing import Episode, write_clips, write_dataset
 from cotrain.media.encoding import Encoding
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Embodiment, Instance
 
 TASKS = {colour: f"Wave at the {colour} block." for colour in BLOCKS}
-_EPISODES, _ROWS = 4, 140
+_EPISODES, _ROWS, _FPS = 4, 140, 15
+_ENCODING = Encoding(options={"preset": "veryfast"})
 
 
 def render_dataset(root: Path, embodiment: Embodiment, instance: Instance, rng: np.random.Generator) -> None:
@@ -25,8 +26,12 @@ def render_dataset(root: Path, embodiment: Embodiment, instance: Instance, rng: 
     }
     modality: dict[str, Any] = {"state": parts, "action": parts, "video": {name: {} for name in cameras}}
     episodes = [_episode(joints, cameras, instance, rng) for _ in range(_EPISODES)]
-    version = "v3.0" if len(joints) == 2 else "v2.0"
-    write_dataset(root, episodes, version=version, modality=modality, encoding=Encoding(options={"preset": "veryfast"}))
+    if episodes[0].columns:
+        version = "v3.0" if len(joints) == 2 else "v2.0"
+        write_dataset(root, episodes, version=version, fps=_FPS, modality=modality, encoding=_ENCODING)
+    else:  # with no numbers, it is a plain folder of clips
+        clips = [(frames, one.tasks[0]) for one in episodes for frames in one.videos.values()]
+        write_clips(root, clips, _FPS, _ENCODING)
 
 
 def _episode(joints: list[int], cameras: list[str], instance: Instance, rng: np.random.Generator) -> Episode:

@@ -1,6 +1,7 @@
 """Dataset formats, and what it takes to write one: subclass `Format` and register it."""
 
 from cotrain.errors import DataFault
+from cotrain.formats.conformance import check_format
 from cotrain.formats.protocol import Format, Listing, Settings, Table
 from cotrain.formats.registry import register_format
 from cotrain.formats.schema import NumericColumn, Schema
@@ -22,5 +23,6 @@ __all__ = [
     "Storage",
     "Table",
     "Video",
+    "check_format",
     "register_format",
 ]

@@ -47,7 +47,7 @@ def open_format(
 ) -> Format:
     if format is not None and format not in known_formats():
         raise CotrainError(f"there is no format {format!r}.", f"Choose from: {listing(known_formats())}.", file=path)
-    storage, file = _storage(path, revision, retry_seconds)
+    storage, file = _storage(path, revision, retry_seconds, known_formats().get(format or ""))
     format_ = known_formats()[format] if format else recognised(storage, file)
     if file and not format_.suffixes:
         raise CotrainError(f"the format {format!r} reads a folder.", "Give the dataset's folder.", file=path)
@@ -97,14 +97,17 @@ def _matching_files(pattern: str, retry_seconds: float) -> list[str]:
     return found
 
 
-def _storage(path: str, revision: str | None, retry_seconds: float) -> tuple[Storage, str | None]:
+def _storage(
+    path: str, revision: str | None, retry_seconds: float, named: type[Format] | None
+) -> tuple[Storage, str | None]:
     """With the file's name, where the path is one file."""
     if path.startswith(HUB_PREFIX):
         from cotrain.storage.hub import open_hub_folder  # slow to import
 
-        format_ = next(one for one in known_formats().values() if one.hub_tags)
-        hub = open_hub_folder(path, revision, tags=format_.hub_tags, marker=format_.marker, retry_seconds=retry_seconds)
-        return hub, None
+        format_ = named or next(one for one in known_formats().values() if one.hub_tags)
+        # Every repository has a .gitattributes.
+        tags, marker = (format_.hub_tags, format_.marker) if format_.hub_tags else (["main"], ".gitattributes")
+        return open_hub_folder(path, revision, tags=tags, marker=marker, retry_seconds=retry_seconds), None
     if "://" in path:
         raise CotrainError("only folders and hf://owner/name can be read.", "Download or mount the dataset.", file=path)
     whole = Path(path).absolute()

@@ -17,6 +17,7 @@ _BUILT_IN = {
     "lerobot": "cotrain.formats.lerobot.format:LeRobot",
     "rlds": "cotrain.formats.rlds.format:Rlds",
     "hdf5": "cotrain.formats.hdf5.format:Hdf5",
+    "videos": "cotrain.formats.clips.format:Videos",
 }
 _REGISTERED: dict[str, type[Format]] = {}
 

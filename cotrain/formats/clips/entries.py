@@ -1,0 +1,117 @@
+"""From the rows of a list to clips."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from cotrain import limits
+from cotrain.errors import CotrainError, listing
+from cotrain.formats.clips.catalogue import Entry
+from cotrain.formats.clips.cuts import named_column, read_cuts
+from cotrain.formats.clips.files import Files, is_picture, is_video
+from cotrain.formats.clips.options import ClipOptions
+from cotrain.formats.clips.sheet import PATH_NAMES, TEXT_NAMES, Sheet, column_like, squashed
+
+MOST_WORDINGS = 16
+_ELSEWHERE = re.compile(r"[A-Za-z]:/|[A-Za-z][\w+]*://")
+
+
+def path_column(sheet: Sheet, options: ClipOptions) -> str:
+    if options.path_column:
+        return named_column(sheet, "path_column", options.path_column)
+    if (column := column_like(sheet.columns, PATH_NAMES)) is None:
+        raise CotrainError(
+            f"none of its columns ({listing(sheet.columns)}) is known to name video files."
+            if sheet.rows
+            else "it is empty.",
+            "Give it a column `video`, or name the column with the option `path_column`.",
+            file=sheet.file,
+        )
+    return column
+
+
+def text_columns(sheet: Sheet, options: ClipOptions) -> list[str]:
+    """The caption's, and its numbered copies."""
+    if options.text_column is False:
+        return []
+    if options.text_column:
+        return [named_column(sheet, "text_column", options.text_column)]
+    first = column_like(sheet.columns, [rf"({pattern})\d*" for pattern in TEXT_NAMES])
+    stem = squashed(first or "").rstrip("0123456789")
+    return [column for column in sheet.columns if first and squashed(column).rstrip("0123456789") == stem]
+
+
+def entries_of(sheet: Sheet, files: Files, options: ClipOptions) -> list[Entry]:
+    """Rows that name a picture are left out."""
+    column, texts = path_column(sheet, options), text_columns(sheet, options)
+    paths = _Paths(sheet, files, options)
+    videos = [paths.video(at, column, row.get(column)) for at, row in enumerate(sheet.rows)]
+    return [
+        Entry(video, cut, _captions(sheet, at, texts), sheet, at)
+        for at, (video, cut) in enumerate(zip(videos, read_cuts(sheet, videos, options), strict=True))
+        if video is not None
+    ]
+
+
+def wordings(cell: Any) -> list[str] | None:
+    """None if the cell is not text."""
+    items = cell if isinstance(cell, list) else [cell]
+    if any(isinstance(item, dict | list | bytes) for item in items):
+        return None
+    return [text for item in items if item is not None and item == item and (text := str(item).strip())]
+
+
+def _captions(sheet: Sheet, row: int, columns: Sequence[str]) -> list[str]:
+    found = []
+    for column in columns:
+        cell = sheet.rows[row].get(column)
+        if (texts := [cell.strip()] if isinstance(cell, str) else wordings(cell)) is None:
+            raise sheet.error(row, f"{column} is {repr(cell)[:60]}.", "Make it text, or set the option `text_column`.")
+        found += texts
+    return list(filter(None, found))[:MOST_WORDINGS]
+
+
+class _Paths:
+    def __init__(self, sheet: Sheet, files: Files, options: ClipOptions) -> None:
+        self._sheet, self._files, self._options = sheet, files, options
+        own = posixpath.dirname(sheet.file.name)
+        self._folder = own if options.video_folder is None else options.video_folder
+        # The recipe itself has named this folder.
+        self._allowed = files.name_of(posixpath.normpath(self._folder or ".")).rstrip("/") + "/"
+        self._found: dict[str, str] = {}
+
+    def video(self, row: int, column: str, cell: Any) -> str | None:
+        """Its name among the files, whether or not it is there. None for a picture."""
+        path = str(cell).strip() if isinstance(cell, str | int) else ""
+        if not path or len(path) > limits.PATH_CHARACTERS or re.search("[\0-\x1f\ud800-\udfff]", path):
+            found = "empty" if cell in (None, "") else repr(cell)[:60]
+            raise self._sheet.error(row, f"{column} is {found}.", "Name a video file there, or remove the row.")
+        if is_picture(path):
+            return None
+        if path not in self._found:
+            self._found[path] = self._find(row, path.replace("\\", "/"))
+        return self._found[path]
+
+    def _find(self, row: int, path: str) -> str:
+        files = self._files
+        if _ELSEWHERE.match(path):
+            raise self._sheet.error(row, f"{path} is not on this machine.", "Give paths from the list's folder.")
+        name = files.name_of(posixpath.normpath(posixpath.join(self._folder, path) if self._folder else path))
+        if name.startswith("/"):
+            if self._options.allow_outside or posixpath.normpath(name).startswith(
+                posixpath.normpath(self._allowed) + "/"
+            ):
+                return name
+            advice = "Move the file into the dataset or, if you trust the list, set the option `allow_outside: true`."
+            raise self._sheet.error(row, f"{path} is outside the dataset.", advice)
+        if is_video(name) and files.has(name):
+            return name
+        # A list in a folder of its own may count from the top, and an id names no folder and no suffix.
+        found = files.videos_called(name) or files.videos_called(posixpath.normpath(path))
+        if self._options.video_folder and self._allowed != "./":
+            found = [video for video in found if video.startswith(self._allowed)]
+        if len(found) > 1:
+            advice = "Give its whole path, or set the option `video_folder`."
+            raise self._sheet.error(row, f"{path} could be any of {listing(found, 4)}.", advice)
+        return found[0] if found else name

@@ -1,0 +1,142 @@
+"""Video with captions behind the format protocol. Each clip is an episode with one camera and no numbers."""
+
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from cotrain import limits
+from cotrain.cache import digest
+from cotrain.errors import DataFault, listing
+from cotrain.formats.clips.collection import Collection
+from cotrain.formats.clips.files import COMPRESSED_TARS
+from cotrain.formats.clips.finding import has_captions
+from cotrain.formats.clips.lists import TABLE_SUFFIXES
+from cotrain.formats.clips.measuring import measure
+from cotrain.formats.clips.options import ClipOptions
+from cotrain.formats.glancing import glance
+from cotrain.formats.protocol import Format, Listing, Settings, Table
+from cotrain.formats.schema import Schema
+from cotrain.media.footage import Footage
+from cotrain.media.video_range import TIE_S, VideoRange
+from cotrain.storage.file import RESTORE, Storage
+
+_CAMERA = "video"
+_SAME_RATE = 0.002  # 29.97 is 30
+_MOST_ROWS_A_FRAME = 1000
+_EVALUATION_FOLDERS = ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation")
+
+
+class Videos(Format):
+    suffixes = (*TABLE_SUFFIXES, ".txt", ".tar", *COMPRESSED_TARS)
+    options_type = ClipOptions
+    resamples = True
+
+    def __init__(self, storage: Storage, settings: Settings) -> None:
+        super().__init__(storage, settings)
+        self._clips = Collection(storage, settings.file, settings.options)
+
+    @classmethod
+    def recognises(cls, storage: Storage) -> bool:
+        """Videos alone are not enough: they may be part of a robot's dataset, whose numbers would be lost."""
+        names = list(glance(storage))
+        return has_captions(names) or any(name.lower().endswith((".tar", *COMPRESSED_TARS)) for name in names)
+
+    @classmethod
+    def sought(cls) -> str:
+        return "tars, nor videos with a list or a text file each"
+
+    def episodes(self) -> Listing:
+        return Listing(np.arange(len(self._clips.entries)))
+
+    def schema(self, episodes: np.ndarray) -> Schema:
+        clips, self._numbers = self._clips, episodes
+        entries = [clips.entries[number] for number in episodes.tolist()]
+        self._measures = measure(clips.files, [entry.video for entry in entries], [entry.cut for entry in entries])
+        rates = np.sort(self._measures.rates[np.isfinite(self._measures.rates)])
+        usual = float(f"{rates[len(rates) // 2]:.5g}") if len(rates) else None
+        rates_differ = bool(usual and (np.abs(rates / usual - 1) > _SAME_RATE).any())
+        if len(self._measures.faults) == len(episodes):
+            usual = 1.0  # what is wrong with the videos is then reported, not that they have no rate
+        wanted = self.settings.rate
+        self._fps = self.frame_rate(wanted if wanted and (rates_differ or not usual) else usual)
+        self._is_by_time = bool(wanted or self.settings.fps)
+        self._texts = ["caption", *(f"caption_{at}" for at in range(2, clips.wordings + 1))][: clips.wordings]
+        self._key = digest(self._measures.key, clips.captions_key(episodes.tolist()))
+
+        notes = [*clips.notes, *self._caption_notes(episodes.tolist())]
+        if rates_differ and not self._is_by_time:
+            notes.append(
+                f"Its videos run at {rates[0]:.4g} to {rates[-1]:.4g} fps, and each is read frame by frame. "
+                "Set `rate` to sample them by time."
+            )
+        schema = Schema.of(fps=self._fps, cameras=[_CAMERA], texts=self._texts)
+        return replace(schema, notes=tuple(notes), evaluation_splits=self._evaluation_splits())
+
+    def table(self, episode: int, columns: Sequence[str], texts: Sequence[str]) -> Table:
+        length = self._length(episode)
+        captions = dict(zip(self._texts, self._clips.captions(episode), strict=False)) if texts else {}
+        return Table(
+            length, texts={name: np.broadcast_to(np.array(captions.get(name), object), length) for name in texts}
+        )
+
+    def footage(self, episode: int, camera: str) -> Footage:
+        at, measures = self._position(episode), self._measures
+        file = self._clips.files.file(self._clips.entries[episode].video)
+        return VideoRange(file, int(measures.firsts[at]), int(measures.stops[at]), self._row_s(at))
+
+    def files(self, episodes: np.ndarray) -> Iterable[str]:
+        return []  # `content_key` covers them, without a second look at each
+
+    def content_key(self) -> str:
+        return self._key
+
+    def table_file(self, episode: int) -> str:
+        return str(self._clips.files.file(self._clips.entries[episode].video))
+
+    def episode_field_names(self) -> list[str]:
+        return self._clips.field_names()
+
+    def episode_fields(self, names: Sequence[str]) -> dict[str, list]:
+        return {name: self._clips.field(name) for name in names}
+
+    def _position(self, episode: int) -> int:
+        at = int(self._numbers.searchsorted(episode))
+        if fault := self._measures.faults.get(at):
+            raise fault.about()
+        return at
+
+    def _row_s(self, at: int) -> float | None:
+        """None where the rows are the frames. A video at nearly the dataset's rate keeps its own, and drops none."""
+        own = float(self._measures.rates[at])
+        return (1 / own if abs(own / self._fps - 1) <= _SAME_RATE else 1 / self._fps) if self._is_by_time else None
+
+    def _length(self, episode: int) -> int:
+        at, measures = self._position(episode), self._measures
+        frames = int(measures.stops[at] - measures.firsts[at])
+        if (row_s := self._row_s(at)) is None or frames < 2:
+            return max(frames, 0)
+        length = int((measures.spans_s[at] + 0.5 / measures.rates[at] - TIE_S) / row_s) + 1
+        if length > min(_MOST_ROWS_A_FRAME * frames, limits.EPISODE_ROWS):
+            cause = f"its {frames} frames last {measures.spans_s[at]:.6g} s, which would be {length:,} rows."
+            raise DataFault(cause, RESTORE, file=self.table_file(episode))
+        return length
+
+    def _caption_notes(self, episodes: list[int]) -> Iterator[str]:
+        clips = self._clips
+        bare = [at for at in episodes if not (clips.sidecars[at] if clips.sidecars else clips.entries[at].captions)]
+        if bare and self._texts:
+            yield f"Episode(s) {listing(bare, 8)} have no caption, such as {clips.entries[bare[0]].video}."
+
+    def _evaluation_splits(self) -> dict[str, tuple[range, ...]]:
+        """Hugging Face's video folders keep each split in a folder of its name."""
+        found: dict[str, tuple[range, ...]] = {}
+        start = 0
+        for folder, run in groupby(entry.video.partition(posixpath.sep)[0] for entry in self._clips.entries):
+            stop = start + len(list(run))
+            if folder.lower() in _EVALUATION_FOLDERS:
+                found[folder] = (*found.get(folder, ()), range(start, stop))
+            start = stop
+        return found

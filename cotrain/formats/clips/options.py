@@ -1,0 +1,28 @@
+"""What a recipe's `options` can say of a video folder."""
+
+from typing import Literal
+
+from cotrain.recipe.section import Section
+
+
+class ClipOptions(Section):
+    """Paths start from the dataset's folder."""
+
+    list: str | Literal[False] | None = None
+    """The list of clips. With false, every video is a clip. By default it is looked for."""
+    captions: str | None = None
+    """The file whose lines go with those of a list such as videos.txt."""
+    video_folder: str | None = None
+    """Where the list's paths start. By default that is the list's own folder."""
+    allow_outside: bool = False
+    """Let the list name files outside the dataset."""
+    path_column: str | None = None
+    text_column: str | Literal[False] | None = None
+    """With false, the clips have no captions."""
+    start_column: str | Literal[False] | None = None
+    """With false, the clips are whole files."""
+    stop_column: str | None = None
+    unit: Literal["seconds", "milliseconds", "frames"] | None = None
+    """Of the start and the stop. By default their columns' names tell."""
+    stop_is_last_frame: bool | None = None
+    """Whether a stop in frames is the last frame, rather than one past it."""
