@@ -189,14 +189,8 @@ class Rlds(Format):
                 yield episode, ready.about() if isinstance(ready, DataFault) else result(shard, episode, ready)
 
     def _table(self, record: Record, columns: Sequence[str], texts: Sequence[str]) -> Table:
-        steps, read = values.step_count(self._counter, record), {}
-        for name in texts:
-            feature = self._features[name]
-            read[name] = (
-                values.texts(feature, record, steps)
-                if feature.is_per_step
-                else [values.scalar(feature, record)] * steps
-            )
+        steps = values.step_count(self._counter, record)
+        read = {name: values.texts(self._features[name], record, steps) for name in texts}
         return Table(steps, self._numbers(record, columns, steps, range(steps)), read)
 
     def _numbers(self, record: Record, columns: Sequence[str], steps: int, rows: range) -> Columns:

@@ -69,7 +69,7 @@ class Shard:
             return lambda episode: self.read(keys, self._extents(layout, episode, keys))
         kept = self._cached("values", keys, layout.identity, lambda content: self._gather(content, layout, keys))
         joined = zlib.decompress(kept["deflated"].tobytes())
-        starts = (np.cumsum(sizes) - sizes.reshape(-1)).reshape(len(sizes), len(keys)).tolist()
+        starts: list[list[int]] = (np.cumsum(sizes, dtype=np.int64).reshape(sizes.shape) - sizes)[..., 0].tolist()
 
         def record(episode: int) -> Record:
             places = self._extents(layout, episode, keys)
@@ -121,7 +121,8 @@ class Shard:
         read = ReadAhead(content, _NEARBY_BYTES, size)
         refuse_pointer(self.file, read(0, 64))
         starts: list[int] = []
-        places, faults = [], {}
+        places: list[np.ndarray] = []
+        faults = {}
         try:
             for start, stop in records(read, size):
                 if len(starts) == len(self.episodes):  # which of them are the listed ones cannot be known

@@ -113,6 +113,8 @@ def texts(feature: Feature, record: Record, steps: int) -> list[str | None]:
     """One for each step: the first, where a step has several."""
     if feature.dtype != TEXT:
         return _spelt(feature, record, steps)
+    if not feature.is_per_step:
+        return [_own_text(feature, record)] * steps
     items = _strings(feature, record)
     edges = _step_edges(feature, record, steps, len(items))
     read = {item: item.decode(errors="replace") for item in set(items)}
@@ -124,7 +126,7 @@ def scalar(feature: Feature, record: Record) -> object:
     if not record[feature.keys[0]].content:
         return None
     if feature.dtype == TEXT:
-        return texts(feature, record, 1)[0]
+        return _own_text(feature, record)
     if feature.encoding != "none":
         return numbers(feature, record, 1, 1, range(1)).item()
     values = _plain(feature, record)
@@ -162,6 +164,11 @@ def _pixels(feature: Feature, content: bytes, most: int) -> np.ndarray:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise Malformed(f"{feature.name} has a picture that cannot be decoded ({error})") from None
     return pixels.view("<f4") if feature.dtype == "float32" else pixels
+
+
+def _own_text(feature: Feature, record: Record) -> str | None:
+    items = _strings(feature, record) if record[feature.keys[0]].content else []
+    return items[0].decode(errors="replace") if items else None
 
 
 def _spelt(feature: Feature, record: Record, steps: int) -> list[str | None]:
