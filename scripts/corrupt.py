@@ -17,7 +17,8 @@ import tempfile
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
+from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from PIL import Image
 
 from cotrain.demo.tokenizer import build_tokenizer
 from cotrain.demo.writing import Encoding, Episode, write_dataset
-from cotrain.errors import CotrainError
+from cotrain.errors import CotrainError, Outage
 
 EPISODES, ROWS = 4, 24
 START_UP_S = 300
@@ -143,38 +144,43 @@ def corrupt(root: Path, rng: random.Random) -> str:
     return f"{path.relative_to(root)}: {damage(path, rng)}"
 
 
-def load(root: Path, tokenizer: Path) -> str:
+def load(root: Path, tokenizer: Path, workers: int = 0) -> str:
     """Set up, take training batches, and then read every episode."""
-    from cotrain import CotrainDataModule
+    from cotrain import CotrainStream
 
-    data = CotrainDataModule(
-        root,
-        tokenizer=tokenizer,
-        batch_size=2,
-        batches_per_epoch=4,
-        num_workers=2,
-        window={"blocks": 2, "block_steps": 4, "frame_stride": 2},
-        video={"height": 32, "width": 32},
-        on_error={"max_skip_fraction": 0.5},
-    )
-    try:
-        data.setup("fit")
-    except CotrainError:
-        return "refused at set-up"
-    outcome = "loaded"
-    try:
-        batches = list(data.train_dataloader())
-    except CotrainError:
-        batches, outcome = [], "stopped in training"
-    finally:
-        data.teardown()
+    outcome, batches = "refused at set-up", []
+    with suppress_bad_data():
+        stream = CotrainStream(
+            root,
+            tokenizer=tokenizer,
+            batch_size=2,
+            num_workers=workers,
+            window={"blocks": 2, "block_steps": 4, "frame_stride": 2},
+            video={"height": 32, "width": 32},
+            on_error={"max_skip_fraction": 0.5, "retry_seconds": 0.2},
+        )
+        outcome = "stopped in training"
+        with stream:
+            batches += islice(stream, 4)
+        outcome = "loaded"
+    if outcome == "refused at set-up":
+        return outcome
+    whole = len(batches) + 3 * EPISODES
     for episode, start in np.ndindex(EPISODES, 3):
-        try:
-            batches.append(data.sample(0, episode, 8 * start))
-        except CotrainError:
-            outcome = "loaded but for some windows" if outcome == "loaded" else outcome
+        with suppress_bad_data():
+            batches.append(stream.sample(0, episode, 8 * start))
     assert all(batch[key].isfinite().all() for batch in batches for key in ("state", "action")), "not finite"
-    return outcome
+    return "loaded but for some windows" if outcome == "loaded" and len(batches) < whole else outcome
+
+
+@contextmanager
+def suppress_bad_data() -> Iterator[None]:
+    try:
+        yield
+    except Outage:  # the storage is sound, and a run would wait for it in vain
+        raise
+    except CotrainError:
+        pass
 
 
 def serve(connection: Connection, job: Callable[..., str]) -> None:
@@ -228,6 +234,7 @@ class Supervisor:
 def run_cases(cases: range, folder: Path, timeout_s: float, keep: bool) -> Counter[str]:
     originals, tokenizer = write_originals(folder), build_tokenizer(folder / "tokenizer", ["reach lift cube"])
     outcomes: Counter[str] = Counter()
+    tried_with_worker = set()
     with closing(Supervisor(load)) as supervisor:
         for case in cases:
             # Sound datasets first: they must load, and imports and compiling then count against no case.
@@ -238,6 +245,12 @@ def run_cases(cases: range, folder: Path, timeout_s: float, keep: bool) -> Count
             root = shutil.copytree(original, folder / f"case-{case}")
             damage = corrupt(root, random.Random(case))
             passed, result = supervisor.run(root, tokenizer, timeout_s=timeout_s)
+            # A worker takes longer to start than ten cases to run, so it repeats only each dataset's first fault.
+            if passed and result not in ("refused at set-up", "loaded") and original not in tried_with_worker:
+                tried_with_worker.add(original)
+                passed, again = supervisor.run(root, tokenizer, 1, timeout_s=timeout_s)
+                if again != result:
+                    passed, result = False, f"{result} without a worker, but with one: {again}"
             outcomes[result if passed else "FAILED"] += 1
             if not passed:
                 print(f"Case {case}, {original.name}/{damage}\n{result}", flush=True)

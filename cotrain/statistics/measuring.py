@@ -19,6 +19,7 @@ from cotrain.steps.normalizer import Statistics
 from cotrain.steps.space import ByPart, Kind, Motion, Space
 
 _BLOCKS_AT_ONCE = 256  # few enough to stay in the processor's cache
+_LARGEST = 1e150  # whose square can be summed; some recorders write the largest double for "no reading"
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,9 @@ def _chunks(
             if not (finite.all() and np.isfinite(rows).all()):
                 left_out.setdefault("The rows with NaN or infinity", set()).add(int(index.ids[episode]))
                 rows = rows[np.isfinite(rows).all(axis=1)]
+            if rows.size and max(rows.max(), -rows.min()) > _LARGEST:
+                left_out.setdefault(f"The rows with numbers past {_LARGEST:g}", set()).add(int(index.ids[episode]))
+                rows = rows[(np.abs(rows) <= _LARGEST).all(axis=1)]
             yield name, rows
 
 

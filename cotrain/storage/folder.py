@@ -78,6 +78,8 @@ class Folder(Storage):
     def lacks(self, name: str) -> bool:
         """It looks again between two checks of the mount, which may have come back in the meantime."""
         self._check_mounted(name)
+        if name == self.marker:  # which has just been seen
+            return False
         try:
             self.identify(name)
         except OSError as error:

@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
         self.revisions = {}  # by name and by commit: the commit, and its files
         self.downloaded = []
         self.requests = 0
+        self.failures = {}  # by part of a path: the statuses with which it is answered first
 
     def publish(self, revision, root):
         files = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
@@ -27,6 +28,9 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
+        for part, statuses in self.server.failures.items():
+            if part in self.path and statuses:
+                return self._answer(statuses.pop(), {})
         route = re.fullmatch(r"(?:/api)?/datasets/(.+?)/(resolve|tree)/([^/]+)/?(.*)", urlsplit(self.path).path)
         if not route or route[1] != REPOSITORY:
             return self._answer(404, {"X-Error-Code": "RepoNotFound"})

@@ -129,3 +129,14 @@ def test_a_file_that_the_repository_lacks_is_a_fault_of_its_episode(hub, v2, loa
     assert_episodes(data)
     with pytest.raises(CotrainError, match=r"episode_000002\.mp4: the file is missing"):
         data.sample(0, 2, 0)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_passing_failure_changes_neither_the_revision_nor_an_episode(hub, v2, v3, load, status):
+    publish_saying(hub, "v2.1", v2)
+    hub.publish("v3.0", v3)
+    hub.failures = {part: [status] for part in ("v3.0/meta/info.json", "/tree/", "data/chunk", ".mp4")}
+    data = load(ADDRESS)
+    assert not any(hub.failures.values())
+    assert "pick up the cube" in prompt_of(data)
+    assert_episodes(data)

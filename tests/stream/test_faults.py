@@ -1,6 +1,9 @@
 """Bad data met while training, in one process."""
 
+import sys
+
 import av
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -59,6 +62,15 @@ def test_only_the_windows_that_hold_a_nan_are_lost(root, data_of, caplog, value)
     assert set(starts.tolist()) == set(range(28)) - set(range(9, 21))
     assert joined(batches, "action").isfinite().all()
     assert caplog.text.count("skipping bad samples") == 1
+
+
+def test_the_largest_double_is_left_out_of_the_statistics(root, small_data, caplog):
+    table = pq.read_table(table_of(root, 0))
+    actions = [[sys.float_info.max if row == 20 else 1.0] * 4 for row in range(40)]
+    pq.write_table(table.drop_columns("action").append_column("action", [actions]), table_of(root, 0))
+    (processor,) = small_data(root).state_dict()["processors"].values()
+    assert [part["max"][0] for part in processor["statistics"]["action"].values()] == [39.5]
+    assert "numbers past 1e+150 of episode(s) 0 are left out" in caplog.text
 
 
 def is_bad_alone(data, start):

@@ -9,16 +9,15 @@ from cotrain.errors import CotrainError, Outage, listing
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.entries import resolve_entries
 from cotrain.mixture.ids import embodiment_identity, with_ids
-from cotrain.mixture.pooling import codec_of, statistics_groups, statistics_of
+from cotrain.mixture.pooling import statistics_groups
 from cotrain.mixture.weights import shares_of
 from cotrain.recipe.mixture import Mixture
 from cotrain.text.tokenizer import Tokenizer, load_tokenizer
 from cotrain.tools.check.findings import Finding, Severity
 from cotrain.tools.check.instructions import check_instructions
-from cotrain.tools.check.normalising import check_normalising
+from cotrain.tools.check.normalising import check_statistics
 from cotrain.tools.check.tables import check_stored_quantiles, check_tables, check_windows
 from cotrain.tools.check.videos import check_videos
-from cotrain.tools.distributions import distributions
 
 
 @dataclass
@@ -67,6 +66,7 @@ def check(recipe: Mixture, *, deep: bool, workers: int) -> Report:
             "episodes": len(index.ids),
             "steps": int(index.lengths.sum()),
             "windows": dataset.training.count,
+            "removed": [str(removal) for removal in dataset.removals],
         }
         fix = "Nothing is needed, if that is as meant."
         report.findings += [Finding.about(dataset, [], "warning", "adjusted", note, fix) for note in dataset.notes]
@@ -106,12 +106,10 @@ def _open_datasets(recipe: Mixture, report: Report) -> tuple[list[BoundDataset],
 
 
 def _check_statistics(group: Sequence[BoundDataset], recipe: Mixture, report: Report) -> None:
-    statistics, _ = statistics_of(group, recipe)  # what they leave out has its own findings
-    for dataset in group:
-        spread = distributions(dataset, codec_of(dataset, statistics, recipe))
-        report.findings += check_normalising(dataset, statistics, spread)
-        if spread:
-            report.datasets[dataset.name]["clamped_share"] = sum(one.clamped for one in spread) / len(spread)
+    findings, clamped_shares = check_statistics(group, recipe)
+    report.findings += findings
+    for name, share in clamped_shares.items():
+        report.datasets[name]["clamped_share"] = share
 
 
 def _colliding_ids(datasets: Sequence[BoundDataset]) -> Iterator[Finding]:
