@@ -22,11 +22,22 @@ _ADVICE = {
     errno.EMFILE: "Raise the limit on open files (`ulimit -n`)",
     errno.ENFILE: "Raise the system's limit on open files",
     errno.ENOMEM: "Free some memory, or lower `num_workers` or `visit_memory_mb`",
+    errno.ENOSPC: "Free some space",
     errno.ENOENT: "Check that the storage is mounted, and that the dataset has not been moved",
 }
 
 
-def patiently(action: Callable[[], Result], file: object, patience_s: Callable[[Exception], float]) -> Result:
+class Failure(OSError):
+    """A failed try that comes with its own advice. Neither text ends in a full stop."""
+
+    def __init__(self, cause: str, advice: str = "Check the storage and the network") -> None:
+        super().__init__(cause)
+        self.advice = advice
+
+
+def patiently(
+    action: Callable[[], Result], file: object, patience_s: Callable[[Exception], float], doing: str = "reading"
+) -> Result:
     """Try again, with growing pauses, for as long after the first failure as `patience_s` gives that error."""
     began, pause = None, FIRST_PAUSE_S
     while True:
@@ -36,22 +47,23 @@ def patiently(action: Callable[[], Result], file: object, patience_s: Callable[[
             is_first, began = began is None, began or time.monotonic()
             waited, patience = time.monotonic() - began, patience_s(error)
             if waited >= patience:
-                raise outage(error, file, waited) from error
+                raise outage(error, file, waited, doing) from error
             if is_first:
-                log.warning("%s: reading failed (%s). Trying again for up to %g s.", file, _cause(error), patience)
+                log.warning("%s: %s failed (%s). Trying again for up to %g s.", file, doing, _cause(error), patience)
         else:
             if began:
-                log.warning("%s: reading works again, after %.1f s.", file, time.monotonic() - began)
+                log.warning("%s: %s works again, after %.1f s.", file, doing, time.monotonic() - began)
             return result
         time.sleep(min(pause, patience - waited))
         pause = min(2 * pause, _LONGEST_PAUSE_S)
 
 
-def outage(error: OSError | MemoryError, file: object, waited_s: float) -> Outage:
+def outage(error: OSError | MemoryError, file: object, waited_s: float, doing: str = "reading") -> Outage:
     code = errno.ENOMEM if isinstance(error, MemoryError) else error.errno or 0
-    advice = _ADVICE.get(code, "Check the storage and the network")
+    advice = error.advice if isinstance(error, Failure) else _ADVICE.get(code, "Check the storage and the network")
+    sound = " The data may well be sound." if doing == "reading" else ""
     return Outage(
-        f"reading keeps failing ({_cause(error)}), after {waited_s:.0f} s of trying. The data may well be sound.",
+        f"{doing} keeps failing ({_cause(error)}), after {waited_s:.0f} s of trying.{sound}",
         f"{advice}. `on_error.retry_seconds` sets how long a run waits.",
         file=file,
     )

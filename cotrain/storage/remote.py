@@ -1,0 +1,149 @@
+"""The base of every storage that is reached by requests."""
+
+import errno
+import random
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import BinaryIO, Self, TypeVar, cast
+
+from cotrain.storage.changes import Identity
+from cotrain.storage.connection import Connection
+from cotrain.storage.file import File, Storage
+from cotrain.storage.listing import Listing
+from cotrain.storage.retrying import BRIEF_RETRY_S, RETRY_S, Failure
+
+Result = TypeVar("Result")
+
+_QUIET_PAUSES_S = (0.05, 0.1, 0.2)  # a store fails a request now and then, which is not worth a warning
+_MOST_LOOKED_UP = 32  # one by one; for more, listing the folder is quicker
+
+
+class Refused(Failure):
+    """The store answered, and said no."""
+
+
+@dataclass
+class Snapshot:
+    """What is known of a folder. The first look at a file is final."""
+
+    listing: Listing | None = None
+    looked_up: dict[str, Identity | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Remote(Storage):
+    """A subclass is a frozen dataclass that fills in `list_files`, `look_up` and `read_range`.
+
+    Those raise `FileNotFoundError` for an absent file, `Refused`, or else any `OSError`, and all are retried.
+    Until it is `opened`, each question is put to the store. From then on every file is held to one version.
+    """
+
+    address: str
+    retry_seconds: float = RETRY_S
+    snapshot: Snapshot | None = field(default=None, compare=False, repr=False, kw_only=True)
+
+    @abstractmethod
+    def list_files(self, folder: str) -> Iterable[tuple[str, Identity]]:
+        """Every file below a folder, in any order, named from the root. None if there is no such folder."""
+
+    @abstractmethod
+    def look_up(self, name: str) -> Identity: ...
+
+    @abstractmethod
+    def read_range(self, name: str, identity: Identity, start: int, stop: int) -> bytes:
+        """Raises `Changed` if the store no longer has that version."""
+
+    def cache_name(self, name: str) -> str:
+        """With its identity, this tells a file from every other in the block cache."""
+        return f"{self.address}/{name}"
+
+    @property
+    def location(self) -> str:
+        return self.address
+
+    def opened(self, marker: str) -> Self:
+        return self if self.snapshot else self.listed()
+
+    def listed(self, listing: Listing | None = None) -> Self:
+        """Held to a listing, which is fetched now unless it is given."""
+        return replace(self, snapshot=Snapshot(self._listing("") if listing is None else listing))
+
+    def held(self) -> Self:
+        """As `listed`, but it lists the folder only if many of its files are asked for."""
+        return replace(self, snapshot=Snapshot())
+
+    def names(self, folder: str = "") -> list[str]:
+        if not self.snapshot:
+            return self._listing(folder).names()
+        if self.snapshot.listing is None:
+            self.snapshot.listing = self._listing("")
+        return self.snapshot.listing.names(folder and f"{folder.rstrip('/')}/")
+
+    def has(self, name: str) -> bool:
+        return File(self, name).identity() is not None
+
+    def file(self, name: str) -> File:
+        """It carries its own version and no other file's, so that it is small enough to send to a worker."""
+        if not self.snapshot or not self._is_known(name):
+            return File(self, name)
+        return File(replace(self, snapshot=Snapshot(looked_up={name: self._identity(name)})), name)
+
+    def identify(self, name: str) -> Identity:
+        if (identity := self._identity(name)) is None:
+            raise FileNotFoundError(errno.ENOENT, "no such file")
+        return identity
+
+    def connect(self, name: str) -> BinaryIO:
+        identity = self.identify(name)
+        version = f"{self.cache_name(name)} {identity.size} {identity.version}"
+        return cast(BinaryIO, Connection(version, identity.size, partial(self._read, name, identity)))
+
+    def patience_s(self, error: Exception) -> float:
+        """Credentials lapse and are renewed, but a store that has never let us in is unlikely to."""
+        is_barred = isinstance(error, Refused) and not self.snapshot
+        return min(self.retry_seconds, BRIEF_RETRY_S) if is_barred else self.retry_seconds
+
+    def ask(self, request: Callable[[], Result]) -> Result:
+        for pause_s in _QUIET_PAUSES_S if self.retry_seconds else ():
+            try:
+                return request()
+            except (FileNotFoundError, Refused):
+                raise
+            except OSError:
+                time.sleep(pause_s * random.SystemRandom().uniform(0.5, 1.5))  # or all ranks would come back at once
+        return request()
+
+    def _is_known(self, name: str) -> bool:
+        return bool(self.snapshot and (self.snapshot.listing is not None or name in self.snapshot.looked_up))
+
+    def _identity(self, name: str) -> Identity | None:
+        if not (snapshot := self.snapshot):
+            return self._looked_up(name)
+        if name not in snapshot.looked_up:
+            if snapshot.listing is None and len(snapshot.looked_up) >= _MOST_LOOKED_UP:
+                snapshot.listing = self._listing("")
+            if snapshot.listing is not None:
+                return snapshot.listing.get(name)
+            snapshot.looked_up[name] = self._looked_up(name)
+        return snapshot.looked_up[name]
+
+    def _looked_up(self, name: str) -> Identity | None:
+        try:
+            return self.ask(partial(self.look_up, name))
+        except FileNotFoundError:
+            return None
+
+    def _listing(self, folder: str) -> Listing:
+        return self.attempt(folder, partial(self.ask, lambda: Listing.of(self.list_files(folder))))
+
+    def _read(self, name: str, identity: Identity, start: int, stop: int) -> bytes:
+        try:
+            return self.ask(partial(self.read_range, name, identity, start, stop))
+        except FileNotFoundError:
+            if not self.snapshot:
+                raise
+            # A gateway whose store is away says the same, so this must not cost a sample.
+            raise Failure("it was there at set-up, and has gone", "Restore it, or resume from a checkpoint") from None
