@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from cotrain.demo.writing import write_dataset
+from tests.model_inputs.generated import arm, dataset_of
 from tests.painted import FAST, RAW, painted_dataset, painted_episode
 
 FRONT = "observation.images.front"
@@ -193,3 +194,61 @@ def test_datasets_with_one_folder_name_keep_their_own_lists(cotrain, tmp_path, r
     roots = [painted_dataset(tmp_path / parent / "data") for parent in "ab"]
     cotrain("check", recipe_file(*roots), "--bad-episodes", bad)
     assert yaml.safe_load(bad.read_text())["datasets"] == {"data": [1], "data-2": []}
+
+
+def waves(root, scale=1.0, offset=0.0, names=None, rare=0.0):
+    """Four joints. With `rare`, the last moves in one row only."""
+    values = scale * np.sin(np.arange(150)[:, None] / 9 + np.arange(4)) + offset
+    if rare:
+        values[:, 3] = rare * (np.arange(150) == 30)
+    root = dataset_of(root, {"observation.state": values, "action": values}, size=(8, 8))
+    info = json.loads((root / "meta/info.json").read_text())
+    info["features"]["action"]["names"] = names
+    (root / "meta/info.json").write_text(json.dumps(info))
+    return {"path": root, "embodiment": arm()}
+
+
+def messages(run):
+    return {finding["code"]: finding["message"] for finding in run.json["findings"]}
+
+
+LEFT_FIRST = ["left_a", "left_b", "right_a", "right_b"]
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "code", "words"),
+    [
+        ({}, {"scale": 57.3}, "pooled_units", "to 1 in one, and -57.2 to 57.3 in other"),
+        ({}, {"scale": [1, 1, 1, 100]}, "pooled_units", "The dimensions: arm[3]."),
+        ({"names": LEFT_FIRST}, {"names": LEFT_FIRST[2:] + LEFT_FIRST[:2]}, "pooled_names", "in another order"),
+        ({"offset": [2, 2, -2, -2]}, {"offset": [-2, -2, 2, 2]}, "pooled_order", "two halves swapped"),
+        ({"offset": 2}, {"scale": 0.05, "offset": 2, "names": LEFT_FIRST}, None, ""),  # it merely moves less
+    ],
+)
+def test_pooled_datasets_that_mean_other_things(cotrain, tmp_path, recipe_file, one, other, code, words):
+    recipe = recipe_file(waves(tmp_path / "one", **one), waves(tmp_path / "other", **other))
+    pooled = {key: text for key, text in messages(cotrain("check", recipe, "--json")).items() if "pooled" in key}
+    assert list(pooled) == ([code] if code else [])
+    at_set_up = cotrain("stats", recipe).err
+    assert (words in pooled[code] and "pool" in at_set_up) if code else not at_set_up
+    assert not cotrain("stats", recipe, "statistics.share=dataset").err
+
+
+def test_the_data_is_judged_and_not_the_pinned_numbers(cotrain, tmp_path, recipe_file):
+    still, moving = waves(tmp_path / "still", scale=[1, 1, 1, 0], offset=[0, 0, 0, 3]), waves(tmp_path / "moving")
+    for entry in (still, moving):
+        cotrain("stats", recipe_file(entry), "-o", f"{entry['path']}.json")
+
+    def codes(entry, pinned):
+        return messages(cotrain("check", recipe_file(entry, statistics={"file": tmp_path / pinned}), "--json")).keys()
+
+    assert codes(still, "still.json") == {"constant_dimensions"}  # at 3, which is clamped: no action_range
+    assert codes(still, "moving.json") == {"constant_dimensions"}
+    assert codes(moving, "still.json") == {"constant_in_statistics"}
+    assert codes(waves(tmp_path / "small", scale=1 / 57.3), "moving.json") == {"squeezed"}
+
+
+def test_a_dimension_that_moves_rarely_is_named(cotrain, tmp_path, recipe_file):
+    run = cotrain("check", recipe_file(waves(tmp_path / "data", rare=0.03, names=list("abcd"))), "--json")
+    assert messages(run).keys() == {"rare_values"}
+    assert "arm[3] d." in messages(run)["rare_values"]
