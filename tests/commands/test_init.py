@@ -95,6 +95,10 @@ NAMES = {
     "left_hip_pitch left_knee left_ankle_roll torso_joint head_yaw": "left_leg:3 torso:1 head:1",
     f"{numbered('fl_joint{}', 6)} {numbered('fr_joint{}', 6)}": "fl_joints:6 fr_joints:6",
     f"{numbered('joint_{}', 7)} {numbered('xhand_joint_{}', 12)}": "joints:7 hand:12",
+    "x y z r p y gripper": "position:3 other:3 gripper:1",
+    "shoulder_pitch shoulder_roll arm_yaw elbow_pitch forearm_yaw wrist_pitch gripper": "joints:6 gripper:1",
+    f"{numbered('joint_{}', 6)} {numbered('inspire_joint_{}', 6)}": "joints:6 hand:6",
+    f"{numbered('joint_{}', 6)} knuckle_joint": "joints:6 gripper:1",
     "frame episode sin cos": "whole:0",
 }
 
@@ -120,6 +124,7 @@ def switching(values):
     [
         ("", "x y z euler_x euler_y euler_z gripper", wrapping, ["position"]),
         ("", f"{numbered('arm_joint_{}', 7)} {numbered('hand_joint_{}', 6)}", None, ["joints"]),
+        ("", "x y z r p y", None, ["position"]),
         ("", numbered("joint_{}", 26), None, []),
         ("", numbered("motor_{}", 7), None, ["joints"]),
         ("", numbered("motor_{}", 7), wrapping, []),

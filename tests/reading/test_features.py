@@ -107,6 +107,8 @@ def test_depth_maps_are_left_out_and_named(v2, infer, caplog, key, details):
         ("seg_instance_id.head", {}),
         ("frontSegmentation", {}),
         ("front_mask", {}),
+        ("front_segmented", {}),
+        ("pointmap.head", {}),
         ("normal.head", {}),
         ("front_ir", {}),
         ("range", {"shape": [24, 32, 1]}),

@@ -20,8 +20,10 @@ _DEPTH_KEY = re.compile(r"depth(?!.*(rgb|colou?r))", re.IGNORECASE)  # a depth c
 # These match whole words of a key.
 _CAMERA_WORDS = re.compile(r"\b(images?|img|rgb|cam|cameras?|pixels|videos?)\b")
 _NOT_COLOUR = {
-    "a segmentation": re.compile(r"\b(seg|segm|segmentations?|segmaps?|semantics?|instances?|panoptic|masks?)\b"),
-    "a map of geometry or motion": re.compile(r"\b(normals?(?! cam| view| lens)|flow|disparity|point ?cloud|xyz)\b"),
+    "a segmentation": re.compile(r"\b(seg|segm|segment\w*|(seg|label) ?maps?|semantics?|instances?|panoptic|masks?)\b"),
+    "a map of geometry or motion": re.compile(
+        r"\b(normals?(?! cam| view| lens)|flow|disparity|point ?(cloud|map)|pcd|xyz)\b"
+    ),
     "infrared": re.compile(r"\b(ir|infra|infrared|thermal)\b(?!.*(rgb|colou?r))"),
 }
 

@@ -24,8 +24,8 @@ _ORIENTATION = _any_of(r"euler|rpy|ori|orient\w*|quat\w*|rotvec|rotmat|axis ?ang
 _BASE = re.compile(r"\bbase (vel|x|y|theta|lin|ang)|wheel|^(x|y|theta) vel|^(linear|angular) vel")
 _FINGER = _any_of("index|middle|ring|little")  # only beside a thumb
 _BODY = {  # the first that matches
-    "hand": _any_of(r"thumb|pinky|hand (\w+ )*fingers?"),
-    "gripper": re.compile(r"grip|finger|claw|jaw|(?<!end )effector"),
+    "hand": _any_of(r"thumb|pinky|hand (\w+ )*fingers?|allegro|inspire|leap|dex\w*"),
+    "gripper": re.compile(r"grip|finger|claw|jaw|knuckle|carriage|suction|(?<!end )effector"),
     "head": _any_of("head|neck"),
     "leg": _any_of("legs?|hip|knee|ankle|thigh|calf"),
     "torso": _any_of("torso|trunk|spine"),
@@ -106,7 +106,8 @@ def _kind(name: str, before: Sequence[str], *, has_thumb: bool) -> str:
             return "orientation"
         # A second triple after a position is more often its angles than another position.
         is_plain = not _FILLER.sub("", _POINT.sub("", stem)).strip() and list(before) != ["position"] * 3
-        return "position" if is_plain or _POSITION.search(stem) else UNKNOWN
+        follows_x = name.endswith("x") or list(before[-1:]) == ["position"]  # unlike the yaw in `r p y`
+        return "position" if follows_x and (is_plain or _POSITION.search(stem)) else UNKNOWN
     if in_pose and not is_joint and (_ANGLE.search(name) or re.search(r"(^| )(q \d|w)$", name)):
         return "orientation"
     if has_thumb and _FINGER.search(name):
@@ -114,7 +115,7 @@ def _kind(name: str, before: Sequence[str], *, has_thumb: bool) -> str:
     if kind := next((kind for kind, words in _BODY.items() if words.search(name)), None):
         return kind
     if _ANGLE.search(name) and not is_joint:
-        return "orientation"
+        return "joints" if "arm" in name and list(before[-1:]) == ["joints"] else "orientation"
     if _HAND.search(name):
         return "hand"
     return "joints" if _JOINT.search(name) or re.search(r"arm( \d+)*$", name) else UNKNOWN
