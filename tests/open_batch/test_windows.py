@@ -69,13 +69,18 @@ def test_a_rate_that_does_not_divide_the_fps_warns_or_interpolates(subtasks, str
     assert "24 steps a second do not divide its 30 fps" in caplog.text
 
 
-def test_an_angle_that_wraps_is_not_interpolated_through_zero(tmp_path, stream_with):
-    episode = painted_episode(0, 30)
-    episode.columns["action"][:, 1] = np.where(np.arange(30) % 2, 3.1, -3.1)
-    entry = {"path": write_dataset(tmp_path, [episode], fps=30, encoding=FAST), "embodiment": RAW}
-    action = stream_with(entry, window={"rate": 20, "interpolate": True}).sample()["action"][0]
-    np.testing.assert_allclose(abs(action[:, 1]), 3.1, rtol=1e-6)
-    np.testing.assert_allclose(action[:, 0], np.arange(12) * 1.5 + 0.5)
+def test_an_angle_that_wraps_is_not_interpolated_through_half_a_turn(tmp_path, stream_with):
+    episode, is_odd = painted_episode(0, 30), np.arange(30)[:, None] % 2
+    ends = np.array([[3.1, 0.1, 179, 1, -5], [-3.1, 6.2, -179, 359, 5]])  # the last is no angle
+    angles = np.arange(30) / 50
+    quaternions = np.stack([np.cos(angles), np.sin(angles), 0 * angles, 0 * angles], axis=1)
+    quaternions[8:] *= -1
+    episode.columns.update(angles=np.where(is_odd, *ends), turn=quaternions)
+    parts = [{"name": "angles", "column": "angles"}, {"name": "turn", "column": "turn", "rotation": "quaternion"}]
+    entry = {"path": write_dataset(tmp_path, [episode], fps=30, encoding=FAST), "embodiment": RAW | {"action": parts}}
+    action = stream_with(entry, window={"rate": 20, "interpolate": True}, max_action_dim=9).sample()["action"][0]
+    np.testing.assert_allclose(action[1], [*ends[1, :4], 0, np.cos(0.03), np.sin(0.03), 0, 0], atol=1e-4)
+    np.testing.assert_allclose(action[5, 5:], quaternions[8], atol=1e-6)  # between rows 7 and 8
 
 
 @pytest.mark.parametrize(("rate", "workers"), [(30, 1), (15, 0), (20, 0)])
