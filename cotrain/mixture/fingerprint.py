@@ -21,7 +21,8 @@ from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.pinning import pinned_digest, pinned_file
 from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.mixture import DatasetEntry, Mixture
-from cotrain.text.prompts import NEGATIVE_PROMPT
+from cotrain.spacing import evenly
+from cotrain.text.prompts import NEGATIVE_PROMPT, template_of
 from cotrain.text.tokenizer import Tokenizer
 
 # These leave every training sample as it is.
@@ -45,7 +46,11 @@ _ENTRY_BY_RESULT = {
 _EMBODIMENT_BY_RESULT = {"version", "extends", "name", "instructions", "state", "action"}
 
 # Every fingerprint has these but those of the first release, against which they cannot be compared.
-_LATER_FACTS = ("has_real_action_as_column", ".parts", ".pseudo-action values", ".results of the steps")
+_LATER_FACTS = (
+    *("has_real_action_as_column", ".parts", ".pseudo-action values", ".results of the steps"),
+    *(".rows in a step", ".token ids"),
+)
+_TEXTS_TOKENIZED = 16
 _MOST_DIFFERENCES = 12
 
 
@@ -63,6 +68,7 @@ def fingerprint(mixture: BoundMixture, tokenizer: Tokenizer) -> dict[str, str]:
         facts[f"datasets.{number}"] = {
             "share by position": json.dumps({at: round(float(row[number]), 9) for at, row in shares.items()}),
             **_dataset_facts(dataset),
+            "token ids": _tokens_digest(dataset, tokenizer),
             "pinned statistics": pinned_digest(statistics) if pinned_file(dataset, recipe) else None,
         }
     return {key: str(value) for key, value in flattened(facts).items()}
@@ -111,11 +117,20 @@ def _dataset_facts(dataset: BoundDataset) -> dict[str, Any]:
         "pseudo-action values": _values_digest(dataset, dataset.pseudo_action_columns),
         **({"paraphrases": digest(sorted(dataset.paraphrases.items()))} if dataset.paraphrases else {}),
         "rate": robot.steps_per_second,
+        "rows in a step": round(dataset.shape.rows_per_step, 9),
         "columns": json.dumps([robot.cameras, robot.state, robot.action]),
         "parts": parts_fact(robot.embodiment),
         "embodiment": {key: json.dumps(value) for key, value in embodiment.items()},
         "results of the steps": digest(trial),
     }
+
+
+def _tokens_digest(dataset: BoundDataset, tokenizer: Tokenizer) -> str:
+    """Of the prompt and some instructions: a tokenizer that has gained words still spells the negative prompt alike."""
+    index = dataset.index
+    chosen = evenly(len(index.text_offsets) - 1, _TEXTS_TOKENIZED).tolist()
+    texts = [text for number in chosen for text in index.texts(number) if text]
+    return digest(*(tokenizer.encode(text)[0] for text in (template_of(dataset.robot.embodiment), *texts)))
 
 
 def _values_digest(dataset: BoundDataset, columns: list[str]) -> str | None:

@@ -29,7 +29,7 @@ def mismatches(group: Sequence[BoundDataset], episodes: int = FEW_EPISODES) -> I
     space, seen = group[0].chain.output, [glimpse(dataset, episodes) for dataset in group]
     for kind in KINDS:
         having = [(dataset, one[kind]) for dataset, one in zip(group, seen, strict=True) if one[kind]]
-        by_names = list(_other_names(group, kind))
+        by_names = [*_other_quantities(group, kind), *_other_names(group, kind)]
         yield from by_names
         if len(having) > 1:
             datasets = [dataset for dataset, _ in having]
@@ -38,6 +38,31 @@ def mismatches(group: Sequence[BoundDataset], episodes: int = FEW_EPISODES) -> I
                 by_values = [*([] if by_names else _swapped_halves(datasets, kind, quantiles))]
                 by_values = by_values or [*_other_units(datasets, kind, quantiles)]
             yield from by_values
+
+
+def in_smaller_units(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """bool [..., width], from quantiles [..., levels, width]. A joint that merely moves less keeps its size."""
+    ranges, other_ranges = (np.ptp(one, axis=-2) for one in (values, others))
+    sizes, other_sizes = (np.abs(one).max(axis=-2) for one in (values, others))
+    return (ranges > 0) & (ranges * _OTHER_UNITS <= other_ranges) & (sizes * _OTHER_UNITS <= other_sizes)
+
+
+def _other_quantities(group: Sequence[BoundDataset], kind: Kind) -> Iterator[Mismatch]:
+    """Where the embodiment is silent, each dataset says how it spells a rotation, and whether a part holds deltas."""
+    for name in group[0].chain.output[kind]:
+        holders: dict[str, list[str]] = {}
+        for dataset in group:
+            part = dataset.chain.output[kind][name]
+            quantity = "absolute values" if part.absolute else "deltas or velocities"
+            holders.setdefault(quantity + (f" as {part.rotation}" if part.rotation else ""), []).append(dataset.name)
+        if len(holders) > 1:
+            held = "; ".join(f"{quantity} in {listing(names, 4)}" for quantity, names in holders.items())
+            yield Mismatch(
+                "pooled_quantities",
+                f"Datasets that pool their statistics hold different things in the {kind} part {name!r}: {held}.",
+                "If they are the same, give the part its `rotation` or `absolute` in the embodiment. Otherwise respell "
+                "them with a `rotation` step, or give them embodiments with different names.",
+            )
 
 
 def _other_names(group: Sequence[BoundDataset], kind: Kind) -> Iterator[Mismatch]:
@@ -60,11 +85,9 @@ def _other_names(group: Sequence[BoundDataset], kind: Kind) -> Iterator[Mismatch
 
 
 def _other_units(datasets: Sequence[BoundDataset], kind: Kind, quantiles: np.ndarray) -> Iterator[Mismatch]:
-    """`quantiles` are [datasets, levels, width]. A joint that merely moves less keeps its size, if not its range."""
-    ranges, sizes = np.ptp(quantiles, axis=1), np.abs(quantiles).max(axis=1)
-    widest, columns = ranges.argmax(axis=0), np.arange(ranges.shape[1])
-    is_small = (ranges > 0) & (ranges * _OTHER_UNITS <= ranges[widest, columns])
-    is_small &= sizes * _OTHER_UNITS <= sizes[widest, columns]
+    """`quantiles` are [datasets, levels, width]."""
+    widest = np.ptp(quantiles, axis=1).argmax(axis=0)
+    is_small = in_smaller_units(quantiles, np.take_along_axis(quantiles, widest[None, None], axis=0))
     if is_small.any():
         small = int(is_small.sum(axis=1).argmax())
         at, labels = int(is_small[small].argmax()), dimension_labels(datasets[small], kind)

@@ -14,7 +14,7 @@ from cotrain.mixture.extras import Extra, batch_extras
 from cotrain.mixture.ids import with_ids
 from cotrain.mixture.likeness import mismatches
 from cotrain.mixture.pinning import pinned_file
-from cotrain.mixture.pooling import codec_of, covering_rare_values, statistics_groups, statistics_of
+from cotrain.mixture.pooling import codec_of, covering_rare_values, pinned_pools, statistics_groups, statistics_of
 from cotrain.mixture.weights import shares_of
 from cotrain.recipe.mixture import Mixture, Order
 from cotrain.sampling.passes import Passes
@@ -63,11 +63,14 @@ class BoundMixture:
 
         def measure_all() -> list[Statistics]:
             found: dict[str, Statistics] = {}
-            for group in statistics_groups(datasets, recipe):
+            for group in (groups := statistics_groups(datasets, recipe)):
                 statistics, notes = statistics_of(group, recipe)
                 found |= {dataset.name: statistics for dataset in group}
-                for note in (*notes, *(f"{one.message} {one.fix}" for one in mismatches(group))):
+                for note in notes:
                     log.warning("%s", note)
+            for group in (*groups, *pinned_pools(datasets, recipe)):
+                for mismatch in mismatches(group):
+                    log.warning("%s %s", mismatch.message, mismatch.fix)
             pinned = [(dataset, found[dataset.name]) for dataset in datasets if pinned_file(dataset, recipe)]
             found |= covering_rare_values(pinned, recipe)
             return [found[dataset.name] for dataset in datasets]

@@ -1,22 +1,21 @@
 """Take a dataset's statistics from a file, and make sure that they describe what its steps give."""
 
-import numpy as np
-
 from cotrain.artifacts.processor import StoredStatistics
 from cotrain.artifacts.statistics import by_part_name
 from cotrain.artifacts.statistics_sets import Owner, StatisticsSet
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
+from cotrain.mixture.coverage import absolute_looking_parts, dwarfed_kinds, parts_outside, shares_missed
 from cotrain.mixture.dataset import BoundDataset
-from cotrain.mixture.glimpse import glimpse
 from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.mixture import Mixture
 from cotrain.statistics.rare_values import without_rare_ranges
 from cotrain.steps.normalizer import Statistics, measured_parts
 from cotrain.steps.space import ByPart, PartKey, PartSpec
 
-_MUCH_OUTSIDE = 0.25
-_ADVICE = "Use the steps that they were taken with, or give the dataset `statistics: false` to compute its own."
+_ADVICE = (
+    "Use the steps and units that they were taken with, or give the dataset `statistics: false` to compute its own."
+)
 
 
 def pinned_file(dataset: BoundDataset, recipe: Mixture) -> str | None:
@@ -33,18 +32,26 @@ def owner_of(dataset: BoundDataset) -> Owner:
     return Owner(dataset.name, embodiment.name, embodiment, digest(dataset.index.checksums), dataset.entry.location)
 
 
-def pinned_statistics(dataset: BoundDataset, file: str) -> tuple[Statistics, list[str]]:
-    """With notes on what is doubtful about them."""
-    entry, embodiment = dataset.entry, dataset.robot.embodiment
-    if not (needed := measured_parts(dataset.chain.output, embodiment.normalize)):
-        return ByPart({}, {}), []
-    found, notes = entry.files.statistics(file).set_for(
+def needs_statistics(dataset: BoundDataset) -> bool:
+    return bool(measured_parts(dataset.chain.output, dataset.robot.embodiment.normalize))
+
+
+def pinned_set(dataset: BoundDataset, file: str) -> tuple[StatisticsSet, list[str]]:
+    """With notes on what was assumed to find it."""
+    entry = dataset.entry
+    return entry.files.statistics(file).set_for(
         owner_of(dataset), name_is_chosen=entry.name_is_chosen, has_namesakes=entry.has_namesakes
     )
+
+
+def pinned_statistics(dataset: BoundDataset, file: str) -> tuple[Statistics, list[str]]:
+    """With notes on what is doubtful about them."""
+    embodiment = dataset.robot.embodiment
+    if not (needed := measured_parts(dataset.chain.output, embodiment.normalize)):
+        return ByPart({}, {}), []
+    found, notes = pinned_set(dataset, file)
     statistics = by_part_name(found.numbers, embodiment)
     changed = _changed_parts(found, dataset, needed, file)
-    if found.chain and not changed:
-        return statistics, notes
     outside = parts_outside(dataset, statistics)
     if changed:
         steps = f"were taken with {_steps(found.owner.embodiment)}, and {dataset.name} has {_steps(embodiment)}"
@@ -53,32 +60,22 @@ def pinned_statistics(dataset: BoundDataset, file: str) -> tuple[Statistics, lis
         names = listing(f"{kind} {name!r}" for kind, name in changed)
         notes.append(f"{file}: the statistics {steps}. Make sure that both give the same units for: {names}.")
     if outside:
+        cause = "of other motion" if found.chain else "of relative actions where it has absolute ones, or the reverse"
         notes.append(
-            f"{file}: the statistics miss {shares_missed(outside)} in {dataset.name}. They may be of relative actions "
-            f"where it has absolute ones, or the reverse, or in other units. {_ADVICE}"
+            f"{file}: the statistics miss {shares_missed(outside)} in {dataset.name}. They may be {cause}, or in other "
+            f"units. {_ADVICE}"
+        )
+    elif found.chain is None and (absolute := absolute_looking_parts(dataset, statistics)):
+        notes.append(
+            f"{file}: the statistics of the action part(s) {listing(map(repr, absolute))} have the state's range, as "
+            f"those of absolute actions do, but the steps of {dataset.name} make them relative. {_ADVICE}"
+        )
+    elif dwarfed := dwarfed_kinds(dataset, statistics):
+        notes.append(
+            f"{file}: the statistics are over ten times as large as the {' and the '.join(dwarfed)} in {dataset.name}, "
+            f"as degrees are beside radians. {_ADVICE}"
         )
     return statistics, notes
-
-
-def parts_outside(dataset: BoundDataset, statistics: Statistics) -> dict[PartKey, float]:
-    """The parts of which much lies outside the statistics' range, with that share. Judged on a few episodes."""
-    seen, shares = glimpse(dataset), {}
-    for kind, name in measured_parts(dataset.chain.output, dataset.robot.embodiment.normalize):
-        part, values = statistics[kind].get(name, {}), seen[kind].get(name)
-        keys = next((keys for keys in (("q01", "q99"), ("min", "max")) if set(keys) <= part.keys()), ())
-        if values is None or not keys or any(part[key].shape[-1:] != values.shape[1:] for key in keys):
-            continue  # binding the normaliser says what is missing
-        low, high = np.atleast_2d(part[keys[0]]).min(axis=0), np.atleast_2d(part[keys[1]]).max(axis=0)
-        is_judged = low < high  # a constant has a rule of its own
-        slack = 1e-3 * (high - low)
-        missed = ((values < low - slack) | (values > high + slack))[:, is_judged]
-        if missed.size and missed.mean() > _MUCH_OUTSIDE:
-            shares[kind, name] = float(missed.mean())
-    return shares
-
-
-def shares_missed(shares: dict[PartKey, float]) -> str:
-    return listing(f"{share:.0%} of the {kind} part {name!r}" for (kind, name), share in shares.items())
 
 
 def _changed_parts(found: StatisticsSet, dataset: BoundDataset, needed: list[PartKey], file: str) -> list[PartKey]:

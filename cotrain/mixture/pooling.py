@@ -8,7 +8,7 @@ from cotrain.cache import digest
 from cotrain.errors import CotrainError
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.ids import embodiment_identity
-from cotrain.mixture.pinning import pinned_file, pinned_statistics
+from cotrain.mixture.pinning import needs_statistics, pinned_file, pinned_set, pinned_statistics
 from cotrain.recipe.mixture import Mixture
 from cotrain.statistics.measuring import StatisticsInput, measure
 from cotrain.statistics.rare_values import decodes_to_a_constant, with_rare_ranges
@@ -31,6 +31,16 @@ def statistics_groups(datasets: Sequence[BoundDataset], recipe: Mixture) -> list
         alone = recipe.statistics.share == "dataset" or pinned_file(dataset, recipe)
         groups[dataset.name if alone else pool_of(dataset)].append(dataset)
     return list(groups.values())
+
+
+def pinned_pools(datasets: Sequence[BoundDataset], recipe: Mixture) -> list[list[BoundDataset]]:
+    """The datasets of one embodiment that pin the same numbers, and so must mean the same by them."""
+    pools: dict[Hashable, list[BoundDataset]] = defaultdict(list)
+    for dataset in datasets:
+        file = pinned_file(dataset, recipe)
+        if file and dataset.ordinary_spans.any() and needs_statistics(dataset):
+            pools[pool_of(dataset), pinned_set(dataset, file)[0].digest].append(dataset)
+    return list(pools.values())
 
 
 def statistics_of(group: Sequence[BoundDataset], recipe: Mixture) -> tuple[Statistics, list[str]]:

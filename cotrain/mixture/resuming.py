@@ -1,18 +1,23 @@
 """What a resumed run takes from its checkpoint, so that a number keeps its meaning for the model."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from cotrain.artifacts.statistics_sets import StatisticsSet, StatisticsSets
 from cotrain.errors import CotrainError, listing
+from cotrain.mixture.coverage import dwarfed_kinds, parts_outside, shares_missed
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.ids import embodiment_identity, has_own_id, with_id
+from cotrain.mixture.labels import dimension_labels
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.mixture.pinning import owner_of, parts_outside, pinned_digest, pinned_file, shares_missed
+from cotrain.mixture.pinning import owner_of, pinned_digest, pinned_file
 from cotrain.mixture.pooling import codec_of, covering_rare_values, pool_of
 from cotrain.recipe.mixture import Mixture
 from cotrain.recipe.robot import stable_id
+from cotrain.statistics.rare_values import decodes_to_a_constant
 from cotrain.steps.normalizer import Statistics, measured_parts
 from cotrain.steps.space import KINDS
 
@@ -45,16 +50,31 @@ def resumed(fresh: BoundMixture, saved: StatisticsSets) -> tuple[BoundMixture, l
             kept.append(dataset)
     if not has_same_data:
         statistics |= covering_rare_values([(dataset, statistics[dataset.name]) for dataset in kept], recipe)
-        known = {one.owner.values for one in saved.all}
-        for dataset in kept:
-            if owner_of(dataset).values not in known and (outside := parts_outside(dataset, statistics[dataset.name])):
-                notes.append(
-                    f"{dataset.name}: the checkpoint's statistics are kept, and miss {shares_missed(outside)}. "
-                    "To change them, pin a file from `cotrain stats -o` with `statistics`."
-                )
     numbers = [statistics[dataset.name] for dataset in datasets]
     codecs = [codec_of(dataset, one, recipe) for dataset, one in zip(datasets, numbers, strict=True)]
-    return replace(fresh, datasets=datasets, statistics=numbers, codecs=codecs), notes
+    mixture = replace(fresh, datasets=datasets, statistics=numbers, codecs=codecs)
+    notes += [
+        f"{dataset.name}: the checkpoint's statistics are kept, and {loss}. "
+        "To change them, pin a file from `cotrain stats -o` with `statistics`."
+        for number, dataset in enumerate(datasets)
+        for loss in _losses(mixture, fresh, number)
+    ]
+    return mixture, notes
+
+
+def _losses(kept: BoundMixture, fresh: BoundMixture, number: int) -> Iterator[str]:
+    """What the kept statistics lose of one dataset's values, and fresh ones would not."""
+    dataset, old, new = kept.datasets[number], kept.statistics[number], fresh.statistics[number]
+    was_constant, is_constant = (decodes_to_a_constant(one.codecs[number]).any(axis=0) for one in (kept, fresh))
+    if len(frozen := np.array(dimension_labels(dataset, "action"))[was_constant & ~is_constant]):
+        yield f"decode these actions to a constant although they move: {listing(frozen, 8)}"
+    if pinned_digest(old) == pinned_digest(new):
+        return
+    anyway = parts_outside(dataset, new)
+    if outside := {key: share for key, share in parts_outside(dataset, old).items() if key not in anyway}:
+        yield f"miss {shares_missed(outside)}"
+    elif dwarfed := [kind for kind in dwarfed_kinds(dataset, old) if kind not in dwarfed_kinds(dataset, new)]:
+        yield f"are over ten times as large as its {' and '.join(dwarfed)}, as degrees are beside radians"
 
 
 def _sets_by_embodiment(

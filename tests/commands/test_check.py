@@ -222,6 +222,12 @@ LEFT_FIRST = ["left_a", "left_b", "right_a", "right_b"]
         ({}, {"scale": [1, 1, 1, 100]}, "pooled_units", "The dimensions: arm[3]."),
         ({"names": LEFT_FIRST}, {"names": LEFT_FIRST[2:] + LEFT_FIRST[:2]}, "pooled_names", "in another order"),
         ({"offset": [2, 2, -2, -2]}, {"offset": [-2, -2, 2, 2]}, "pooled_order", "two halves swapped"),
+        (
+            {},
+            {"names": [f"{name}.vel" for name in "abcd"]},
+            "pooled_quantities",
+            "in one; deltas or velocities in other",
+        ),
         ({"offset": 2}, {"scale": 0.05, "offset": 2, "names": LEFT_FIRST}, None, ""),  # it merely moves less
     ],
 )
@@ -232,6 +238,10 @@ def test_pooled_datasets_that_mean_other_things(cotrain, tmp_path, recipe_file, 
     at_set_up = cotrain("stats", recipe).err
     assert (words in pooled[code] and "pool" in at_set_up) if code else not at_set_up
     assert not cotrain("stats", recipe, "statistics.share=dataset").err
+    if code:  # pinning one set for both pools them no less
+        cotrain("stats", recipe, "-o", "both.json")
+        assert code in messages(cotrain("check", recipe, "statistics.file=both.json", "--json"))
+        assert "pool" in cotrain("stats", recipe, "statistics.file=both.json").err
 
 
 def test_the_data_is_judged_and_not_the_pinned_numbers(cotrain, tmp_path, recipe_file):
@@ -245,7 +255,7 @@ def test_the_data_is_judged_and_not_the_pinned_numbers(cotrain, tmp_path, recipe
     assert codes(still, "still.json") == {"constant_dimensions"}  # at 3, which is clamped: no action_range
     assert codes(still, "moving.json") == {"constant_dimensions"}
     assert codes(moving, "still.json") == {"constant_in_statistics"}
-    assert codes(waves(tmp_path / "small", scale=1 / 57.3), "moving.json") == {"squeezed"}
+    assert codes(waves(tmp_path / "small", scale=1 / 57.3), "moving.json") == {"squeezed", "pinned_statistics"}
 
 
 def test_a_dimension_that_moves_rarely_is_named(cotrain, tmp_path, recipe_file):

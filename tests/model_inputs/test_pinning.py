@@ -114,6 +114,33 @@ def test_a_file_that_names_no_steps_is_judged_by_the_data(picks, recipe, tmp_pat
     assert "miss 100% of the action part 'arm' in pick. They may be of relative actions" in caplog.text
 
 
+def tracking(root, scale=1.0):
+    """A joint that goes to and fro around 0, so that its relative actions lie within its absolute range."""
+    values = scale * np.sin(np.arange(201)[:, None] / 20 + np.arange(3))
+    return dataset_of(root, {"observation.state": values[:-1], "action": values[1:]}, size=(2, 2))
+
+
+@pytest.mark.parametrize("kind", ["dreamzero", "first release"])
+def test_absolute_statistics_under_relative_actions_are_noticed(recipe, tmp_path, kind, caplog):
+    pin = written(tmp_path, kind, recipe(root := tracking(tmp_path / "pick")))
+    BoundMixture.open(recipe(root, statistics=pin))
+    assert not caplog.text
+    BoundMixture.open(recipe(root, steps=[RELATIVE], statistics=pin))
+    assert "'arm' have the state's range, as those of absolute actions do" in caplog.text
+
+
+def test_the_same_steps_are_still_judged_by_the_data(recipe, tmp_path, caplog):
+    radians, degrees = tracking(tmp_path / "radians"), tracking(tmp_path / "degrees", 57.3)
+    for then, now, settings, message in [
+        (radians, degrees, {}, "of the action part 'arm' in degrees. They may be of other motion, or in other units"),
+        (degrees, radians, {}, "over ten times as large as the state and the action in radians"),
+        (radians, radians, {"window": {"block_steps": 60}}, "of the action part 'arm' in radians"),
+    ]:
+        pin = written(tmp_path, "own", recipe(then, steps=[RELATIVE]))
+        BoundMixture.open(recipe(now, steps=[RELATIVE], statistics=pin, **settings))
+        assert message in caplog.text
+
+
 def test_a_checkpoint_without_a_stream_is_named(picks, recipe, tmp_path):
     torch.save({"state_dict": {}}, tmp_path / "weights.ckpt")
     for name, message in (("weights.ckpt", "holds no CotrainDataModule state"), ("absent.ckpt", "Check the path")):

@@ -49,6 +49,8 @@ data.load_state_dict(states[0])
 report["resumed"] = stream_of(data, 5)
 
 report["own seeds"] = error_of(CotrainDataModule(recipe, seed=int(rank)).setup)
+report["own batch sizes"] = error_of(CotrainDataModule(recipe, batch_size=1 + int(rank), global_batch_size=None).setup)
+report["own lanes"] = error_of(CotrainDataModule(recipe, sampling={"lanes": 4 + int(rank)}).setup)
 report["no statistics"] = error_of(CotrainDataModule(recipe, statistics={"file": "absent.json"}).setup)
 pooling.measure = out_of_memory
 report["crash"] = error_of(CotrainDataModule(recipe).setup)

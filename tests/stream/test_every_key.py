@@ -8,6 +8,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
 from cotrain import CotrainError
@@ -280,6 +281,23 @@ def test_changed_pseudo_actions_are_refused(base, run_of, tmp_path):
     other = changed(base, {"datasets.path": str(write(tmp_path / "first", lapa=0.25))}, tmp_path)
     with pytest.raises(CotrainError, match=r"\n  datasets.0.pseudo-action values: \w+ -> \w+\nUndo"):
         CotrainStream(other).load_state_dict(run_of(base)[0])
+
+
+def test_a_corrected_fps_under_a_fixed_rate_is_refused(base, run_of, tmp_path):
+    root = write(tmp_path / "first")
+    recipe = changed(base, {"datasets.path": str(root), "datasets.rate": 10, "datasets.resample_deltas": True}, root)
+    state, info = run_of(recipe)[0], root / "meta/info.json"
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"fps": 20}))
+    with pytest.raises(CotrainError, match=r"datasets.0.rows in a step: [\d.]+ -> 2.0"):
+        CotrainStream(recipe).load_state_dict(state)
+
+
+def test_a_tokenizer_that_has_gained_a_word_is_refused(base, run_of, tmp_path):
+    grown = tokenizers.Tokenizer.from_file(f"{base['tokenizer']}/tokenizer.json")
+    grown.add_tokens(["the cube"])
+    grown.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(CotrainError, match=r"then -> now\):\n  datasets.0.token ids"):
+        CotrainStream(base | {"tokenizer": str(tmp_path)}).load_state_dict(run_of(base)[0])
 
 
 @pytest.mark.parametrize("setting", [{"fps": 15.0}, {"options": {"action": "joints"}}])

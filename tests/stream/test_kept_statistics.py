@@ -1,6 +1,7 @@
 """A resumed run keeps its checkpoint's statistics and embodiment ids."""
 
 import json
+import re
 from itertools import count
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from cotrain import CotrainError
 from cotrain.recipe.robot import stable_id
+from cotrain.steps.normalizer import RARE_RANGE
 from cotrain.stream.stream import CotrainStream
 from tests.model_inputs.generated import arm, dataset_of, motion_columns
 
@@ -103,6 +105,23 @@ def test_only_the_parts_that_other_steps_make_get_new_statistics(picks, stream, 
     assert numbers(after, 0, "state") == numbers(after, 1, "state") == numbers(before, 0, "state")
     assert numbers(after, 0) == numbers(after, 1) == numbers(stream(*entries), 0)
     assert "get new statistics: action 'arm'." in caplog.text
+
+
+def test_what_the_kept_statistics_lose_of_the_same_data_is_said(stream, tmp_path, caplog):
+    values = np.sin(np.arange(301)[:, None] / 20 + np.arange(3)) * [1, 1, 0]
+    action = values[1:].copy()
+    action[7, 2] = 0.03
+    root = dataset_of(tmp_path, {"observation.state": values[:-1], "action": action}, size=(2, 2))
+    state = stream(entry := {"path": root, "embodiment": arm(steps=RELATIVE)}).state_dict()
+    stream(entry, state=state)
+    assert not caplog.text
+    stream(entry, state=state, window={"block_steps": 60})  # longer blocks go further from their state
+    assert re.search(r"statistics are kept, and miss \d+% of the action part 'arm'", caplog.text)
+    [processor] = state["processors"].values()
+    for key in RARE_RANGE:  # as the first release stored them
+        del processor["statistics"]["action"]["arm"][key]
+    stream(entry, state=state)
+    assert "decode these actions to a constant although they move: arm[2]." in caplog.text
 
 
 def test_a_new_embodiment_takes_no_id_that_the_model_has_seen(picks, stream):

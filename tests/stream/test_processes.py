@@ -193,5 +193,7 @@ def test_what_would_put_ranks_out_of_step_is_an_error_on_each(loops):
         assert "made before the 2 ranks were started" in rank["early loader"]
         assert "Rank 1 has another stream" in rank["own seeds"]
         assert "seed: 0 -> 1" in rank["own seeds"]
+        assert "batch_size: 1 -> 2" in rank["own batch sizes"]
+        assert "sampling.lanes: 4 -> 5" in rank["own lanes"]
         assert "absent.json" in rank["no statistics"]
         assert "MemoryError" in rank["crash"]

@@ -24,9 +24,7 @@ _SQUEEZED = 0.2  # of [-1, 1], a tenth
 def check_statistics(group: Sequence[BoundDataset], recipe: Mixture) -> tuple[list[Finding], dict[str, float]]:
     """For datasets that share statistics. With the share of each one's values that normalising clamps."""
     first, (statistics, notes) = group[0], statistics_of(group, recipe)
-    findings = [
-        Finding("warning", one.code, None, "datasets", one.message, one.fix) for one in mismatches(group, MOST_EPISODES)
-    ]
+    findings = check_likeness(group)
     if pinned := pinned_file(first, recipe):  # the notes on computed ones have findings of their own
         statistics = covering_rare_values([(first, statistics)], recipe)[first.name]
         fix = "Nothing is needed, if that is as meant."
@@ -43,10 +41,11 @@ def check_statistics(group: Sequence[BoundDataset], recipe: Mixture) -> tuple[li
     return findings, clamped_shares
 
 
-def check_normalising(dataset: BoundDataset, statistics: Statistics, spread: list[Distribution]) -> Iterator[Finding]:
-    for kind in filter(dataset.chain.output.__getitem__, KINDS):
-        yield from _still_dimensions(dataset, kind, statistics, statistics)
-    yield from _ranges(dataset, spread, is_pinned=False)
+def check_likeness(group: Sequence[BoundDataset]) -> list[Finding]:
+    """For datasets that are normalised with the same numbers."""
+    return [
+        Finding("warning", one.code, None, "datasets", one.message, one.fix) for one in mismatches(group, MOST_EPISODES)
+    ]
 
 
 def _still_dimensions(dataset: BoundDataset, kind: Kind, own: Statistics, used: Statistics) -> Iterator[Finding]:

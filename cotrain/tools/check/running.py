@@ -9,13 +9,13 @@ from cotrain.errors import CotrainError, Outage, listing
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.entries import resolve_entries
 from cotrain.mixture.ids import embodiment_identity, with_ids
-from cotrain.mixture.pooling import statistics_groups
+from cotrain.mixture.pooling import pinned_pools, statistics_groups
 from cotrain.mixture.weights import shares_of
 from cotrain.recipe.mixture import Mixture
 from cotrain.text.tokenizer import Tokenizer, load_tokenizer
 from cotrain.tools.check.findings import Finding, Severity
 from cotrain.tools.check.instructions import check_instructions
-from cotrain.tools.check.normalising import check_statistics
+from cotrain.tools.check.normalising import check_likeness, check_statistics
 from cotrain.tools.check.tables import check_stored_quantiles, check_tables, check_windows
 from cotrain.tools.check.videos import check_videos
 
@@ -82,10 +82,7 @@ def check(recipe: Mixture, *, deep: bool, workers: int) -> Report:
                 break
             with report.catching("set_up", dataset.name, dataset.entry.path):
                 report.findings += findings
-    for group in statistics_groups(datasets, recipe):
-        if report.unreachable.isdisjoint(dataset.name for dataset in group):
-            with report.catching("statistics", group[0].name, group[0].entry.path):
-                _check_statistics(group, recipe, report)
+    _check_statistics(datasets, recipe, report)
     report.findings.sort(key=lambda finding: finding.severity != "error")
     return report
 
@@ -105,11 +102,19 @@ def _open_datasets(recipe: Mixture, report: Report) -> tuple[list[BoundDataset],
     return datasets, len(entries) + len(unmatched)
 
 
-def _check_statistics(group: Sequence[BoundDataset], recipe: Mixture, report: Report) -> None:
-    findings, clamped_shares = check_statistics(group, recipe)
-    report.findings += findings
-    for name, share in clamped_shares.items():
-        report.datasets[name]["clamped_share"] = share
+def _check_statistics(datasets: Sequence[BoundDataset], recipe: Mixture, report: Report) -> None:
+    sound: list[BoundDataset] = []
+    for group in statistics_groups(datasets, recipe):
+        if report.unreachable.isdisjoint(dataset.name for dataset in group):
+            with report.catching("statistics", group[0].name, group[0].entry.path):
+                findings, clamped_shares = check_statistics(group, recipe)
+                report.findings += findings
+                for name, share in clamped_shares.items():
+                    report.datasets[name]["clamped_share"] = share
+                sound += group
+    for group in pinned_pools(sound, recipe):
+        with report.catching("statistics", group[0].name, group[0].entry.path):
+            report.findings += check_likeness(group)
 
 
 def _colliding_ids(datasets: Sequence[BoundDataset]) -> Iterator[Finding]:
