@@ -172,6 +172,82 @@ def rlds_target(pattern: str, mutate: Callable[[bytes, random.Random], bytes]) -
     return prepare
 
 
+def write_hdf5_datasets(folder: Path) -> None:
+    """Between them, they have every way to store pictures, numbers and text."""
+    from tests.formats.hdf5_files import encoded, numbers, padded, ragged, write_hdf5
+
+    frames, state = np.arange(768, dtype=np.uint8).reshape(4, 8, 8, 3), numbers(0, 4, 14)
+    pictures = {"plain": frames, "chunked": {"data": frames, "chunks": (1, 8, 8, 3)}}
+    pictures |= {"gzip": {"data": frames, "compression": "gzip"}, "png": ragged(encoded(frames, "PNG"))}
+    demo = {f"data/demo_0/obs/{name}_image": stored for name, stored in pictures.items()}
+    demo |= {"data/demo_0/actions": {"data": state, "compression": "gzip"}, "mask/valid": np.array([b"demo_0"])}
+    attributes = {"env_args": '{"env_kwargs": {"control_freq": 20}}', "ep_meta": '{"lang": "wave"}'}
+    write_hdf5(folder / "robomimic/image.hdf5", demo, {"data": attributes})
+    arrays = {"observation/head/rgb": np.array(encoded(frames)), "joint_action/vector": state}
+    write_hdf5(folder / "robotwin/data/episode0.hdf5", arrays)
+    arrays = {"observations/rgb_images/top": padded(encoded(frames)), "puppet/joint_position": state}
+    write_hdf5(folder / "h5_ur/pour/success_episodes/val/1/data/trajectory.hdf5", arrays | {"language_raw": ["a"]})
+    arrays = {"state/joint/position": state, "action/joint/position": state[:2], "action/joint/index": [1, 3]}
+    write_hdf5(folder / "agibot/proprio_stats/1/2/proprio_stats.h5", arrays | {"eye": frames})
+    steps = {"action_config": [{"start_frame": 1, "end_frame": 3, "action_text": "reach"}]}
+    for name, text in {
+        "robotwin/instructions/episode0.json": json.dumps({"seen": ["stack", "pile"]}),
+        "h5_ur/RoboMIND_v1_2_instr.csv": ',task,instruction\n0,lift,no\n1,pour,"tip it, slowly"\n',
+        "agibot/task_info/task_1.json": json.dumps([{"episode_id": 2, "task_name": "shop", "label_info": steps}]),
+    }.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def read_all_of_hdf5(folder: Path) -> None:
+    from cotrain.formats.hdf5.format import Hdf5
+    from cotrain.media.footage import EpisodeRows
+    from cotrain.storage.folder import Folder
+
+    dataset = Hdf5.open(Folder(str(folder), 0), 10, {})
+    episodes = np.asarray(dataset.episodes().numbers)
+    schema = dataset.schema(episodes)
+    dataset.episode_fields(dataset.episode_field_names())
+    for episode in episodes.tolist():
+        if steps := dataset.table(episode, list(schema.columns), list(schema.texts)).length:
+            dataset.rows(episode, list(schema.columns), range(steps), 0)
+            for camera in schema.cameras.values():
+                dataset.footage(episode, camera).read(np.arange(steps), EpisodeRows(steps, 10, 0))
+
+
+def mutated_hdf5(content: bytes, rng: random.Random) -> bytes:
+    """Most of such a file is unused zeros, and it is refused at once if its length changes."""
+    if rng.random() < 0.05:
+        return mutated(content, rng)
+    at = int(rng.choice(np.flatnonzero(np.frombuffer(content, np.uint8))))
+    return content[:at] + mutated(content[at : at + 16], rng).ljust(16, b"\0")[:16] + content[at + 16 :]
+
+
+def mutated_text(content: bytes, rng: random.Random) -> bytes:
+    return (mutated_json if content[:1] in b"[{" and rng.random() < 0.8 else mutated)(content, rng)
+
+
+def hdf5_target(suffixes: tuple[str, ...], mutate: Callable[[bytes, random.Random], bytes]) -> Callable[[Path], Case]:
+    def prepare(folder: Path) -> Case:
+        write_hdf5_datasets(folder)
+        for dataset in folder.iterdir():
+            read_all_of_hdf5(dataset)
+        originals = {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.suffix in suffixes}
+
+        def case(rng: random.Random) -> None:
+            path = rng.choice(list(originals))
+            path.write_bytes(mutate(originals[path], rng))
+            try:
+                read_all_of_hdf5(folder / path.relative_to(folder).parts[0])
+            finally:
+                path.write_bytes(originals[path])
+                shutil.rmtree(os.environ["COTRAIN_CACHE"], ignore_errors=True)
+
+        return case
+
+    return prepare
+
+
 def write_videos(folder: Path) -> list[Path]:
     from cotrain.media.encoding import Encoding, write_video
 
@@ -288,6 +364,8 @@ def read_all_of_clips(clips: Any) -> None:
 TARGETS: dict[str, Callable[[Path], Case]] = {
     "rlds-shard": rlds_target("*.tfrecord-*", mutated),
     "rlds-metadata": rlds_target("*.json", mutated_json),
+    "hdf5": hdf5_target((".hdf5", ".h5"), mutated_hdf5),
+    "hdf5-texts": hdf5_target((".json", ".csv"), mutated_text),
     "clip-lists": clip_lists,
     "tar": tars,
     "mp4": mp4,

@@ -47,6 +47,7 @@ texts:
     - file: &tasks "../../../task_info/task_{task}.json"
       record: &episode {episode_id: "{episode}"}
       key: label_info.action_config
-      spans: {start: start_frame, stop: end_frame, text: action_text}
+      spans: &spans {start: start_frame, stop: end_frame, text: action_text}
+    - {file: *tasks, record: *episode, key: lable_info.action_config, spans: *spans}  # as some releases spell it
     - &task_name {file: *tasks, record: *episode, key: task_name}  # for rows that no step covers
   task_name: *task_name

@@ -1,7 +1,7 @@
 # RoboMIND's AgileX, Tien Kung and simulated robots, whose RGB frames were handed to OpenCV.
 has: [observations/rgb_images]
 folders: "*h5_agilex*|*h5_tienkung*|*h5_sim*"
-path: "{task}/success_episodes/{split}/{recording}/data/trajectory.hdf5"
+path: "{task}/success_episodes/{split}/{recording}/data/{name}.hdf5"
 fps_hint: " (converters of RoboMIND assume anything from 10 to 30)"
 cameras: observations/rgb_images/{camera}
 encoded_colours: bgr

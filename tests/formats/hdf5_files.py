@@ -51,10 +51,10 @@ def numbers(episode, length, width):
     return 1000.0 * episode + np.arange(length)[:, None] + np.arange(width) / 100
 
 
-def encoded(frames, kind="JPEG"):
+def encoded(frames, kind="JPEG", **options):
     contents = []
     for frame in frames:
-        Image.fromarray(frame).save(content := io.BytesIO(), kind, quality=92)
+        Image.fromarray(frame).save(content := io.BytesIO(), kind, quality=92, **options)
         contents.append(content.getvalue())
     return contents
 

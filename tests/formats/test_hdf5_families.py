@@ -14,6 +14,7 @@ from cotrain.formats.hdf5.layout import family_names
 from cotrain.formats.opening import open_dataset, open_format
 from cotrain.media.encoding import write_video
 from cotrain.render.painting import to_rgb
+from cotrain.tools.check.tables import check_tables
 from tests.formats.hdf5_files import encoded, film, numbers, padded, ragged, read_film, write_episode, write_hdf5
 from tests.painted import FAST, grid_views
 
@@ -95,6 +96,7 @@ def robomind(root, robot="h5_agilex_3rgb"):
     entries = [frame.tobytes() if row % 2 else by_opencv(frame[None])[0] for row, frame in enumerate(frames)]
     arrays = {
         "observations/rgb_images/camera_top": ragged(entries),
+        "observations/rgb_images/camera_left": ragged([b""] * LENGTH),
         "observations/depth_images/camera_top": ragged(encoded(frames[..., 0], "PNG")),
         "puppet/joint_position": column(1, 7),
         "master/joint_position": column(2, 7),
@@ -106,6 +108,38 @@ def robomind(root, robot="h5_agilex_3rgb"):
 
 def robomind_bgr(root):
     return robomind(root, "h5_ur_1rgb")
+
+
+def robomind_2(root):
+    arrays = {
+        "camera_observations/color_images/camera_front": ragged(by_opencv(film(0, LENGTH))),
+        "camera_observations/color_images/camera_left": ragged(encoded(film(0, LENGTH, 1))),
+        "camera_color_channel/camera_front": "rgb",
+        "camera_color_channel/camera_left": "bgr",
+        "puppet/arm_left_position_align/data": column(1, 8),
+        "puppet/arm_right_position_align/data": np.empty(0),
+        "master/arm_left_position_align/data": column(2, 8),
+    }
+    path = root / "franka/pour/success_episodes/0416_1/data/trajectory.hdf5"
+    write_hdf5(path, arrays, {"metadata": {"language_instruction": "pour the tea"}})
+    return {"fps": 12}, 0, column(1, 8), column(2, 8), "pour the tea"
+
+
+def xpolicylab(root):
+    older, newer = by_opencv(film(5, LENGTH, 2)), encoded(film(5, LENGTH, 2), comment="XPL-RGB1")
+    arrays = {
+        "data_format_version": "v1.0",
+        "additional_info/frequency": np.int32(15),
+        "instructions": json.dumps([f"wording {number}" for number in range(LENGTH)]),  # as many as there are rows
+        "vision/cam_head/colors": np.array(by_opencv(film(5, LENGTH))),
+        "vision/cam_left_wrist/colors": np.array(encoded(film(5, LENGTH, 1), comment="XPL-RGB1")),
+        "vision/cam_right_wrist/colors": np.array(older[:8] + newer[8:]),
+        "state/left_arm_joint_states": column(1, 6),
+        "state/left_ee_joint_states": column(2, 1),
+        "action/left_arm_joint_states": column(3, 6),
+    }
+    write_hdf5(root / "data/episode_0000005.hdf5", arrays)
+    return {}, 5, np.hstack([column(1, 6), column(2, 1)]), column(3, 6), "wording 0"
 
 
 def egodex(root):
@@ -134,6 +168,7 @@ def agibot(root, **changes):
 
 
 WRITERS = [act, mobile_aloha, robomimic, libero, libero_upright, robotwin, robomind, robomind_bgr, egodex, agibot]
+WRITERS += [robomind_2, xpolicylab]
 
 
 def as_stored(entry):
@@ -160,7 +195,7 @@ def text_at(data, episode, row):
 
 
 def texts_of(path, source, **settings):
-    format_ = (dataset := open_dataset(str(path), **settings)).format
+    format_ = pickle.loads(pickle.dumps((dataset := open_dataset(str(path), **settings)).format))  # as ranks share it
     assert source in dataset.schema.texts
     return [list(format_.table(number, [], [source]).texts[source]) for number in format_.episodes().numbers]
 
@@ -336,6 +371,40 @@ def test_colours_that_depend_on_a_folders_name_are_never_guessed(tmp_path):
     robomind(tmp_path / "both"), robomind_bgr(tmp_path / "both")
     with pytest.raises(CotrainError, match=r"h5_ur_1rgb.*a dataset of its own"):
         open_format(str(tmp_path / "both"))
+
+
+def test_cameras_on_another_clock_are_refused_with_a_way_out(tmp_path):
+    arrays = {"observations/rgb_images/eye": ragged(encoded(film(0, 5))), "franka/joint_position": column(0, 8)}
+    write_hdf5(tmp_path / "h5_simulation/run.hdf5", arrays)
+    with pytest.raises(CotrainError, match=r"5 frames for 20 rows.*length_from: observations/rgb_images/eye"):
+        open_dataset(str(tmp_path), fps=10)
+    dataset = open_dataset(str(tmp_path), fps=10, options={"length_from": "observations/rgb_images/eye"})
+    assert (dataset.reader().index.lengths.tolist(), dataset.schema.state_parts) == ([5], {})
+
+
+def test_a_colour_order_that_is_not_stated_is_not_guessed(tmp_path):
+    robomind_2(tmp_path)
+    with h5py.File(next(tmp_path.rglob("*.hdf5")), "r+") as file:
+        del file["camera_color_channel/camera_left"]
+    camera = "camera_observations/color_images/camera_left"
+    with pytest.raises(CotrainError, match="neither rgb nor bgr"):
+        open_dataset(str(tmp_path), fps=12).reader().track(0, camera).read(np.arange(1))
+    reader = open_dataset(str(tmp_path), fps=12, options={"opencv_colours": None, "encoded_colours": "rgb"}).reader()
+    assert read_film(to_rgb(reader.track(0, camera).read(np.arange(1)).clip)).tolist() == [[0, 0, 1]]
+
+
+def test_steps_are_found_under_the_misspelt_key_too(tmp_path):
+    agibot(tmp_path)
+    tasks = tmp_path / "task_info/task_327.json"
+    tasks.write_text(tasks.read_text().replace("label_info", "lable_info"))
+    assert texts_of(tmp_path, "action_text") == [["shop"] * 2 + ["reach"] * 16 + ["shop"] * 2]
+
+
+@pytest.mark.parametrize(("step_ns", "drifts"), [(10**9 // 30, False), (10**9 // 20, True)])
+def test_timestamps_in_nanoseconds_are_checked_as_such(step_ns, drifts, tmp_path, small_data):
+    agibot(tmp_path, timestamp=17 * 10**17 + step_ns * np.arange(LENGTH))
+    findings = check_tables(small_data(tmp_path).stream.mixture.datasets[0])
+    assert ["0.32 s" in one.message for one in findings if one.code == "clock_drift"] == [True] * drifts
 
 
 def test_a_list_of_tasks_as_a_spreadsheet_saves_it(tmp_path):

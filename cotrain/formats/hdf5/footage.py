@@ -20,6 +20,7 @@ from cotrain.storage.file import RESTORE
 _JPEG, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 SIGNATURES = (_JPEG, b"\x89PNG", b"RIFF")
 _READ_BYTES = 64 << 20
+_HEADER_BYTES = 128  # in which a marker is looked for
 _LONGER = "the camera has more frames than the episode has rows; its extra frames are ignored"
 _ONE_SHORT = "the camera is one frame short; the frame before stands in, with frame_mask false"
 
@@ -39,6 +40,8 @@ class Pictures(Footage):
     array: str  # its path in the file
     raw_is_bgr: bool = False
     encoded_is_bgr: bool = False  # as an ordinary decoder shows it
+    opencv_colours: str | None = None  # the path of an array that overrules that
+    rgb_marker: bytes = b""  # which overrules both
     raw_sizes: tuple[tuple[int, int], ...] = ()  # heights and widths, of entries that are bare pixels
     spare_rows: int = 0  # that the file has beyond the episode's
 
@@ -63,7 +66,7 @@ class Pictures(Footage):
             pictures = (_channels_last(np.frombuffer(content, np.uint8).reshape(shape[1:])) for content in contents)
             clip = self._clip(((picture, self.raw_is_bgr) for picture in pictures), len(stored))
         else:
-            clip = self._from_entries(stored.tolist(), contents)
+            clip = self._from_entries(stored.tolist(), contents, self._encoded_is_bgr(opened))
         adjustment = _ONE_SHORT if count < length else _LONGER if count > length + self.spare_rows else None
         return Frames(clip.take(order), rows < count, adjustment)
 
@@ -77,12 +80,22 @@ class Pictures(Footage):
         for _, together in groupby(rows, lambda row: (row // chunk_rows, row % chunk_rows // most)):
             yield from opened.ask("row_bytes", self.array, list(together))
 
-    def _from_entries(self, rows: list[int], contents: Iterable[bytes]) -> Clip:
+    def _encoded_is_bgr(self, opened: OpenFile) -> bool:
+        if not self.opencv_colours:
+            return self.encoded_is_bgr
+        order = opened.ask("values", self.opencv_colours)
+        if not isinstance(order, str) or order.lower() not in ("rgb", "bgr"):
+            cause = f"{self.opencv_colours!r} says neither rgb nor bgr, so the colours are not known."
+            raise DataFault(cause, "Set `options: {opencv_colours: null, encoded_colours: ...}`.", file=self.file)
+        return order.lower() == "rgb"  # OpenCV takes what it is given for BGR
+
+    def _from_entries(self, rows: list[int], contents: Iterable[bytes], is_bgr: bool) -> Clip:
         names = (f"{self.file}, {self.array}, row {row}" for row in rows)
         entries = list(zip(names, map(self._without_padding, rows, contents), strict=True))
-        if clip := decode_jpegs(self.file, entries):
-            return _with_red_and_blue_swapped(clip) if self.encoded_is_bgr else clip
-        return self._clip((self._picture(*entry) for entry in entries), len(rows))
+        swaps = [is_bgr and not (self.rgb_marker and self.rgb_marker in one[:_HEADER_BYTES]) for _, one in entries]
+        if len(set(swaps)) == 1 and (clip := decode_jpegs(self.file, entries)):
+            return _with_red_and_blue_swapped(clip) if swaps[0] else clip
+        return self._clip((self._picture(*entry, swap) for entry, swap in zip(entries, swaps, strict=True)), len(rows))
 
     def _without_padding(self, row: int, content: bytes) -> bytes:
         if self._raw_size(content) or not content.startswith(_JPEG):
@@ -94,12 +107,12 @@ class Pictures(Footage):
     def _raw_size(self, content: bytes) -> tuple[int, int] | None:
         return next((size for size in self.raw_sizes if len(content) == size[0] * size[1] * 3), None)
 
-    def _picture(self, where: str, content: bytes) -> tuple[np.ndarray, bool]:
+    def _picture(self, where: str, content: bytes, is_bgr: bool) -> tuple[np.ndarray, bool]:
         """uint8 [H, W, 3], and whether it has blue first."""
         if size := self._raw_size(content):
             return np.frombuffer(content, np.uint8).reshape(*size, 3), self.raw_is_bgr
         clip = decode_pictures(self.file, [(where, content)], 1)
-        return clip.pixels.reshape(clip.height, clip.width, 3), self.encoded_is_bgr
+        return clip.pixels.reshape(clip.height, clip.width, 3), is_bgr
 
     def _clip(self, pictures: Iterable[tuple[np.ndarray, bool]], count: int) -> Clip:
         frames = None

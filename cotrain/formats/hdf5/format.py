@@ -17,8 +17,9 @@ from cotrain.formats.hdf5.columns import read_columns, stored_rows
 from cotrain.formats.hdf5.footage import Pictures
 from cotrain.formats.hdf5.isolation import OpenFile, with_file
 from cotrain.formats.hdf5.layout import CUSTOM, Layout
-from cotrain.formats.hdf5.probing import Probe, camera_keys, declared_parts, probe, usual_columns
+from cotrain.formats.hdf5.probing import Probe, camera_keys, declared_parts, probe, unusable_cameras, usual_columns
 from cotrain.formats.hdf5.sources import Recording, read_recording, read_wordings, side_files
+from cotrain.formats.hdf5.templates import filled
 from cotrain.formats.protocol import Columns, Format, Listing, Settings, Table
 from cotrain.formats.schema import Schema
 from cotrain.formats.stamps import Stamps
@@ -67,8 +68,10 @@ class Hdf5(Format):
             for name in layout.texts
             for index in range(max(one.wordings[name] for one in probes))
         }
-        cameras = camera_keys(probes)
-        self._check_cameras(probes)
+        unusable = unusable_cameras(probes)
+        cameras = camera_keys(probes, unusable)
+        self._camera_names = {key: name for one in probes for key, name in one.cameras.items()}
+        self._check_cameras(probes, unusable)
         state, action = (declared_parts(parts, probes, columns) for parts in (layout.state, layout.action))
         self._check_options(probes[0], state=state, action=action, columns=columns, videos=cameras, texts=self._texts)
         for one in probes:
@@ -81,7 +84,7 @@ class Hdf5(Format):
             robot_type=layout.robot_type,
             columns=columns,
             cameras=cameras,
-            unusable_cameras=probes[0].unusable_cameras,
+            unusable_cameras=unusable,
             state_parts=state,
             action_parts=action,
             texts={name: name for name in self._texts},
@@ -99,8 +102,17 @@ class Hdf5(Format):
     def footage(self, episode: int, camera: str) -> Footage:
         found, layout = self._catalogue[episode], self._layout
         if camera not in layout.videos:
-            is_bgr = (layout.raw_colours == "bgr", layout.encoded_colours == "bgr")
-            return Pictures(found.file, found.inside(camera), *is_bgr, layout.raw_sizes, layout.spare_rows)
+            colours = layout.opencv_colours and filled(layout.opencv_colours, {"camera": self._camera_names[camera]})
+            return Pictures(
+                found.file,
+                found.inside(camera),
+                raw_is_bgr=layout.raw_colours == "bgr",
+                encoded_is_bgr=layout.encoded_colours == "bgr",
+                opencv_colours=colours and found.inside(colours),
+                rgb_marker=(layout.rgb_marker or "").encode(),
+                raw_sizes=layout.raw_sizes,
+                spare_rows=layout.spare_rows,
+            )
         if (video := found.beside(layout.videos[camera], camera=camera)) is None:
             cause = f"its path is not like {listing(layout.path)}, so its videos cannot be found."
             raise DataFault(cause, RESTORE, file=found.file)
@@ -185,7 +197,7 @@ class Hdf5(Format):
             return f"it was recorded at {recording.fps:g} fps, and other episodes at {self._recording.fps:g}."
         return None
 
-    def _check_cameras(self, probes: Sequence[Probe]) -> None:
+    def _check_cameras(self, probes: Sequence[Probe], unusable: Mapping[str, str]) -> None:
         layout, blind = self._layout, [one for one in probes if not one.cameras]
         if len(blind) == len(probes):
             sought = listing([*layout.cameras, *list(layout.videos.values())[:1]] or ["any array"])
@@ -194,6 +206,12 @@ class Hdf5(Format):
                 layout.cameras_hint or "Say where they are with `options.cameras` or `options.videos`.",
                 file=blind[0].episode.file,
             )
+        if all(key in unusable for key in self._camera_names):
+            seeing = next(one for one in probes if one.cameras)
+            key = next(iter(seeing.cameras))
+            alone = f"To use the pictures without the numbers, set `options: {{length_from: {key}}}`."
+            advice = alone if seeing.arrays[key].head != b"" else "Record or render the pictures again."
+            raise CotrainError(f"no camera can be used. {key}: {unusable[key]}.", advice, file=seeing.episode.file)
         if blind and layout.episodes and not layout.videos:
             raise CotrainError(
                 f"{blind[0].episode.group!r} has no pictures, although other episodes have.",

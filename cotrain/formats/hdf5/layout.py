@@ -33,7 +33,7 @@ class Source(Section):
     """Where a text or a frame rate is."""
 
     attribute: str | None = None
-    """Of the episode's group, or of the nearest group above it."""
+    """Of the episode's group, or of the nearest group above it. GROUP/NAME is that of a group below it."""
     array: str | None = None
     file: Several[str] = ()
     """A JSON or CSV file, from the HDF5 file's folder. The first that exists is read."""
@@ -45,6 +45,8 @@ class Source(Section):
     """Picks from a list of records the one that has these values, which are templates."""
     key: str | None = None
     """Dotted keys into JSON, or a CSV column."""
+    holds_json: bool = False
+    """Whether the attribute or array is one string of JSON, as `key` implies."""
     spans: Spans | None = None
     when: dict[str, str] = Field(default_factory=dict)
     """Attributes, and the values that they must have."""
@@ -101,6 +103,10 @@ class Layout(Section):
     raw_colours: Colours = "rgb"
     encoded_colours: Colours = "rgb"
     """As an ordinary decoder shows them."""
+    opencv_colours: str | None = None
+    """In place of `encoded_colours`: a template for the array that says in which order OpenCV was given the frames."""
+    rgb_marker: str | None = None
+    """An encoded picture that has this comment in its header is RGB, whatever the others are."""
     raw_sizes: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
     """Heights and widths, for entries that hold bare pixels in place of a JPEG."""
     bottom_up: bool | dict[Literal["unless"], dict[str, str]] = False
@@ -119,8 +125,8 @@ class Layout(Section):
             raise ValueError(f"family: there is no {self.family!r}; choose from: {listing(family_names())}")
         if self.episodes is not None and "{" in self.episodes.rpartition("/")[0]:
             raise ValueError("episodes: only the last part may vary, as in data/demo_{episode}")
-        if any(source.file or source.name or source.array for source in self.fps):
-            raise ValueError("fps: give an `attribute`, or set the dataset's own `fps`")
+        if any(source.file or source.name for source in self.fps):
+            raise ValueError("fps: give an `attribute` or an `array`, or set the dataset's own `fps`")
         return self
 
     @property

@@ -110,12 +110,12 @@ class Questions:
             _check_link(f"{group}/{name}", kind)
         return list(links)
 
-    def arrays(self, group: str) -> dict[str, tuple[tuple[int, ...], str, str, bytes]]:
+    def arrays(self, group: str) -> dict[str, tuple[tuple[int, ...], str, str, bytes | None]]:
         """By path from the group: the shape, kind and dtype, and the first bytes of what might be a picture."""
         found = {}
         for name in self.links(group):
             if isinstance(array := self._find(f"{group}/{name}"), h5py.Dataset) and array.shape is not None:
-                kind, head = _kind(array), b""
+                kind, head = _kind(array), None
                 if array.size and (kind, array.ndim) in (("uint8", 2), ("bytes", 1), ("ragged", 1)):
                     with suppress(OSError):  # it is reported if the array is ever used
                         head = array[:1][0].tobytes()[:8]

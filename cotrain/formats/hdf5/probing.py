@@ -3,7 +3,7 @@
 import math
 import posixpath
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -31,7 +31,7 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     kind: str  # as `library` names it
     dtype: str
-    head: bytes
+    head: bytes | None  # the start of its first row, if that may be a picture and can be read
 
 
 @dataclass(frozen=True)
@@ -41,18 +41,20 @@ class Probe:
     episode: Episode
     arrays: Mapping[str, Array]
     length_from: str
+    length: int
     cameras: Mapping[str, str]  # key -> short name
     columns: Mapping[str, NumericColumn]
     wordings: Mapping[str, int]  # by text: how many
     recording: Recording
 
-    @property
-    def unusable_cameras(self) -> dict[str, str]:
-        return {
-            name: "its pictures are not uint8 colour"
-            for name, array in self.arrays.items()
-            if len(array.shape) > 2 and name not in self.cameras and math.prod(array.shape[1:]) > limits.VECTOR_WIDTH
-        }
+    def why_unusable(self, camera: str) -> str | None:
+        if (array := self.arrays.get(camera)) is None:  # a video
+            return None
+        if array.head == b"":
+            return "its pictures are empty"
+        if array.shape[0] < self.length - 1:
+            return f"it has {array.shape[0]} frames for {self.length} rows, and frames are matched to rows by order"
+        return None
 
 
 def probe(episodes: Sequence[Episode], location: str) -> list[Probe]:
@@ -78,9 +80,20 @@ def usual_columns(probes: Sequence[Probe]) -> dict[str, NumericColumn]:
     return {name: Counter(one[name] for one in found if name in one).most_common(1)[0][0] for name in names}
 
 
-def camera_keys(probes: Sequence[Probe]) -> dict[str, str]:
+def unusable_cameras(probes: Sequence[Probe]) -> dict[str, str]:
+    """Why, by key. What is wrong in only some episodes is their own fault."""
+    cameras = dict.fromkeys(key for one in probes for key in one.cameras)
+    causes = {key: [one.why_unusable(key) for one in probes if key in one.cameras] for key in cameras}
+    return {key: found[0] for key, found in causes.items() if found[0] and all(found)} | {
+        key: "its pictures are not uint8 colour"
+        for key, array in probes[0].arrays.items()
+        if len(array.shape) > 2 and key not in cameras and math.prod(array.shape[1:]) > limits.VECTOR_WIDTH
+    }
+
+
+def camera_keys(probes: Sequence[Probe], unusable: Container[str]) -> dict[str, str]:
     """By short name, which is the whole key where two would share one."""
-    names = {key: name for one in probes for key, name in one.cameras.items()}
+    names = {key: name for one in probes for key, name in one.cameras.items() if key not in unusable}
     uses = Counter(names.values())
     return {name if uses[name] == 1 else key: key for key, name in names.items()}
 
@@ -124,7 +137,7 @@ def _probe(episode: Episode, opened: OpenFile) -> Probe:
             cameras[camera] = camera
     length = max(0, stored - layout.spare_rows)
     wordings = {name: len(read_wordings(opened, episode, sources, length)) for name, sources in layout.texts.items()}
-    return Probe(episode, arrays, length_from, cameras, columns, wordings, read_recording(opened, episode))
+    return Probe(episode, arrays, length_from, length, cameras, columns, wordings, read_recording(opened, episode))
 
 
 def _cameras(layout: Layout, arrays: Mapping[str, Array]) -> Iterator[tuple[str, str]]:
@@ -134,7 +147,7 @@ def _cameras(layout: Layout, arrays: Mapping[str, Array]) -> Iterator[tuple[str,
         for key, (shape, kind, _, head) in arrays.items():
             parts = {} if template is None else parts_of(template, key)
             is_large = template is not None and (len(shape) == 1 or shape[1] >= _SMALLEST_PICTURE_BYTES)
-            is_encoded = holds_entries(shape, kind) and (is_large or head.startswith(SIGNATURES))
+            is_encoded = holds_entries(shape, kind) and (is_large or (head or b"").startswith(SIGNATURES))
             if parts is not None and key not in taken and (holds_pixels(shape, kind) or is_encoded):
                 taken.add(key)
                 yield key, parts.get("camera", posixpath.basename(key))

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -69,12 +70,13 @@ def _value(opened: OpenFile, episode: Episode, source: Source) -> Any:
     if source.name:
         return (filled(source.name, episode.parts) or "").replace("_", " ")
     if source.attribute:
-        value = opened.ask("attributes", episode.group, [source.attribute]).get(source.attribute)
+        group, name = posixpath.split(source.attribute)
+        value = opened.ask("attributes", episode.inside(group), [name]).get(name)
     elif source.array:
         value = opened.ask("values", episode.inside(source.array))
     else:
         value = _from_side_file(episode, source) if source.file else source.value
-    if source.key and isinstance(value, str):
+    if (source.key or source.holds_json) and isinstance(value, str):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError) as error:
@@ -103,7 +105,8 @@ def _parsed(file: File, identity: Identity, keys: tuple[str, ...], column: str |
         data = content.read() or b""
         if file.name.lower().endswith(".csv"):
             return _csv_records(file, data, [*keys, *filter(None, [column])])
-        return data.decode(json.detect_encoding(data)).strip() if file.name.endswith(".txt") else json.loads(data)
+        is_text = file.name.lower().endswith(".txt")
+        return data.decode(json.detect_encoding(data)).strip() if is_text else json.loads(data)
 
     content = file.read_with(parse, ValueError, RecursionError, csv.Error)
     if not keys:
@@ -128,7 +131,7 @@ def _csv_records(file: File, content: bytes, columns: Sequence[str]) -> list[dic
 
 def _as_rate(value: Any) -> float | None:
     try:
-        rate = float(value)
+        rate = float(np.asarray(value).item())
     except (TypeError, ValueError, OverflowError):
         return None
     return rate if 0 < rate < math.inf else None
@@ -144,7 +147,7 @@ def _as_rows(value: Any, source: Source, length: int, episode: Episode) -> list[
     listed = value if isinstance(value, list) else [] if value is None else [value]
     if source.spans:
         return [_spanned(listed, source.spans, length, episode)]
-    if source.array and len(listed) == length + episode.layout.spare_rows:
+    if source.array and not (source.key or source.holds_json) and len(listed) == length + episode.layout.spare_rows:
         return [np.array([_as_text(one) for one in listed[:length]], object)]
     return [np.full(length, _as_text(one), object) for one in listed[:_MOST_WORDINGS]]
 

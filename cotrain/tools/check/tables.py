@@ -34,7 +34,7 @@ def check_tables(dataset: BoundDataset) -> Iterator[Finding]:
         length = int(index.lengths[episode])
         yield from _check_values(dataset, episode, columns, marked, is_ordinary=episode in ordinary)
         if "timestamp" in columns:
-            seconds = columns["timestamp"][:, 0]
+            seconds = _in_seconds(columns["timestamp"][:, 0], schema.fps)
             with np.errstate(invalid="ignore"):
                 drift = np.fmax.reduce(np.abs(seconds - seconds[0] - np.arange(length) / schema.fps))
             if drift > 0.5 / schema.fps:
@@ -43,6 +43,13 @@ def check_tables(dataset: BoundDataset) -> Iterator[Finding]:
         message = f"Timestamps stray up to {max(drifts.values()):.2f} s from row / fps ({schema.fps:g})."
         fix = "Nothing is needed, as rows and frames are matched by order. If the real rate is another, fix `fps`."
         yield Finding.about(dataset, drifts, "warning", "clock_drift", message, fix)
+
+
+def _in_seconds(times: np.ndarray, fps: float) -> np.ndarray:
+    """Recorders also count in milliseconds, microseconds or nanoseconds."""
+    with np.errstate(invalid="ignore"):
+        ticks_a_second = np.median(np.diff(times)) * fps if len(times) > 1 else 1
+    return times / next((unit for unit in (1e9, 1e6, 1e3) if ticks_a_second > unit / 30), 1)
 
 
 def _check_values(

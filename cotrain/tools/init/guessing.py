@@ -125,7 +125,7 @@ def fitting_builtins(schema: Schema) -> Sequence[str]:
         except CotrainError:
             continue
         if not embodiment.action:
-            fits = not any(column.startswith("action") for column in schema.columns)
+            fits = not schema.action_parts and not any(column.startswith("action") for column in schema.columns)
         else:
             is_named = name[:4] in (schema.robot_type or "").lower()
             fits = robot.embodiment.instance == "ordinary" and (bool(embodiment.listed_views) or is_named)
