@@ -53,3 +53,22 @@ def small_data(small_recipe):
         return data
 
     return make
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from tests.s3_server import S3
+
+    yield (server := S3())
+    server.close()
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch, tmp_path):
+    """The server, with the environment pointing at it alone, nothing counted yet, and an empty block cache."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+        monkeypatch.delenv(name)
+    for name, value in (s3_server.environment | {"COTRAIN_BLOCK_CACHE": str(tmp_path / "blocks")}).items():
+        monkeypatch.setenv(name, value)
+    s3_server.proxy.reset()
+    return s3_server

@@ -1,5 +1,6 @@
 """Find a processor in a trainer's checkpoint, without the trainer."""
 
+import io
 import json
 import os
 import pickle
@@ -11,7 +12,8 @@ from typing import Any
 import torch
 
 from cotrain.artifacts.state import STATE_FILE, STATE_KEY, migrated, unpack_text
-from cotrain.errors import CotrainError, brief, listing
+from cotrain.errors import CotrainError, DataFault, brief, listing
+from cotrain.storage.file import File
 from cotrain.text.tokenizer import Tokenizer
 
 
@@ -34,6 +36,16 @@ def stored_processor(
 def stored_state(checkpoint: str | os.PathLike[str] | Mapping[str, Any], origin: object, advice: str) -> dict[str, Any]:
     """The stream's state. `advice` is for a file that torch cannot load."""
     return _data_module_state(checkpoint if isinstance(checkpoint, Mapping) else _loaded(checkpoint, advice), origin)
+
+
+def remote_state(file: File, advice: str) -> dict[str, Any]:
+    """As `stored_state`. The weights go to the meta device, so that they take no memory."""
+    try:
+        with file.open() as content:
+            loaded = torch.load(io.BufferedReader(content), "meta", weights_only=True)
+    except (DataFault, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+        raise CotrainError(f"cannot be loaded with weights_only=True ({brief(error)}).", advice, file=file) from None
+    return _data_module_state(loaded, file)
 
 
 def state_in(folder: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from cotrain.output import write_text
 from cotrain.recipe.mixture import Episodes
 from cotrain.recipe.section import Section
 from cotrain.recipe.yaml_files import read_yaml
+from cotrain.storage.named_files import read_named_yaml
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +26,8 @@ class _StoredLists(Section):
 class EpisodeFile:
     """Read once, for all the datasets that name it."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, content = path, read_yaml(path)
+    def __init__(self, path: str, retry_seconds: float) -> None:
+        self._path, content = path, read_named_yaml(path, retry_seconds)
         if content is None:
             log.warning("%s is empty, so it lists no episodes. If that is meant, write `[]` in it.", path)
         self._is_bare = not isinstance(content, dict)
@@ -58,7 +59,7 @@ def _listed_name(lists: Mapping[str, Episodes], names: Sequence[str]) -> str | N
     return next((name for name in names if name in lists), None)
 
 
-def _lists(content: Any, path: Path, bare_list_for: Sequence[str]) -> dict[str, Episodes]:
+def _lists(content: Any, path: object, bare_list_for: Sequence[str]) -> dict[str, Episodes]:
     if not isinstance(content, dict):
         if content and not bare_list_for:
             raise CotrainError(

@@ -17,11 +17,15 @@ from cotrain.errors import CotrainError, Outage, listing
 from cotrain.recipe.embodiment import Embodiment, Part
 from cotrain.steps.normalizer import PartStatistics, Statistics
 from cotrain.steps.space import KINDS, ByPart
+from cotrain.storage.addresses import is_remote
 from cotrain.storage.folder import local_file
 from cotrain.storage.json_files import read_json
+from cotrain.storage.named_files import named_file
 
 _FORMAT = "cotrain.statistics"
 _IN_A_FOLDER = (PROCESSOR_FILE, STATE_FILE, "experiment_cfg/metadata.json")
+_CHECKPOINTS = (".ckpt", ".pt", ".pth")
+_PIN_A_PROCESSOR = "Check the path; or save a processor from the checkpoint, and pin that."
 
 
 def statistics_json(sets: Iterable[tuple[Owner, Statistics]]) -> str:
@@ -52,10 +56,8 @@ def holds_statistics(path: Path) -> bool:
 class StatisticsFile:
     """Read once, for all the datasets that pin it."""
 
-    def __init__(self, path: Path) -> None:
-        if path.is_dir():
-            path = next((path / name for name in _IN_A_FOLDER if os.path.lexists(path / name)), path / PROCESSOR_FILE)
-        stored = _read(path)
+    def __init__(self, given: str, retry_seconds: float) -> None:
+        path, stored = _read_remote(given, retry_seconds) if is_remote(given) else _read(Path(given))
         self.path = path
         self._only: StatisticsSet | None = None
         self._sets: StatisticsSets | None = None
@@ -119,12 +121,26 @@ def by_part_name(numbers: StoredStatistics, embodiment: Embodiment) -> Statistic
     return ByPart(*({**stored[kind], **_by_alias(stored[kind], getattr(embodiment, kind))} for kind in KINDS))
 
 
-def _read(path: Path) -> dict[str, Any]:
-    if not zipfile.is_zipfile(path) and path.suffix not in (".ckpt", ".pt", ".pth"):
-        return read_json(local_file(path))
+def _read(path: Path) -> tuple[str, dict[str, Any]]:
+    """The file that a path stands for, and what it holds."""
+    if path.is_dir():
+        path = next((path / name for name in _IN_A_FOLDER if os.path.lexists(path / name)), path / PROCESSOR_FILE)
+    if not zipfile.is_zipfile(path) and path.suffix not in _CHECKPOINTS:
+        return str(path), read_json(local_file(path))
     from cotrain.artifacts.checkpoint import stored_state  # torch, which `cotrain stats` does not otherwise need
 
-    return stored_state(path, path, "Check the path; or save a processor from the checkpoint, and pin that.")
+    return str(path), stored_state(path, path, _PIN_A_PROCESSOR)
+
+
+def _read_remote(address: str, retry_seconds: float) -> tuple[str, dict[str, Any]]:
+    inside = (f"{address.rstrip('/')}/{name}" for name in _IN_A_FOLDER)
+    files = [named_file(one, retry_seconds) for one in (address, *inside)]
+    file = next((one for one in files if (identity := one.identity()) and identity.size), files[0])
+    if not file.name.endswith(_CHECKPOINTS):
+        return str(file), read_json(file)
+    from cotrain.artifacts.checkpoint import remote_state
+
+    return str(file), remote_state(file, _PIN_A_PROCESSOR)
 
 
 def _numbers(entry: Any, origin: object) -> StoredStatistics:

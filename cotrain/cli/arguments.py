@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from cotrain.recipe.mixture import Mixture
 
 Recipe = Annotated[
-    str, typer.Argument(help="A mixture recipe, a dataset folder, or hf://owner/name.", show_default=False)
+    str, typer.Argument(help="A mixture recipe, or a dataset's folder or address (s3://, hf://).", show_default=False)
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -34,7 +34,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")
 def recipe_from(
     source: str, overrides: list[str] | None, embodiment: str | None, tokenizer: str | None = None
 ) -> "Mixture":
-    from cotrain.recipe.loading import HUB_PREFIX, is_dataset_file, load_mixture
+    from cotrain.recipe.loading import is_dataset_file, load_mixture
     from cotrain.recipe.yaml_files import read_yaml
 
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises on an unknown user
@@ -43,7 +43,7 @@ def recipe_from(
         *(overrides or []),
         *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value),
     ]
-    if not source.startswith(HUB_PREFIX) and not os.path.exists(path):  # noqa: PTH110
+    if "://" not in source and not os.path.exists(path):  # noqa: PTH110
         if glob.has_magic(source):
             return load_mixture({"datasets": [{"path": source}]}, parse_overrides(words))
         raise CotrainError(

@@ -1,7 +1,7 @@
 """From a recipe's `path` to a dataset: find its storage, and recognise its format."""
 
 from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,15 @@ from cotrain.formats.dataset import Dataset
 from cotrain.formats.protocol import Format
 from cotrain.formats.recognising import recognised
 from cotrain.formats.registry import known_formats
+from cotrain.parallel import map_ahead
 from cotrain.recipe.loading import HUB_PREFIX
+from cotrain.storage.addresses import is_remote, object_store_at, split
 from cotrain.storage.file import Storage
 from cotrain.storage.folder import Folder
-from cotrain.storage.patterns import matching_folders
+from cotrain.storage.patterns import matching_files, matching_folders
 from cotrain.storage.retrying import RETRY_S
+
+_FOLDERS_AT_ONCE = 16
 
 
 def open_dataset(
@@ -63,38 +67,60 @@ def matching_datasets(pattern: str, retry_seconds: float, format: str | None = N
         return None
     if "**" in pattern:
         folders = _outermost_datasets(folders, retry_seconds, format)
-    suffixes = tuple(suffix for one in known_formats().values() for suffix in one.suffixes)
-    return sorted(folders + _matching_files(pattern, retry_seconds)) if pattern.lower().endswith(suffixes) else folders
-
-
-def is_dataset(folder: str, retry_seconds: float = RETRY_S) -> bool:
-    """Of a folder that is known to exist: whether it holds a format's marker."""
-    storage = Folder(folder, retry_seconds, marker=".")
-    return any(one.marker and one.recognises(storage) for one in known_formats().values())
+    return sorted(folders + (_matching_files(pattern, retry_seconds) if pattern.lower().endswith(_suffixes()) else []))
 
 
 def _outermost_datasets(folders: list[str], retry_seconds: float, format: str | None) -> list[str]:
     """Without a marker, the folders in a dataset look like datasets too, so its format has to be named."""
     format_ = known_formats().get(format or "")
     if format_ is None or format_.marker:
-        return [folder for folder in folders if is_dataset(folder, retry_seconds)]
-    found: set[Path] = set()
-    for folder in map(Path, folders):
-        if found.isdisjoint(folder.parents) and format_.recognises(Folder(str(folder), retry_seconds, marker=".")):
+        marked = map_ahead(lambda folder: _has_marker(_existing(folder, retry_seconds)), folders, _FOLDERS_AT_ONCE)
+        return list(compress(folders, marked))
+    found: set[str] = set()
+    for folder in folders:
+        above = (folder[:at] for at, character in enumerate(folder) if character == "/")
+        if found.isdisjoint(above) and format_.recognises(_existing(folder, retry_seconds)):
             found.add(folder)
-    return sorted(map(str, found))
+    return sorted(found)
+
+
+def _has_marker(storage: Storage) -> bool:
+    return any(one.marker and one.recognises(storage) for one in known_formats().values())
+
+
+def _existing(folder: str, retry_seconds: float) -> Storage:
+    if is_remote(folder):
+        return object_store_at(folder, retry_seconds).held()
+    return Folder(folder, retry_seconds, marker=".")
 
 
 def _matching_files(pattern: str, retry_seconds: float) -> list[str]:
-    parent, wanted = str(Path(pattern).parent), Path(pattern).name
+    parent, wanted = split(pattern if is_remote(pattern) else str(Path(pattern).absolute()))
     folders = matching_folders(parent, retry_seconds)
-    found = []
-    for folder in [parent] if folders is None else folders:
-        storage = Folder(folder, retry_seconds)
-        for name in storage.entries("") if storage.is_folder("") else ():
-            if fnmatchcase(name, wanted) and not name.startswith(".") and not storage.is_folder(name):
-                found.append(str(Path(folder, name)))
-    return found
+    return [
+        f"{folder.rstrip('/')}/{name}"
+        for folder in ([parent] if folders is None else folders)
+        for name in matching_files(folder, wanted, retry_seconds)
+        if not name.startswith(".")
+    ]
+
+
+def _suffixes() -> tuple[str, ...]:
+    return tuple(suffix for one in known_formats().values() for suffix in one.suffixes)
+
+
+def _remote_storage(address: str, retry_seconds: float) -> tuple[Storage, str | None]:
+    """A folder is listed once, which gives every file's version. One file is only looked up."""
+    whole, (folder, name) = object_store_at(address, retry_seconds), split(address)
+    is_in_a_folder = not folder.endswith("://") or "::" in address
+    parent = object_store_at(folder, retry_seconds).held() if is_in_a_folder else None
+    if parent and name.lower().endswith(_suffixes()) and parent.has(name):
+        return parent, name
+    if not (listed := whole.listed()).is_empty:
+        return listed, None
+    if parent and parent.has(name):
+        return parent, name
+    raise CotrainError("there is nothing at this address.", "Check it; the letters' case counts.", file=address)
 
 
 def _storage(
@@ -108,8 +134,8 @@ def _storage(
         # Every repository has a .gitattributes.
         tags, marker = (format_.hub_tags, format_.marker) if format_.hub_tags else (["main"], ".gitattributes")
         return open_hub_folder(path, revision, tags=tags, marker=marker, retry_seconds=retry_seconds), None
-    if "://" in path:
-        raise CotrainError("only folders and hf://owner/name can be read.", "Download or mount the dataset.", file=path)
+    if is_remote(path):
+        return _remote_storage(path, retry_seconds)
     whole = Path(path).absolute()
     folder = Folder(str(whole), retry_seconds)
     if not folder.is_folder("") and (parent := Folder(str(whole.parent), retry_seconds)).has(whole.name):

@@ -60,6 +60,7 @@ class Format(ABC):
     options_type: ClassVar[type[Section] | None] = None  # a format that has one takes `fps` and `options`
     resamples: ClassVar[bool] = False  # whether its episodes differ in rate, so that it brings them to one itself
     version: ClassVar[int] = 1  # raise it when the same files would be read differently, to renew the cache
+    fetches_at_once: ClassVar[int] = 16  # threads that read the coming windows of a remote dataset
     hub_tags: ClassVar[Sequence[str]] = ()  # the revisions to try, in order, when a hub address names none
 
     def __init__(self, storage: Storage, settings: Settings = Settings()) -> None:

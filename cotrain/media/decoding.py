@@ -86,6 +86,7 @@ def _prime(video: OpenVideo, survey: Survey, units: NalUnits, sweep: int) -> Non
 def _read_packets(video: OpenVideo, survey: Survey, wanted: list[int], start: int) -> Packets:
     """From a keyframe shown no later than `start`, or else the file's first, up to the last wanted packet."""
     timeline, first = survey.timeline, int(survey.timeline.ticks[0])
+    video.fetch(start, wanted[-1])
     target, retreat = start, max(1, round(timeline.step))
     while True:
         video.seek(target)

@@ -38,13 +38,17 @@ class EpisodeRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Footage(ABC):
-    """One camera's frames for one episode. Both methods raise `DataFault` for a bad file."""
+    """One camera's frames for one episode. Its methods raise `DataFault` for a bad file."""
 
     file: File
 
     @abstractmethod
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
         """`rows` is int64, strictly rising."""
+
+    def fetch(self, rows: np.ndarray, episode: EpisodeRows) -> None:
+        """Read the bytes of a remote file that `read` will, so that they are cached. It need decode nothing."""
+        self.read(rows, episode)
 
     def examine(self, episode: EpisodeRows) -> str | None:
         """Check cheaply that the frames are there to the episode's end. Returns any `Frames.adjustment`."""
@@ -61,6 +65,9 @@ class Track(NamedTuple):
         """`rows` is int64, and may repeat."""
         distinct, indices = np.unique(rows, return_inverse=True)
         return self._patiently(lambda: self.footage.read(distinct, self.episode)).take(indices)
+
+    def fetch(self, rows: np.ndarray) -> None:
+        self.footage.fetch(np.unique(rows), self.episode)
 
     def examine(self) -> str | None:
         return self._patiently(lambda: self.footage.examine(self.episode))

@@ -27,6 +27,9 @@ class Video(Footage):
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
         return read_frames(self.file, partial(self._align, rows, episode))
 
+    def fetch(self, rows: np.ndarray, episode: EpisodeRows) -> None:
+        find_frames(self.file, partial(self._align, rows, episode))
+
     def examine(self, episode: EpisodeRows) -> str | None:
         # With B-frames, the last packet of a file is not its last frame's.
         ending = np.arange(max(0, episode.length - REORDERED_FRAMES - 1), episode.length)

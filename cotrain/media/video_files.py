@@ -20,6 +20,8 @@ _CONTAINER_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol
 # One thread, as samples are what is spread over cores.
 _DECODER_OPTIONS = {"threads": "1", "max_pixels": str(limits.FRAME_PIXELS)}
 _WITHOUT_DECODER = {"codec_whitelist": "none", "probesize": "32"}
+_BUFFER_BYTES = 32 << 10  # PyAV's, which FFmpeg fills past the last packet
+_FETCH_BYTES = 32 * limits.MIB
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,19 @@ class OpenVideo:
             self.container.seek(tick, stream=self.stream, backward=True)
         except av.error.PermissionError:  # FFmpeg's plain -1
             self.container.seek(tick, stream=self.stream, backward=False)
+
+    def fetch(self, first_tick: int, last_tick: int) -> None:
+        """Get a remote MP4's packets for these times in one go, as FFmpeg asks for a little at a time."""
+        entries = getattr(self.stream, "index_entries", None)  # older releases of PyAV have none
+        if not (self.file.storage.is_remote and entries and "mp4" in self.container.format.name):
+            return
+        first = entries[max(entries.search_timestamp(first_tick), 0)]
+        last = entries[max(entries.search_timestamp(last_tick, any_frame=True), 0)]
+        stop = last.pos + last.size + _BUFFER_BYTES
+        with self.raw_bytes() as content:
+            for start in range(max(first.pos, 0), min(stop, content.seek(0, io.SEEK_END)), _FETCH_BYTES):
+                content.seek(start)
+                content.read(min(_FETCH_BYTES, stop - start))
 
     @contextmanager
     def raw_bytes(self) -> Iterator[io.RawIOBase]:

@@ -27,6 +27,9 @@ class VideoRange(Footage):
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
         return read_frames(self.file, partial(self._align, rows))
 
+    def fetch(self, rows: np.ndarray, episode: EpisodeRows) -> None:
+        find_frames(self.file, partial(self._align, rows))
+
     def examine(self, episode: EpisodeRows) -> str | None:
         ending = np.arange(max(0, episode.length - REORDERED_FRAMES - 1), episode.length)
         return find_frames(self.file, partial(self._align, ending)).adjustment

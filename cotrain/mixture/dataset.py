@@ -93,7 +93,7 @@ class BoundDataset:
                 reader, removal = without_idle_starts(reader, robot, entry.skip_idle, shape)
             index, removals = reader.index, (*removals, removal)
         training, validation = Starts.of(index, ~held_out, shape), Starts.of(index, held_out, shape)
-        paraphrases = read_paraphrases(entry.paraphrases)
+        paraphrases = read_paraphrases(entry.paraphrases, entry.files.retry_seconds)
 
         notes += [*window_notes(training, robot, dataset.schema.fps), *paraphrase_notes(paraphrases, index)]
         is_split = recipe.validation.fraction and entry.validation_episodes is None and not recipe.validation.spread

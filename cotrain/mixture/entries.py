@@ -1,6 +1,5 @@
 """Which folders and episodes a recipe's entries name."""
 
-import fnmatch
 import glob
 import logging
 import os
@@ -19,7 +18,8 @@ from cotrain.errors import CotrainError, listing
 from cotrain.formats.opening import matching_datasets
 from cotrain.recipe.mixture import DatasetEntry, Episodes, Mixture
 from cotrain.sampling.golden import golden_fraction
-from cotrain.storage.folder import Folder
+from cotrain.storage.addresses import split, storage_at
+from cotrain.storage.patterns import matching_files
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def resolve_entries(recipe: Mixture, *, allow_empty_globs: bool = False) -> list
         named.append((name, wanted, own, path, entry, group))
         paths_called[name].add(path)
         paths_called[own].add(path)
-    files = SharedFiles()
+    files = SharedFiles(recipe.on_error.retry_seconds)
     return [
         _resolved(
             entry,
@@ -143,13 +143,13 @@ def _listed(entry: ResolvedEntry, key: str) -> Episodes:
     given: Episodes | str = getattr(entry, key)
     if not isinstance(given, str):
         return given
-    folder, pattern = Folder(str(Path(given).parent), marker="."), Path(given).name
-    if key != "exclude_episodes" or not glob.has_magic(pattern) or folder.has(pattern):
+    (folder, pattern), retry_seconds = split(given), entry.files.retry_seconds
+    if key != "exclude_episodes" or not glob.has_magic(pattern) or storage_at(folder, retry_seconds).has(pattern):
         return entry.files.episodes(given).list_for(entry.names)
-    if not (names := sorted(fnmatch.filter(folder.entries("") if folder.is_folder("") else (), pattern))):
+    if not (names := matching_files(folder, pattern, retry_seconds)):
         raise CotrainError("matches no file.", "Fix the pattern in `exclude_episodes`.", file=given)
     items: list[int | str] = []
-    for file in [entry.files.episodes(f"{folder.location}/{name}") for name in names]:
+    for file in [entry.files.episodes(f"{folder}/{name}") for name in names]:
         with suppress(CotrainError):  # each file may speak of other datasets
             items += file.list_for(entry.names)
     return tuple(items)

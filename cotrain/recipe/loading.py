@@ -8,6 +8,7 @@ from typing import Any
 
 from cotrain import limits
 from cotrain.errors import CotrainError, listing, nearest
+from cotrain.recipe.credentials import refuse_credentials
 from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.mixture import Mixture
 from cotrain.recipe.section import Section, plain
@@ -73,16 +74,18 @@ def _embodiment_file(name: str, base: Path) -> Path:
 
 
 def load_mixture(source: MixtureLike | None, overrides: Mapping[str, Any] | None = None) -> Mixture:
-    """From a recipe file, a dataset folder, hf://owner/name, or the recipe's own keys.
+    """From a recipe file, a dataset's folder or address, or the recipe's own keys.
 
     An override of a section changes only the keys it names. Its relative paths start from the working folder.
     """
     origin: object = "recipe"
     keys, base = plain(source or {}), Path.cwd()
     if isinstance(keys, str):
-        origin = keys
+        refuse_credentials(origin := keys)
         path = Path(_absolute(keys, base))
-        if keys.startswith(HUB_PREFIX) or os.path.isdir(path) or is_dataset_file(path):  # noqa: PTH112
+        if "://" in keys and keys.lower().endswith((".yaml", ".yml")):
+            raise CotrainError("a recipe must be a local file.", "Download it; its datasets may stay.", file=keys)
+        if "://" in keys or os.path.isdir(path) or is_dataset_file(path):  # noqa: PTH112
             keys = {"datasets": [keys]}
         else:
             keys, base = _read_mapping(path), path.parent
@@ -141,7 +144,7 @@ def _anchored(keys: dict[str, Any], base: Path) -> dict[str, Any]:
         is_folder = tokenizer.startswith((".", "~", "/")) or os.path.exists(folder)  # noqa: PTH110
         keys["tokenizer"] = folder if is_folder else _expanded(tokenizer)
     if isinstance(statistics := keys.get("statistics"), dict) and isinstance(statistics.get("file"), str):
-        keys["statistics"] = {**statistics, "file": _absolute(statistics["file"], base)}
+        keys["statistics"] = {**statistics, "file": _located(statistics["file"], base)}
     return keys
 
 
@@ -155,13 +158,17 @@ def _anchored_entry(entry: Any, base: Path) -> Any:
         if key.endswith("episodes") and isinstance(value, str) and re.fullmatch(r"\d+:\d+", value):
             entry[key] = [value]
         elif isinstance(value, str) and value:
-            value = _expanded(value)
-            entry[key] = value if "://" in value else _absolute(value, base)
+            entry[key] = _located(value, base)
         elif key == "path" and type(value) is int:
             entry[key] = _absolute(str(value), base)
     if entry.get("embodiment") is not None:
         entry["embodiment"] = plain(load_embodiment(entry["embodiment"], base))
     return entry
+
+
+def _located(text: str, base: Path) -> str:
+    """An address, or an absolute path."""
+    return expanded if "://" in (expanded := _expanded(text)) else _absolute(text, base)
 
 
 def _absolute(text: str, base: Path) -> str:
@@ -174,10 +181,12 @@ def _expanded(text: str) -> str:
             raise CotrainError(f"{text!r} needs the environment variable {match[1]}, which is not set.", "Export it.")
         return os.environ[match[1]]
 
+    refuse_credentials(text)
     if "\0" in text:
         raise CotrainError(f"{text!r} holds a NUL character.", "Remove it.")
     try:
         os.fsencode(text)
     except UnicodeEncodeError as error:
         raise CotrainError(f"{text!a} cannot be a file name in {error.encoding}.", "Set PYTHONUTF8=1.") from None
-    return re.sub(r"\$\{(\w+)\}", value, text)
+    refuse_credentials(expanded := re.sub(r"\$\{(\w+)\}", value, text))
+    return expanded

@@ -57,7 +57,10 @@ class DatasetEntry(Section):
     """One dataset, or a group of them."""
 
     path: Annotated[str, Field(min_length=1)]
-    """A folder; a file such as a list of clips; a glob, whose matches share the weight by size; or hf://owner/name."""
+    """A folder; a file such as a list of clips; a glob, whose matches share the weight by size.
+
+    It may be an address, such as s3://bucket/folder or hf://owner/name.
+    """
     exclude_paths: tuple[str, ...] = ()
     """Leave out the matches of the glob whose path ends in one of these names or patterns."""
     name: str | None = None

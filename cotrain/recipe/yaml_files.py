@@ -77,6 +77,11 @@ def read_yaml(path: Path) -> Any:
             content = file.read(limits.RECIPE_BYTES + 1)
     except OSError as error:
         raise CotrainError(f"cannot be read ({error.strerror}).", "Check the path.", file=path) from None
+    return parse_yaml_file(content, path)
+
+
+def parse_yaml_file(content: bytes, path: object) -> Any:
+    """`content` need be no longer than one byte past the limit."""
     if len(content) > limits.RECIPE_BYTES:
         raise CotrainError(
             f"larger than the limit of {limits.RECIPE_BYTES // limits.MIB} MiB for a recipe.",

@@ -36,6 +36,10 @@ class WindowReader:
         span_stop = self.dataset.index.span_at(self.episode, start)[1]
         return self.dataset.shape.rows(start, span_stop, self.length, goal_draw)
 
+    def frames_of(self, window: WindowRows) -> np.ndarray:
+        """The rows whose pictures it shows."""
+        return np.append(window.steps[:: self.dataset.shape.window.frame_stride], window.context)
+
     def numbers(self, rows: np.ndarray) -> Columns:
         """`rows` is int64, in any order, and may repeat."""
         first = int(rows.min())
@@ -63,10 +67,18 @@ class StretchReader(WindowReader):
         self._first, self._last = max(int(rows.min()) - spare, 0), min(int(rows.max()) + spare, self.length - 1)
         self._lane, self.last_position = lane, pick.last_position
 
+    @property
+    def number_rows(self) -> np.ndarray:
+        """The first and the last."""
+        return np.array([self._first, self._last])
+
+    @property
+    def frame_rows(self) -> np.ndarray:
+        return np.unique([self.frames_of(window) for window in self._windows.values()])
+
     @cached_property
     def stretch(self) -> Stretch:
-        stride = self.dataset.shape.window.frame_stride
-        rows = np.unique([np.append(window.steps[::stride], window.context) for window in self._windows.values()])
+        rows = self.frame_rows
         frame_bytes = sum(size.nbytes for size in self.dataset.frame_sizes.values())
         return Stretch(next(_STRETCH_KEYS), self.tracks, rows, len(rows) * frame_bytes, self._lane, self.last_position)
 

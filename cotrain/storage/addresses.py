@@ -1,17 +1,18 @@
 """From a path or an address to its storage."""
 
+import glob
+import posixpath
 import secrets
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from cotrain.errors import CotrainError
 from cotrain.output import write_atomically
-from cotrain.storage.file import Storage
+from cotrain.recipe.credentials import refuse_credentials
 from cotrain.storage.folder import Folder
+from cotrain.storage.object_store import ObjectStore
 from cotrain.storage.retrying import patiently
-from cotrain.storage.store import Store
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 
@@ -20,35 +21,49 @@ def is_remote(address: str) -> bool:
     return "://" in address
 
 
-def storage_at(address: str, retry_seconds: float) -> Storage:
+def split(address: str) -> tuple[str, str]:
+    """The folder and the last name. Of a chain such as zip://a/b::s3://c/d.zip, the first link is split."""
+    first, chained, rest = address.partition("::") if is_remote(address) else (address, "", "")
+    scheme, mark, path = first.rpartition("://")
+    folder, name = posixpath.split(path.rstrip("/"))
+    return f"{scheme}{mark}{folder}{chained}{rest}", name
+
+
+def storage_at(address: str, retry_seconds: float) -> Folder | ObjectStore:
     """The folder need not exist yet. A remote one asks the store every question, until it is `opened`."""
     if is_remote(address):
-        return store_at(address, retry_seconds)
+        return object_store_at(address, retry_seconds)
     return Folder(str(Path(address).absolute()), retry_seconds)
 
 
-def store_at(address: str, retry_seconds: float) -> Store:
+def object_store_at(address: str, retry_seconds: float) -> ObjectStore:
+    refuse_credentials(address)
     scheme, _, rest = address.partition("://")
-    if extra := _EXTRAS.get(scheme.lower()):
+    if extra := "::" not in address and _EXTRAS.get(scheme.lower()):
         try:
             from cotrain.storage.bucket import Bucket
         except ModuleNotFoundError as error:
             advice = f'Run `pip install "cotrain[{extra}]"`.'
             raise CotrainError(f"reading it needs {error.name}.", advice, file=address) from None
+        if not rest.partition("/")[0] or glob.has_magic(rest.partition("/")[0]):
+            raise CotrainError("names no one bucket.", f"Write {scheme}://bucket/folder.", file=address)
         return Bucket(f"{scheme.lower()}://{rest.rstrip('/')}", retry_seconds)
     from cotrain.storage.file_systems import FileSystem
 
-    return FileSystem(f"{scheme}://{rest.rstrip('/')}", retry_seconds)
+    return FileSystem.at(f"{scheme}://{rest.rstrip('/') or rest[:1]}", retry_seconds)
 
 
 def write_file(address: str, name: str, content: bytes, retry_seconds: float) -> None:
     """Whole or not at all. It is for what cotrain derives, and never for a dataset."""
     storage, path = storage_at(address, retry_seconds), Path(address, name)
-    if isinstance(storage, Store):
-        _change(storage, name, partial(storage.ask, partial(storage.put, name, content)))
-    else:
-        by_way_of = path.with_name(f".{path.name}.{secrets.token_hex(8)}.partial")
-        _change(storage, name, partial(write_atomically, path, content, by_way_of=by_way_of))
+
+    def write() -> None:
+        if isinstance(storage, ObjectStore):
+            storage.ask(partial(storage.put, name, content))
+        else:
+            write_atomically(path, content, by_way_of=path.with_name(f".{path.name}.{secrets.token_hex(8)}.partial"))
+
+    patiently(write, storage.file(name), storage.patience_s, doing="writing")
 
 
 def delete_file(address: str, name: str, retry_seconds: float) -> None:
@@ -57,10 +72,9 @@ def delete_file(address: str, name: str, retry_seconds: float) -> None:
 
     def delete() -> None:
         with suppress(FileNotFoundError):
-            storage.ask(partial(storage.remove, name)) if isinstance(storage, Store) else Path(address, name).unlink()
+            if isinstance(storage, ObjectStore):
+                storage.ask(partial(storage.remove, name))
+            else:
+                Path(address, name).unlink()
 
-    _change(storage, name, delete)
-
-
-def _change(storage: Storage, name: str, action: Callable[[], None]) -> None:
-    patiently(action, storage.file(name), storage.patience_s, doing="writing")
+    patiently(delete, storage.file(name), storage.patience_s, doing="deleting")

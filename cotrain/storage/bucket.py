@@ -1,92 +1,123 @@
 """A folder in S3, Google Cloud Storage or Azure Blob Storage, through obstore."""
 
-import errno
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from obstore import exceptions
 
-from cotrain.storage.changes import Identity, changed
-from cotrain.storage.clients import Client, client_of, forget_client
+from cotrain.parallel import map_ahead
+from cotrain.storage.answers import Outdated, failure
+from cotrain.storage.changes import Identity
+from cotrain.storage.clients import client_of, forget_client
 from cotrain.storage.folder import Kind
+from cotrain.storage.object_store import ObjectStore
 from cotrain.storage.remote import Refused
-from cotrain.storage.retrying import Failure
-from cotrain.storage.store import Store
+
+Result = TypeVar("Result")
+Files = list[tuple[str, Identity]]
+
+_PAGE = 1000  # files, as S3 and Google give them
+_LISTINGS_AT_ONCE = 32
+_LARGE_FOLDERS_A_PAGE = 4  # with more, a request for each would cost more than it saves
 
 
 @dataclass(frozen=True)
-class Bucket(Store):
+class Bucket(ObjectStore):
     def list_files(self, folder: str) -> Iterator[tuple[str, Identity]]:
-        skipped = len(root := self._key("")) + bool(root)
-        with self._asking(folder, is_listing=True) as store:
-            for page in store.list(self._key(folder) or None, chunk_size=1000):
-                yield from ((one["path"][skipped:], _identity(one)) for one in page)
+        """Pages come one after another, so large folders are listed side by side."""
+        folders, skipped = [self._key(folder)], len(root := self._key("")) + bool(root)
+        while folders:
+            level, folders = folders, []
+            for files, inner in map_ahead(self._files_or_folders, level, _LISTINGS_AT_ONCE):
+                yield from ((key[skipped:], identity) for key, identity in files)
+                folders += inner
 
     def list_entries(self, folder: str) -> dict[str, Kind]:
-        with self._asking(folder, is_listing=True) as store:
-            found = store.list_with_delimiter(self._key(folder) or None)
-        files = (one["path"] for one in found["objects"] if one["path"] != self._key(folder))
-        entries: dict[str, Kind] = {path.rpartition("/")[2]: "file" for path in files}
-        return entries | {path.rpartition("/")[2]: "folder" for path in found["common_prefixes"]}
+        files, folders = self._directly_in(self._key(folder))
+        entries: dict[str, Kind] = {key.rpartition("/")[2]: "file" for key, _ in files}
+        return entries | {key.rpartition("/")[2]: "folder" for key in folders}
 
     def look_up(self, name: str) -> Identity:
-        with self._asking(name) as store:
-            return _identity(store.head(self._key(name)))
+        return _identity(self._request(lambda store: store.head(self._key(name)), is_about_a_file=True))
 
     def read_range(self, name: str, identity: Identity, start: int, stop: int) -> bytes:
-        with self._asking(name) as store:
+        def read(store: Any) -> bytes:
             answer = store.get(self._key(name), options={"range": (start, stop)})
             if _identity(answer.meta) != identity:
-                raise changed(self.file(name), "it has been replaced since set-up")
+                raise Outdated
             return bytes(answer.bytes())
 
+        try:
+            return self._request(read, is_about_a_file=True)
+        except Outdated:
+            raise self.replaced(name) from None
+
     def put(self, name: str, content: bytes) -> None:
-        with self._asking(name, is_listing=True) as store:
-            store.put(self._key(name), content)
+        self._request(lambda store: store.put(self._key(name), content))
 
     def remove(self, name: str) -> None:
-        with self._asking(name) as store:
-            store.delete(self._key(name))
+        self._request(lambda store: store.delete(self._key(name)), is_about_a_file=True)
 
-    @property
-    def _bucket(self) -> str:
-        return "/".join(self.address.split("/")[:3])
+    def _files_or_folders(self, prefix: str) -> tuple[Files, list[str]]:
+        """Files below a prefix, and the folders whose files are still to be listed."""
+        pages = _Pages(self._request, prefix)
+        files = list(page := self.ask(pages.next))
+        tops = {key[len(prefix) :].lstrip("/").partition("/")[0] for key, _ in page}
+        if len(page) >= _PAGE and len(tops) <= _LARGE_FOLDERS_A_PAGE:
+            return self.ask(partial(self._directly_in, prefix))
+        while len(page) >= _PAGE:
+            files += (page := self.ask(pages.next))
+        return _without_folder_markers(files, prefix), []
+
+    def _directly_in(self, prefix: str) -> tuple[Files, list[str]]:
+        found = self._request(lambda store: store.list_with_delimiter(prefix or None))
+        folders = found["common_prefixes"]
+        markers = {prefix, *folders}
+        return [(one["path"], _identity(one)) for one in found["objects"] if one["path"] not in markers], folders
 
     def _key(self, name: str) -> str:
         return "/".join(part for part in [*self.address.split("/")[3:], *name.split("/")] if part not in ("", "."))
 
-    @contextmanager
-    def _asking(self, name: str, *, is_listing: bool = False) -> Iterator[Any]:
-        """The client's own words never go further, as they quote signed addresses and the store's echo of a key."""
-        client = client_of(self._bucket)
+    def _request(self, make: Callable[[Any], Result], *, is_about_a_file: bool = False) -> Result:
+        client = client_of(bucket := "/".join(self.address.split("/")[:3]))
         try:
-            yield client.store()
-            return
-        except (exceptions.BaseError, OSError) as error:
-            failure = _failure(error, client, is_listing=is_listing)
-        if isinstance(failure, Refused):
-            forget_client(self._bucket)  # the next try reads the credentials again
-        raise failure from None
+            return make(client.store())
+        except Refused as error:
+            cause: Exception = error
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            cause = failure(error, client, is_about_a_file=is_about_a_file)
+        if isinstance(cause, Refused):
+            forget_client(bucket)
+        raise cause  # outside the handler, so that it does not carry the client's error along
+
+
+class _Pages:
+    """After a failure it goes on from the last key, or a long listing would never get through a flaky network."""
+
+    def __init__(self, request: Callable[[Callable[[Any], Files]], Files], prefix: str) -> None:
+        self.next = partial(request, self._next)
+        self._prefix = prefix or None
+        self._stream: Any = None
+        self._last: str | None = None
+
+    def _next(self, store: Any) -> Files:
+        stream, self._stream = self._stream or store.list(self._prefix, offset=self._last, chunk_size=_PAGE), None
+        page = [(one["path"], _identity(one)) for one in next(stream, [])]
+        self._stream, self._last = stream, page[-1][0] if page else self._last
+        return page
 
 
 def _identity(meta: Any) -> Identity:
     return Identity(meta["size"], (meta["e_tag"] or meta["last_modified"].isoformat()).strip('"'))
 
 
-def _failure(error: Exception, client: Client, *, is_listing: bool) -> OSError:
-    if isinstance(error, Failure):
-        return error
-    text = str(error)
-    status = next(iter(re.findall(r"status code: (\d{3})", text)), "")
-    code = next(iter(re.findall(r"<Code>(\w+)</Code>", text)), "")
-    answer = " ".join(filter(None, (status, code)))
-    if isinstance(error, FileNotFoundError) or status == "404":
-        if is_listing:
-            return Refused(f"there is no such bucket: {answer}", "Check the address and the endpoint")
-        return FileNotFoundError(errno.ENOENT, "no such file")
-    if status in ("400", "401", "403"):
-        return Refused(f"the store refused {client.credentials}: {answer}", client.advice)
-    return Failure(f"the store answered {answer}" if answer else "the connection failed", "Check the endpoint")
+def _without_folder_markers(files: Files, prefix: str) -> Files:
+    """Consoles and mounts make an empty object for a folder, which comes just before the folder's files."""
+    following = [key for key, _ in files[1:]] + [""]
+    return [
+        (key, identity)
+        for (key, identity), after in zip(files, following, strict=False)
+        if identity.size or not (key == prefix or after.startswith(f"{key}/"))
+    ]

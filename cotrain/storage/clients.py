@@ -1,63 +1,162 @@
 """obstore's clients, set up with the credentials and endpoints that the machine's other tools use."""
 
 import os
-from datetime import timedelta
+import threading
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from obstore.store import S3Store, from_url
+from obstore import exceptions
+from obstore.store import AzureStore, GCSStore, S3Store
 
-_SETTINGS: dict[str, Any] = {
-    "client_options": {"allow_http": True},  # only where the user's endpoint says http://
-    "retry_config": {"max_retries": 0, "retry_timeout": timedelta(0)},  # `on_error.retry_seconds` decides
+from cotrain.errors import brief
+from cotrain.storage.remote import Refused
+
+_OPTIONS: Any = {"allow_http": True, "read_timeout": "15s", "timeout": "120s"}  # http:// only if an endpoint says so
+_NO_RETRIES: Any = {"max_retries": 0}  # `on_error.retry_seconds` decides
+_CONNECTION_STRING = {
+    "accountname": "account_name",
+    "accountkey": "account_key",
+    "sharedaccesssignature": "sas_key",
+    "blobendpoint": "endpoint",
 }
 
 
 class Client:
-    """For Google and Azure, whose variables and files obstore reads itself."""
+    """For one bucket, whose address has no path. The texts are for messages, and hold no credential."""
 
-    credentials = "the credentials"  # for messages
-    advice = "Check that they are set, have not expired, and may list and read the bucket"
+    credentials = "the credentials"
+    endpoint = "the store"
+    advice = ""
 
     def __init__(self, bucket: str) -> None:
-        self._bucket = bucket
+        self._bucket, self._lock = bucket, threading.Lock()
         self._store: Any = None
 
     def store(self) -> Any:
-        if self._store is None:
-            self._store = from_url(self._bucket, **_SETTINGS)
-        return self._store
+        with self._lock:
+            try:
+                self._store = self._current()
+            except exceptions.BaseError:
+                raise Refused("the client's settings are missing or cannot be read", self.advice) from None
+            return self._store
+
+    def follow_redirect(self) -> bool:
+        """Whether the bucket has turned out to be elsewhere."""
+        return False
+
+    def _current(self) -> Any:
+        raise NotImplementedError
+
+
+class GoogleClient(Client):
+    advice = (
+        "Set GOOGLE_APPLICATION_CREDENTIALS or run `gcloud auth application-default login`, for an account that may "
+        "list and read the bucket; for a public one, set GOOGLE_SKIP_SIGNATURE=true"
+    )
+
+    def _current(self) -> Any:
+        return self._store or GCSStore.from_url(self._bucket, client_options=_OPTIONS, retry_config=_NO_RETRIES)
+
+
+class AzureClient(Client):
+    advice = (
+        "Set AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME with AZURE_STORAGE_ACCOUNT_KEY or "
+        "AZURE_STORAGE_SAS_TOKEN, for an account that may list and read the container"
+    )
+
+    def _current(self) -> Any:
+        if self._store:
+            return self._store
+        pairs = (part.partition("=") for part in os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";"))
+        config: Any = {ours: value for key, _, value in pairs if (ours := _CONNECTION_STRING.get(key.strip().lower()))}
+        return AzureStore.from_url(self._bucket, config=config, client_options=_OPTIONS, retry_config=_NO_RETRIES)
 
 
 class S3Client(Client):
-    """botocore finds the credentials and renews them, so that profiles, roles and SSO work as in the AWS CLI."""
+    """botocore finds the settings and renews the credentials, so profiles, roles and SSO work as in the AWS CLI."""
 
-    def store(self) -> Any:
+    advice = (
+        "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE: "
+        "they must not have expired, and must be allowed to list and read the bucket"
+    )
+
+    def __init__(self, bucket: str) -> None:
+        super().__init__(bucket)
+        self._name = bucket.partition("://")[2]
+        self._session: Any = None
+        self._source: Any = None  # of the credentials; None if there are none, which a public bucket allows
+        self._keys: Any = None
+        self._region: str | None = None  # where the store has said that the bucket is
+
+    def follow_redirect(self) -> bool:
+        from botocore import UNSIGNED
+        from botocore.config import Config
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        once = Config(retries={"total_max_attempts": 1}, signature_version=None if self._source else UNSIGNED)
+        with self._lock, suppress(BotoCoreError):
+            try:
+                answer = self._session.create_client("s3", config=once).head_bucket(Bucket=self._name)
+            except ClientError as error:
+                answer = error.response
+            if region := answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region"):
+                self._region, self._store = region, None
+        return bool(self._region)
+
+    def _current(self) -> Any:
         import botocore.session
+        from botocore import exceptions as errors
 
-        if self._store is None:
-            session = botocore.session.get_session()
-            keys = session.get_credentials().get_frozen_credentials()
-            meta = session.create_client("s3").meta
-            self._store = S3Store(
-                self._bucket.partition("://")[2],
-                endpoint=meta.endpoint_url,
-                region=meta.region_name,
-                access_key_id=keys.access_key,
-                secret_access_key=keys.secret_key,
-                **_SETTINGS,
-            )
-        return self._store
+        try:
+            if self._session is None:
+                session = botocore.session.get_session()
+                self._source, self._session = session.get_credentials(), session
+            keys = self._source and self._source.get_frozen_credentials()
+            if self._store is not None and keys == self._keys:
+                return self._store
+            store, self._keys = self._signing_with(keys), keys
+            return store
+        except (errors.ProfileNotFound, errors.PartialCredentialsError, errors.SSOError) as error:
+            raise Refused(brief(error).rstrip("."), self.advice) from None
+        except (errors.BotoCoreError, errors.ClientError, OSError, ValueError, RuntimeError) as error:
+            # Its text may quote what a credential program printed.
+            raise Refused(f"the AWS settings cannot be used: {type(error).__name__}", self.advice) from None
+
+    def _signing_with(self, keys: Any) -> Any:
+        from botocore import UNSIGNED
+        from botocore.config import Config
+
+        meta = self._session.create_client("s3", self._region, config=Config(signature_version=UNSIGNED)).meta
+        url = urlsplit(meta.endpoint_url)
+        self.endpoint = url.netloc.rpartition("@")[2]
+        self.credentials = f"the credentials from {self._source.method}" if keys else "a request with no credentials"
+        is_virtual = (meta.config.s3 or {}).get("addressing_style") == "virtual"
+        config: Any = {
+            "endpoint": url._replace(netloc=f"{self._name}.{url.netloc}" if is_virtual else url.netloc).geturl(),
+            "virtual_hosted_style_request": is_virtual,
+            "region": "us-east-1" if meta.region_name == "aws-global" else meta.region_name,
+            "skip_signature": not keys,
+        }
+        if keys:
+            config |= {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key}
+            config |= {"session_token": keys.token} if keys.token else {}
+        bundle = self._session.get_config_variable("ca_bundle")
+        options = _OPTIONS | ({"root_certificate": Path(bundle).read_bytes()} if bundle else {})
+        return S3Store(self._name, config=config, client_options=options, retry_config=_NO_RETRIES)
 
 
+_KINDS = {"s3": S3Client, "s3a": S3Client, "gs": GoogleClient}
 _clients: dict[str, Client] = {}
 
 
 def client_of(bucket: str) -> Client:
-    """`bucket` is an address with no path."""
-    return _clients.setdefault(bucket, (S3Client if bucket.startswith("s3") else Client)(bucket))
+    return _clients.get(bucket) or _clients.setdefault(bucket, _KINDS.get(bucket.split(":")[0], AzureClient)(bucket))
 
 
 def forget_client(bucket: str) -> None:
+    """So that the next request reads the settings again."""
     _clients.pop(bucket, None)
 
 

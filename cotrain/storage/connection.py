@@ -14,6 +14,7 @@ from cotrain.storage.turns import turn
 _REQUEST_BLOCKS = 128  # 8 MiB, past which several requests at once are faster than one
 _REQUESTS_AT_ONCE = 4
 _GAP_BLOCKS = 2  # cached blocks that are fetched again, rather than split a request
+_WHOLE_BLOCKS = 3  # a file this small is fetched whole, as its readers jump between its ends
 _HELD_BLOCKS = 2 * _REQUEST_BLOCKS
 _TURN_S = 10.0
 
@@ -55,7 +56,10 @@ class Connection(io.RawIOBase):
 
     def _with_read_ahead(self, missing: list[int]) -> list[int]:
         """A reader that walks on in small steps gets as much again as it has had, so that half at most is wasted."""
-        so_far = self._fetched if missing[0] == self._fetched.stop else range(missing[0], missing[0])
+        if self._size <= _WHOLE_BLOCKS * BLOCK_BYTES:
+            return list(range(-(-self._size // BLOCK_BYTES)))
+        walks_on = 0 <= missing[0] - self._fetched.stop <= _GAP_BLOCKS
+        so_far = self._fetched if walks_on else range(missing[0], missing[0])
         stop = min(missing[0] + min(len(so_far), _REQUEST_BLOCKS), -(-self._size // BLOCK_BYTES))
         self._fetched = range(so_far.start, max(stop, missing[-1] + 1))
         return [*missing, *range(missing[-1] + 1, stop)]

@@ -42,6 +42,11 @@ class Storage(ABC):
     retry_seconds: float = RETRY_S
 
     @property
+    def is_remote(self) -> bool:
+        """Whether a read is a request, whose answer is cached, so that it pays to read early and in large pieces."""
+        return False
+
+    @property
     @abstractmethod
     def location(self) -> str:
         """The dataset's path or address."""
@@ -87,6 +92,10 @@ class Storage(ABC):
 
     def file(self, name: str) -> "File":
         return File(self, name)
+
+    def unlisted(self) -> "Storage":
+        """The same files, light enough to be sent to a worker with every sample."""
+        return self
 
     def fetch(self, names: Iterable[str]) -> None:  # noqa: B027
         """Get ready to read those of these files that exist."""

@@ -1,29 +1,51 @@
 """A folder at any address that fsspec knows."""
 
 import errno
+import logging
+import os
 import posixpath
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime
+from functools import cache
+from typing import Any, Self, TypeVar
 
 import fsspec
 
 from cotrain.errors import CotrainError, brief
-from cotrain.storage.changes import Identity, changed
+from cotrain.storage.changes import Identity
 from cotrain.storage.folder import Kind
+from cotrain.storage.object_store import ObjectStore
 from cotrain.storage.remote import Refused
 from cotrain.storage.retrying import Failure
-from cotrain.storage.store import Store
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 # Each file system has its own word for a file's version.
-_VERSIONS = ("etag", "generation", "sha", "checksum", "mtime", "last_modified", "lastmodified", "modify", "created")
+_VERSIONS = (
+    *("etag", "generation", "sha", "checksum", "crc", "content-md5", "digest"),
+    *("mtime", "last_modified", "last-modified", "lastmodified", "modificationtime", "modify", "created"),
+)
 
 
 @dataclass(frozen=True)
-class FileSystem(Store):
+class FileSystem(ObjectStore):
     """Its options come from fsspec's own configuration."""
+
+    @classmethod
+    def at(cls, address: str, retry_seconds: float) -> Self:
+        for link in address.split("::"):
+            try:
+                fsspec.get_filesystem_class(link.partition("://")[0] if "://" in link else "file")
+            except ImportError as error:
+                raise CotrainError("fsspec lacks a package for it.", f"{brief(error)}.", file=address) from None
+            except ValueError:
+                advice = "Use a path, s3://, gs://, az://, hf://, or an address that fsspec knows."
+                raise CotrainError("this kind of address is not known.", advice, file=address) from None
+        return cls(address, retry_seconds)
 
     def list_files(self, folder: str) -> Iterator[tuple[str, Identity]]:
         """fsspec's own `find` passes over a folder that it fails to read."""
@@ -32,55 +54,87 @@ class FileSystem(Store):
             if info["type"] == "directory":
                 yield from self.list_files(path)
             else:
-                yield path, self.look_up(path) if info.get("size") is None else _identity(info)
+                yield path, self._listed_identity(path, info)
 
     def list_entries(self, folder: str) -> dict[str, Kind]:
         return {name: "folder" if one["type"] == "directory" else "file" for name, one in self._infos(folder).items()}
 
     def look_up(self, name: str) -> Identity:
-        with self._asking(name) as (system, path):
-            info = system.info(path)
+        info = self._request(name, lambda system, path: system.info(path))
         if info["type"] == "directory" or info.get("size") is None:
             raise FileNotFoundError(errno.ENOENT, "no such file")
-        return _identity(info)
+        return self._described(info)
 
     def read_range(self, name: str, identity: Identity, start: int, stop: int) -> bytes:
-        with self._asking(name) as (system, path):
-            content = system.cat_file(path, start=start, end=stop)
-        if self.look_up(name) != identity:  # fsspec has no conditional read
-            raise changed(self.file(name), "it has been replaced since set-up")
+        content = self._request(name, lambda system, path: system.cat_file(path, start=start, end=stop))
+        # fsspec has no conditional read, and some file systems word a version differently in a listing.
+        if self.look_up(name) != identity:
+            folder, last = posixpath.split(name)
+            if not (info := self._infos(folder).get(last)) or self._listed_identity(name, info) != identity:
+                raise self.replaced(name)
         return bytes(content)
 
     def put(self, name: str, content: bytes) -> None:
-        with self._asking(name) as (system, path):
+        def write(system: Any, path: str) -> None:
             folder, _, last = path.rpartition("/")
             system.makedirs(folder, exist_ok=True)
             system.pipe_file(partial := f"{folder}/.{last}.{secrets.token_hex(8)}.partial", content)
             system.mv(partial, path)
 
+        self._request(name, write)
+
     def remove(self, name: str) -> None:
-        with self._asking(name) as (system, path):
-            system.rm_file(path)
+        self._request(name, lambda system, path: system.rm_file(path))
+
+    def _listed_identity(self, name: str, info: dict[str, Any]) -> Identity:
+        try:
+            return self.look_up(name) if info.get("size") is None else self._described(info)
+        except FileNotFoundError:
+            raise Failure(f"{name} is listed, and is not there") from None
+
+    def _described(self, info: dict[str, Any]) -> Identity:
+        fields = {key.lower(): value for key, value in info.items() if value is not None}
+        if (version := next((fields[key] for key in _VERSIONS if key in fields), "")) == "":
+            _warn_of_no_versions(self.address)
+        return Identity(int(info["size"]), str(version.timestamp() if isinstance(version, datetime) else version))
 
     def _infos(self, folder: str) -> dict[str, dict[str, Any]]:
-        with suppress(FileNotFoundError), self._asking(folder) as (system, path):
+        def listed(system: Any, path: str) -> dict[str, dict[str, Any]]:
             infos = {info["name"].rstrip("/"): info for info in system.ls(path, detail=True)}
             return {name.rpartition("/")[2]: info for name, info in infos.items() if name != path}
-        return {}
 
-    @contextmanager
-    def _asking(self, name: str) -> Iterator[tuple[Any, str]]:
+        try:
+            return self._request(folder, listed)
+        except FileNotFoundError:
+            return {}
+
+    def _request(self, name: str, make: Callable[[Any, str], Result]) -> Result:
+        """`make` is given the file system, and the name as a path in it."""
         try:
             system, root = fsspec.core.url_to_fs(self.address)
             system.invalidate_cache()
-            yield system, posixpath.join(root, name).rstrip("/")
-        except (FileNotFoundError, CotrainError):
-            raise
+            return make(system, posixpath.join(root, name).rstrip("/"))
         except Exception as error:  # noqa: BLE001 - each file system has errors of its own
-            kind = Refused if isinstance(error, PermissionError) else Failure
-            raise kind(brief(type(error).__name__), "Check the address, and fsspec's configuration") from None
+            failure = _failure(error)
+        raise failure  # outside the handler, so that it does not carry the file system's error along
 
 
-def _identity(info: dict[str, Any]) -> Identity:
-    fields = {key.lower(): value for key, value in info.items() if value is not None}
-    return Identity(int(info["size"]), next((str(fields[key]) for key in _VERSIONS if key in fields), ""))
+def _failure(error: BaseException) -> OSError:
+    """Without the error's text, which may quote a credential."""
+    if isinstance(error, FileNotFoundError) and error.__cause__:  # over HTTP, any failure is called that
+        error = error.__cause__
+    status, code = getattr(error, "status", None), getattr(error, "errno", 0)
+    if isinstance(error, FileNotFoundError | NotADirectoryError) or status == 404:
+        return FileNotFoundError(errno.ENOENT, "no such file")
+    cause = os.strerror(code) if code in errno.errorcode else type(error).__name__
+    cause = f"status {status}" if status else cause
+    if isinstance(error, PermissionError) or status in (401, 403):
+        return Refused(f"access was refused: {cause}", "Check the credentials in fsspec's configuration")
+    return Failure(cause, "Check the address, the network and fsspec's configuration")
+
+
+@cache
+def _warn_of_no_versions(address: str) -> None:
+    log.warning(
+        "%s gives its files no version, so one that is replaced by another of its size goes unnoticed.", address
+    )

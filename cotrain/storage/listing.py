@@ -1,5 +1,6 @@
 """The files of a remote folder, in about a hundred bytes each."""
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterable
 from typing import Self
@@ -15,7 +16,7 @@ class Listing:
     def __init__(self, packed: bytes) -> None:
         self.packed = packed
         ends = np.flatnonzero(np.frombuffer(packed, np.uint8) == 0)[2::3] + 1
-        self._edges = np.concatenate([[0], ends])
+        self._edges = array("q", np.concatenate([[0], ends]).astype(np.int64).tobytes())  # quicker to index
 
     @classmethod
     def of(cls, files: Iterable[tuple[str, Identity]]) -> Self:
@@ -26,18 +27,25 @@ class Listing:
         return len(self._edges) - 1
 
     def get(self, name: str) -> Identity | None:
-        for index in self._starting_with(f"{name}\0")[:1]:
-            _, size, version, _ = self._record(index).split(b"\0")
-            return Identity(int(size), version.decode())
-        return None
+        if (record := self._first_starting_with(f"{name}\0")) is None:
+            return None
+        _, size, version, _ = record.split(b"\0")
+        return Identity(int(size), version.decode())
+
+    def has_folder(self, name: str) -> bool:
+        return self._first_starting_with(f"{name}/") is not None
 
     def names(self, prefix: str = "") -> list[str]:
-        names = (self._record(index).partition(b"\0")[0] for index in self._starting_with(prefix))
+        indices = range(self._place(low := _encoded(prefix)), self._place(low + b"\xff"))
+        names = (self._record(index).partition(b"\0")[0] for index in indices)
         return [name.decode(errors="surrogatepass") for name in names]
 
-    def _starting_with(self, prefix: str) -> range:
-        everything, low = range(len(self)), _encoded(prefix)
-        return range(*(bisect_left(everything, bound, key=self._record) for bound in (low, low + b"\xff")))
+    def _first_starting_with(self, prefix: str) -> bytes | None:
+        index = self._place(low := _encoded(prefix))
+        return record if index < len(self) and (record := self._record(index)).startswith(low) else None
+
+    def _place(self, record: bytes) -> int:
+        return bisect_left(range(len(self)), record, key=self._record)
 
     def _record(self, index: int) -> bytes:
         return self.packed[self._edges[index] : self._edges[index + 1]]

@@ -9,15 +9,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import BinaryIO, Self, TypeVar, cast
 
-from cotrain.storage.changes import Identity
+from cotrain.storage.changes import Changed, Identity, changed
 from cotrain.storage.connection import Connection
 from cotrain.storage.file import File, Storage
 from cotrain.storage.listing import Listing
 from cotrain.storage.retrying import BRIEF_RETRY_S, RETRY_S, Failure
+from cotrain.storage.siblings import answer_once
 
 Result = TypeVar("Result")
 
 _QUIET_PAUSES_S = (0.05, 0.1, 0.2)  # a store fails a request now and then, which is not worth a warning
+_QUIET_S = 2.0  # in all, so that requests which hang are soon heard of
 _MOST_LOOKED_UP = 32  # one by one; for more, listing the folder is quicker
 
 
@@ -31,6 +33,10 @@ class Snapshot:
 
     listing: Listing | None = None
     looked_up: dict[str, Identity | None] = field(default_factory=dict)
+
+    @property
+    def is_begun(self) -> bool:
+        return self.listing is not None or bool(self.looked_up)
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Remote(Storage):
 
     @abstractmethod
     def list_files(self, folder: str) -> Iterable[tuple[str, Identity]]:
-        """Every file below a folder, in any order, named from the root. None if there is no such folder."""
+        """Every file below a folder, in any order, named from the root. A folder that is absent has none."""
 
     @abstractmethod
     def look_up(self, name: str) -> Identity: ...
@@ -61,29 +67,42 @@ class Remote(Storage):
         return f"{self.address}/{name}"
 
     @property
+    def is_remote(self) -> bool:
+        return True
+
+    @property
     def location(self) -> str:
         return self.address
+
+    @property
+    def is_empty(self) -> bool:
+        """Once it is `listed`."""
+        return not (self.snapshot and self.snapshot.listing)
 
     def opened(self, marker: str) -> Self:
         return self if self.snapshot else self.listed()
 
     def listed(self, listing: Listing | None = None) -> Self:
         """Held to a listing, which is fetched now unless it is given."""
-        return replace(self, snapshot=Snapshot(self._listing("") if listing is None else listing))
+        return replace(self, snapshot=Snapshot(self._whole_listing() if listing is None else listing))
 
     def held(self) -> Self:
         """As `listed`, but it lists the folder only if many of its files are asked for."""
         return replace(self, snapshot=Snapshot())
 
+    def unlisted(self) -> Self:
+        return replace(self, snapshot=None)
+
     def names(self, folder: str = "") -> list[str]:
         if not self.snapshot:
-            return self._listing(folder).names()
+            return self.attempt(folder, partial(self._listing, folder)).names()
         if self.snapshot.listing is None:
-            self.snapshot.listing = self._listing("")
+            self.snapshot.listing = self._whole_listing()
         return self.snapshot.listing.names(folder and f"{folder.rstrip('/')}/")
 
     def has(self, name: str) -> bool:
-        return File(self, name).identity() is not None
+        listing = self.snapshot and self.snapshot.listing
+        return File(self, name).identity() is not None or bool(listing and listing.has_folder(name))
 
     def file(self, name: str) -> File:
         """It carries its own version and no other file's, so that it is small enough to send to a worker."""
@@ -103,41 +122,56 @@ class Remote(Storage):
 
     def patience_s(self, error: Exception) -> float:
         """Credentials lapse and are renewed, but a store that has never let us in is unlikely to."""
-        is_barred = isinstance(error, Refused) and not self.snapshot
+        is_barred = isinstance(error, Refused) and not (self.snapshot and self.snapshot.is_begun)
         return min(self.retry_seconds, BRIEF_RETRY_S) if is_barred else self.retry_seconds
 
     def ask(self, request: Callable[[], Result]) -> Result:
+        """One request, with a few quick tries more if it fails."""
+        began = time.monotonic()
         for pause_s in _QUIET_PAUSES_S if self.retry_seconds else ():
             try:
                 return request()
             except (FileNotFoundError, Refused):
                 raise
             except OSError:
+                if time.monotonic() - began > _QUIET_S:
+                    raise
                 time.sleep(pause_s * random.SystemRandom().uniform(0.5, 1.5))  # or all ranks would come back at once
         return request()
+
+    def replaced(self, name: str) -> Changed:
+        return changed(File(self, name), "it has been replaced since set-up")
+
+    def answer_once(self, question: str, ask: Callable[[], bytes]) -> bytes:
+        """For all of a machine's ranks."""
+        return answer_once(f"{self.cache_name('')} {question}", ask)
 
     def _is_known(self, name: str) -> bool:
         return bool(self.snapshot and (self.snapshot.listing is not None or name in self.snapshot.looked_up))
 
     def _identity(self, name: str) -> Identity | None:
         if not (snapshot := self.snapshot):
-            return self._looked_up(name)
+            return self._looked_up(name).get(name)
         if name not in snapshot.looked_up:
             if snapshot.listing is None and len(snapshot.looked_up) >= _MOST_LOOKED_UP:
-                snapshot.listing = self._listing("")
+                snapshot.listing = self._whole_listing()
             if snapshot.listing is not None:
                 return snapshot.listing.get(name)
-            snapshot.looked_up[name] = self._looked_up(name)
+            packed = self.answer_once(f"file {name}", lambda: self._looked_up(name).packed)
+            snapshot.looked_up[name] = Listing(packed).get(name)
         return snapshot.looked_up[name]
 
-    def _looked_up(self, name: str) -> Identity | None:
+    def _looked_up(self, name: str) -> Listing:
         try:
-            return self.ask(partial(self.look_up, name))
+            return Listing.of([(name, self.ask(partial(self.look_up, name)))])
         except FileNotFoundError:
-            return None
+            return Listing.of([])
 
     def _listing(self, folder: str) -> Listing:
-        return self.attempt(folder, partial(self.ask, lambda: Listing.of(self.list_files(folder))))
+        return self.ask(lambda: Listing.of(self.list_files(folder)))
+
+    def _whole_listing(self) -> Listing:
+        return Listing(self.attempt("", partial(self.answer_once, "files", lambda: self._listing("").packed)))
 
     def _read(self, name: str, identity: Identity, start: int, stop: int) -> bytes:
         try:

@@ -3,7 +3,9 @@
 import errno
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from cotrain.errors import Outage, brief
@@ -25,6 +27,7 @@ _ADVICE = {
     errno.ENOSPC: "Free some space",
     errno.ENOENT: "Check that the storage is mounted, and that the dataset has not been moved",
 }
+_may_wait = ContextVar("may_wait", default=True)
 
 
 class Failure(OSError):
@@ -45,7 +48,7 @@ def patiently(
             result = action()
         except (OSError, MemoryError) as error:
             is_first, began = began is None, began or time.monotonic()
-            waited, patience = time.monotonic() - began, patience_s(error)
+            waited, patience = time.monotonic() - began, patience_s(error) if _may_wait.get() else 0
             if waited >= patience:
                 raise outage(error, file, waited, doing) from error
             if is_first:
@@ -56,6 +59,16 @@ def patiently(
             return result
         time.sleep(min(pause, patience - waited))
         pause = min(2 * pause, _LONGEST_PAUSE_S)
+
+
+@contextmanager
+def without_waiting() -> Iterator[None]:
+    """In this thread a failure is an `Outage` at once, and is not logged."""
+    token = _may_wait.set(False)
+    try:
+        yield
+    finally:
+        _may_wait.reset(token)
 
 
 def outage(error: OSError | MemoryError, file: object, waited_s: float, doing: str = "reading") -> Outage:

@@ -66,6 +66,10 @@ class TarMember(Storage):
         return self.archive.storage.retry_seconds
 
     @property
+    def is_remote(self) -> bool:
+        return self.archive.storage.is_remote
+
+    @property
     def location(self) -> str:
         return str(self.archive)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby, islice
 from pathlib import PurePath
 
 from cotrain.mixture.mixture import BoundMixture
@@ -12,8 +12,10 @@ from cotrain.samples.describing import Description, describe, describe_filler
 from cotrain.samples.reading import WindowReader
 from cotrain.sampling.batches import evaluation_batches
 from cotrain.spacing import evenly
+from cotrain.stream.fetching import SAMPLES_AHEAD, Fetcher
 from cotrain.stream.prefetch import Prefetcher
 from cotrain.stream.ranks import Consumer
+from cotrain.stream.requests import Candidates
 from cotrain.stream.resources import worker_count
 
 
@@ -52,8 +54,7 @@ class EvaluationLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         self._consumer.ranks.check_current()
-        batches = ([partial(self._describe, window) for window in windows or [None]] for windows in self._batches)
-        return (delivery.batch for delivery in self._prefetcher.deliveries(batches, self._consumer))
+        return (delivery.batch for delivery in self._prefetcher.deliveries(self._candidates(), self._consumer))
 
     def in_batches_of(self, size: int) -> "EvaluationLoader":
         return EvaluationLoader(self._mixture, self._prefetcher, self._consumer, self.name, self._datasets, size)
@@ -61,6 +62,14 @@ class EvaluationLoader:
     def close(self) -> None:
         """End the worker processes. They start again if more is asked for."""
         self._prefetcher.close()
+
+    def _candidates(self) -> Iterator[list[Candidates]]:
+        coming = chain.from_iterable(self._batches)
+        with Fetcher(self._mixture) as fetcher:
+            for number, windows in enumerate(self._batches):
+                for window in islice(coming, len(windows) + (0 if number else SAMPLES_AHEAD)):
+                    fetcher.fetch_window(*self._windows[window])
+                yield [partial(self._describe, window) for window in windows or [None]]
 
     def _describe(self, window: int | None, attempt: int) -> Description:
         if window is None or attempt:

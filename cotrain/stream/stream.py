@@ -25,6 +25,7 @@ from cotrain.stream.continuation import SAVED_STATE, Continuation
 from cotrain.stream.cursor import Cursor
 from cotrain.stream.evaluation import EvaluationLoader, validation_groups
 from cotrain.stream.faults import FaultLog
+from cotrain.stream.fetching import fetched_ahead, reads_remotely
 from cotrain.stream.prefetch import Delivery, Prefetcher
 from cotrain.stream.ranks import Consumer, Ranks, check_ranks_agree, on_first_rank, pacing
 from cotrain.stream.requests import exact_sample, lone_sample
@@ -254,6 +255,9 @@ class CotrainStream(Iterator[Batch]):
             )
         pool.forget()
         batches = training_batches(RisingSamples(self.mixture, plan), pool, self.position, ranks, self.batch_size)
+        if reads_remotely(self.mixture):
+            own = self.mixture.plan(self.cursor.order, plan.lanes)
+            batches = fetched_ahead(batches, self.mixture, own, self.position, ranks, self.batch_size)
         return self._prefetcher.deliveries(batches, self.consumer)
 
 

@@ -3,17 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from cotrain.errors import CotrainError
 from cotrain.recipe.section import explain
-from cotrain.recipe.yaml_files import read_yaml
 from cotrain.storage.changes import Identity
-from cotrain.storage.folder import local_file
 from cotrain.storage.json_files import read_json
+from cotrain.storage.named_files import named_file, read_named_yaml
 from cotrain.text.instructions import Instruction, cleaned
 
 Paraphrases = Mapping[str, tuple[str, ...]]  # by `wording_key`
@@ -24,9 +22,11 @@ def wording_key(text: str) -> str:
     return cleaned(text, True)
 
 
-def read_paraphrases(given: Mapping[str, Sequence[str]] | str | None) -> Paraphrases:
+def read_paraphrases(given: Mapping[str, Sequence[str]] | str | None, retry_seconds: float) -> Paraphrases:
     """From the recipe's own mapping, or the file that it names."""
-    return _read(Path(given), local_file(Path(given)).identity()) if isinstance(given, str) else _keyed(given or {})
+    if isinstance(given, str):
+        return _read(given, named_file(given, retry_seconds).identity(), retry_seconds)
+    return _keyed(given or {})
 
 
 def paraphrased(instruction: Instruction, paraphrases: Paraphrases, rng: np.random.Generator) -> Instruction:
@@ -36,8 +36,9 @@ def paraphrased(instruction: Instruction, paraphrases: Paraphrases, rng: np.rand
 
 
 @lru_cache(maxsize=4)  # many datasets may share one
-def _read(path: Path, identity: Identity | None) -> Paraphrases:
-    content = read_json(local_file(path)) if path.suffix.lower() == ".json" else read_yaml(path)
+def _read(path: str, identity: Identity | None, retry_seconds: float) -> Paraphrases:
+    is_json = path.lower().endswith(".json")
+    content = read_json(named_file(path, retry_seconds)) if is_json else read_named_yaml(path, retry_seconds)
     try:
         return _keyed(TypeAdapter(dict[str, list[str]]).validate_python(content))
     except ValidationError as error:

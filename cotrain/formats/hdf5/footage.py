@@ -1,5 +1,6 @@
 """Pictures inside an HDF5 file: raw pixels, or one encoded picture a row."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +17,7 @@ from cotrain.media.memory import allocate_frames
 from cotrain.media.pictures import decode_pictures
 from cotrain.media.video_files import check_frame_size
 from cotrain.storage.file import RESTORE
+from cotrain.storage.ranges import fetch_ranges
 
 _JPEG, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 SIGNATURES = (_JPEG, b"\x89PNG", b"RIFF")
@@ -47,6 +49,16 @@ class Pictures(Footage):
 
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
         return with_file(self.file, partial(self._frames, rows, episode.length))
+
+    def fetch(self, rows: np.ndarray, episode: EpisodeRows) -> None:
+        fetch_ranges(self.file, with_file(self.file, partial(self._left_to_fetch, rows.tolist())))
+
+    def _left_to_fetch(self, rows: list[int], opened: OpenFile) -> list[tuple[int, int]]:
+        """Rows that only the library can find are read now."""
+        shape, _, row_bytes, chunk_rows, offsets = opened.ask("locate", self.array, rows)
+        if offsets is None:
+            deque(self._through_library(opened, [row for row in rows if row < shape[0]], chunk_rows, row_bytes), 0)
+        return [(offset, offset + row_bytes) for offset in offsets or ()]
 
     def _frames(self, rows: np.ndarray, length: int, opened: OpenFile) -> Frames:
         # A last row that is missing shows the one before.

@@ -36,6 +36,7 @@ _MASK = "mask."
 class Hdf5(Format):
     suffixes = SUFFIXES
     options_type = Layout
+    fetches_at_once = 3  # each has a process for h5py
 
     def __init__(self, storage: Storage, settings: Settings) -> None:
         super().__init__(storage, settings)

@@ -44,6 +44,12 @@ class TablePictures(Footage):
         pictures = ((where, self._content(cell, where)) for where, cell in zip(names, cells, strict=True))
         return Frames(decode_pictures(self.file, pictures, len(rows)), np.ones(len(rows), bool))
 
+    def fetch(self, rows: np.ndarray, episode: EpisodeRows) -> None:
+        from cotrain.formats.parquet import with_table
+
+        for cell in with_table(self.file, lambda parquet: self._cells(parquet, rows + episode.first_row)):
+            self._content(cell, str(self.file))
+
     def _cells(self, parquet: Any, rows: np.ndarray) -> list[object]:
         from cotrain.formats.parquet import column_of, row_batches
 

@@ -72,7 +72,7 @@ class LeRobot(Format):
 
     def footage(self, episode: int, camera: str) -> Footage:
         if camera in self._cameras.encoded:
-            return TablePictures(self._file(episode), camera, episode, self.storage)
+            return TablePictures(self._file(episode), camera, episode, self.storage.unlisted())
         if camera in self._cameras.arrays:
             return ArrayPictures(self._file(episode), camera, self._info.features[camera].sides)
         if not self._catalogue.is_located(self._index(episode), camera):

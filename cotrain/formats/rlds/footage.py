@@ -46,6 +46,9 @@ class RecordPictures(Footage):
                 picture[:, 0], picture[:, 2] = picture[:, 2], picture[:, 0].copy()
         return Frames(clip, np.ones(len(rows), bool))
 
+    def fetch(self, rows: np.ndarray, episode: EpisodeRows) -> None:
+        self.file.read_with(lambda content: self._stored(content, rows, episode.length))
+
     def _stored(self, content: io.RawIOBase, rows: np.ndarray, steps: int) -> list[bytes]:
         edges = np.frombuffer(self.edges, np.uint32)
         if not len(edges):

@@ -1,5 +1,6 @@
 """A remote folder that an address names."""
 
+import json
 from abc import abstractmethod
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from cotrain.storage.remote import Remote
 
 
 @dataclass(frozen=True)
-class Store(Remote):
+class ObjectStore(Remote):
     """It can also be walked for a glob, and hold what cotrain derives. Each method makes one try."""
 
     @abstractmethod
@@ -21,3 +22,9 @@ class Store(Remote):
 
     @abstractmethod
     def remove(self, name: str) -> None: ...
+
+    def entries(self, folder: str) -> dict[str, Kind]:
+        def listed() -> bytes:
+            return json.dumps(self.ask(lambda: self.list_entries(folder))).encode()
+
+        return dict(json.loads(self.attempt(folder, lambda: self.answer_once(f"entries {folder}", listed))))

@@ -1,0 +1,59 @@
+"""Let the ranks that were launched together on a machine put a set-up question to the store once."""
+
+import hashlib
+import os
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from cotrain.cache import digest
+from cotrain.output import write_atomically
+from cotrain.storage.blocks import block_cache
+from cotrain.storage.turns import turn
+
+_TOGETHER_S = 60.0  # between the starts of two processes that have one parent
+_FRESH_S = 120.0  # for which an answer is taken
+_TURN_S = 600.0  # a listing may take minutes
+_CHOOSING_THE_STORE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AZURE_STORAGE_ACCOUNT_NAME")
+
+_asked: Counter[str] = Counter()
+
+
+def answer_once(question: str, ask: Callable[[], bytes]) -> bytes:
+    """A process that asks again gets a new answer, and never one that was asked for before the process began."""
+    _asked[question] += 1
+    stores = [os.environ.get(name) for name in _CHOOSING_THE_STORE]
+    key = digest(question, _asked[question], stores, socket.gethostname(), os.getppid())
+    path, started = _folder(block_cache().folder) / key, psutil.Process().create_time()
+    with turn(bytes.fromhex(key), _TURN_S, "answer"):
+        with suppress(OSError, ValueError):
+            checksum, content = path.read_bytes().split(b" ", 1)
+            their_start, began, ended, answer = content.split(b" ", 3)
+            is_fresh = float(began) > started + 1 and 0 <= time.time() - float(ended) < _FRESH_S  # starts are rounded
+            if is_fresh and abs(float(their_start) - started) < _TOGETHER_S and checksum == _checksum(content):
+                return answer
+        now, answer = time.time(), ask()
+        content = b"%f %f %f %b" % (started, now, time.time(), answer)
+        with suppress(OSError):  # each rank then asks for itself
+            write_atomically(path, _checksum(content), b" ", content, by_way_of=path.with_suffix(".partial"))
+        return answer
+
+
+@cache
+def _folder(blocks: Path) -> Path:
+    folder = blocks / "answers"
+    with suppress(OSError):
+        for path in folder.iterdir():
+            if time.time() - path.stat().st_mtime > _FRESH_S:
+                path.unlink(missing_ok=True)
+    return folder
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()

@@ -1,0 +1,225 @@
+"""A stream from a bucket is the stream from disk."""
+
+import io
+import json
+import logging
+import math
+import threading
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+from cotrain import CotrainStream
+from cotrain.errors import CotrainError, Outage
+from cotrain.formats.opening import matching_datasets
+from cotrain.media.encoding import Encoding, write_video
+from tests.formats.clip_files import clip_bytes, write_files, write_tar
+from tests.formats.hdf5_files import film, numbers, write_episode
+from tests.formats.rlds_writing import simple_episode, write_rlds
+from tests.painted import RAW, painted_dataset
+from tests.s3_server import KEY, SECRET, TOKEN
+
+FORMATS = {
+    "v2": {"embodiment": RAW},
+    "v3": {"embodiment": RAW},
+    "rlds/1.0.0": {"fps": 10},
+    "hdf5": {"fps": 10},
+    "hdf5/episode_1.hdf5": {"fps": 10},
+    "clips": {},
+    "clips/list.jsonl": {},
+    "tars": {},
+}
+
+
+@pytest.fixture(scope="module")
+def disk(tmp_path_factory):
+    root = tmp_path_factory.mktemp("formats") / "all of them"
+    painted_dataset(root / "v2", cameras=2)
+    painted_dataset(root / "v3", version="v3.0")
+    recorded = [(film(number, 30), numbers(number, 30, 14), numbers(number, 30, 14) + 0.5) for number in range(3)]
+    write_rlds(root / "rlds/1.0.0", [simple_episode(*one, "wave") for one in recorded])
+    for number, (frames, *rest) in enumerate(recorded):
+        write_episode(root / f"hdf5/episode_{number}.hdf5", {"top": frames}, *rest, "wave")
+    rows = [{"video": name, "caption": "wave"} for name in ("a.mp4", "é #1.mp4")]
+    write_files(root / "clips", {"a.mp4": 0, "é #1.mp4": 1, "list.jsonl": rows})
+    write_tar(root / "tars/0.tar", {"a.mp4": clip_bytes(0), "a.txt": b"wave", "b.mp4": clip_bytes(1), "b.txt": b"nod"})
+    return root
+
+
+@pytest.fixture(scope="module")
+def bucket(disk, s3_server):
+    return s3_server.upload(disk)
+
+
+@pytest.fixture
+def stream(small_recipe, s3):
+    made = []
+
+    def make(*datasets, **overrides):
+        made.append(CotrainStream(small_recipe(*datasets, **{"batch_size": 2} | overrides)))
+        return made[-1]
+
+    yield make
+    for one in made:
+        one.close()
+    wait_for_fetching()
+
+
+def wait_for_fetching():
+    for thread in threading.enumerate():
+        if thread.name == "cotrain-fetch":
+            thread.join()
+
+
+def every_format(root):
+    return [{"path": f"{root}/{name}", **keys} for name, keys in FORMATS.items()]
+
+
+def taken(batches, count=None):
+    return [{key: value.numpy().tobytes() for key, value in batch.items()} for batch in islice(batches, count)]
+
+
+def test_every_format_gives_the_same_bytes_and_resumes_either_way(disk, bucket, stream, caplog):
+    local, remote = stream(*every_format(disk)), stream(*every_format(bucket), num_workers=1)
+    expected = taken(local, 12)
+    assert taken(remote, 12) == expected
+    seen = np.concatenate([np.frombuffer(batch["dataset_index"], np.int64) for batch in expected])
+    assert set(seen) == set(range(len(FORMATS)))
+
+    from_disk, from_bucket = local.state_dict(), remote.state_dict()
+    following = taken(local, 3)
+    taken(remote, 1)
+    local.load_state_dict(from_bucket)
+    remote.load_state_dict(from_disk)
+    assert taken(local, 3) == taken(remote, 3) == following
+    said = json.dumps(from_bucket) + remote.recipe.model_dump_json() + repr(remote) + caplog.text
+    assert not any(secret in said for secret in (KEY, SECRET, TOKEN))
+
+
+def test_an_fsspec_address_gives_the_same_bytes(disk, stream):
+    entries = [[{"path": f"{root}/v[23]", "embodiment": RAW}] for root in (disk, f"file://{disk}")]
+    assert taken(stream(*entries[0]), 4) == taken(stream(*entries[1]), 4)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "format", "count"),
+    [("*", None, 6), ("v?", None, 2), ("**", None, 3), ("*/episode_[01].hdf5", None, 2), ("h*/**", "hdf5", 1)],
+)
+def test_a_glob_matches_what_it_does_on_disk(disk, bucket, s3, pattern, format, count):
+    found = matching_datasets(f"{bucket}/{pattern}", 0, format)
+    assert [one.replace(bucket, str(disk)) for one in found] == matching_datasets(f"{disk}/{pattern}", 0, format)
+    assert len(found) == count
+
+
+def test_failing_requests_and_an_absent_server_change_nothing(disk, bucket, stream, s3, monkeypatch):
+    warnings = []
+
+    def come_back(*said):
+        warnings.append(said)
+        s3.proxy.away_until = 0
+
+    def entries(root):
+        return every_format(root)[:3]
+
+    expected = taken(stream(*entries(disk)), 6)
+    s3.proxy.fault_share, s3.proxy.away_until = 0.3, math.inf
+    monkeypatch.setattr("cotrain.storage.retrying.log.warning", come_back)
+    remote = stream(*entries(bucket))
+    assert taken(remote, 6) == expected
+    assert set(s3.proxy.faults) == {"away", "error", "throttled", "cut", "dropped"}
+    assert remote.tally.skips == 0
+    assert "broke off the connection" in str(warnings[0])
+
+
+@pytest.fixture(scope="module")
+def long_video(tmp_path_factory):
+    """One episode of 4,000 frames that hardly compress."""
+    root = tmp_path_factory.mktemp("long") / "long"
+    root.mkdir()
+    frames = np.random.default_rng(0).integers(0, 256, (4000, 48, 64, 3), np.uint8)
+    write_video(root / "a.mp4", frames, 10, Encoding(keyframe_interval=10, quality=10, options={"preset": "ultrafast"}))
+    (root / "a.txt").write_text("wave")
+    return root
+
+
+def test_visits_are_fetched_early_in_a_request_each_and_no_more_of_a_long_file(long_video, stream, s3, monkeypatch):
+    remote = stream(s3.upload(long_video), sampling={"lanes": 2}, batch_size=1)
+    s3.proxy.reset()
+    next(remote)
+    wait_for_fetching()
+    visits, served = 2 + 64 // 16 + 1, list(s3.proxy.served)
+    assert 2 < len(served) <= visits + 1
+    assert sum(one.size for one in served) < (long_video / "a.mp4").stat().st_size / 4
+
+    monkeypatch.setattr("cotrain.stream.fetching.Fetcher.fetch_stretch", lambda *_: None)
+    taken(remote, 64)
+    assert s3.proxy.served == served
+
+
+@pytest.mark.parametrize("name", ["v2", "rlds/1.0.0", "hdf5", "tars"])
+def test_all_that_a_window_reads_was_fetched_ahead(bucket, stream, s3, monkeypatch, tmp_path, name):
+    remote = stream({"path": f"{bucket}/{name}", **FORMATS[name]}, sampling={"lanes": 2})
+    monkeypatch.setenv("COTRAIN_BLOCK_CACHE", str(tmp_path / "empty"))
+    next(remote)
+    wait_for_fetching()
+    s3.proxy.reset()
+    taken(remote, 8)
+    wait_for_fetching()
+    assert s3.proxy.served == []
+
+
+def test_held_out_windows_are_the_same(disk, bucket, stream):
+    entries = [{"path": f"{root}/v2", "embodiment": RAW, "validation_episodes": [1]} for root in (disk, bucket)]
+    local, remote = (taken(stream(one, validation={"max_windows": 4}).validation_loaders()[0]) for one in entries)
+    assert local == remote != []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s3, address, content: s3.put(address, content[::-1]), "it has been replaced since set-up"),
+        (lambda s3, address, content: s3.put(address, b"short"), "it has been replaced since set-up"),
+        (lambda s3, address, content: s3.delete(address), "it was there at set-up, and has gone"),
+    ],
+)
+def test_an_object_that_changes_under_a_run_is_named(long_video, stream, s3, change, message):
+    remote = stream(address := s3.upload(long_video), on_error={"retry_seconds": 0})
+    change(s3, f"{address}/a.mp4", (long_video / "a.mp4").read_bytes())
+    with pytest.raises(Outage, match=f"{address}/a.mp4: .*{message}"):
+        taken(remote, 8)
+    assert remote.tally.skips == 0
+
+
+def test_the_files_that_a_recipe_names_may_be_in_a_bucket(disk, stream, s3, tmp_path):
+    entry, folder = {"path": f"{disk}/v2", "embodiment": RAW | {"normalize": "q99"}}, tmp_path / "named"
+    torch.save({"weights": torch.ones(9), "data": stream(entry).state_dict()}, checkpoint := io.BytesIO())
+    stream(entry).processor().save(folder / "processor")
+    files = {"bad/a.yaml": "[0]", "bad/b.yaml": "[]", "used.json": "[0, 1]", "last.ckpt": checkpoint.getvalue()}
+    write_files(folder, files | {"words.yaml": "pick up the cube: [lift it]"})
+    address = s3.upload(folder)
+
+    def batches(root, pinned):
+        named = {"exclude_episodes": "bad/*.yaml", "episodes": "used.json", "paraphrases": "words.yaml"}
+        keys = {key: f"{root}/{name}" for key, name in named.items()}
+        return taken(stream(entry | keys, statistics={"file": f"{root}/{pinned}"}), 3)
+
+    assert batches(address, "processor") == batches(address, "last.ckpt") == batches(folder, "processor")
+    for key in ("episodes", "statistics"):
+        with pytest.raises(CotrainError, match=f"{address}/absent.json: .*(no such file|missing)"):
+            stream(entry | {key: f"{address}/absent.json"})
+
+
+def test_refused_credentials_end_set_up_with_the_cause_and_without_themselves(bucket, stream, s3, caplog):
+    def refuse(request):
+        return 403, [], f"<Error><Code>InvalidAccessKeyId</Code><Echo>{request.headers}</Echo></Error>".encode()
+
+    s3.proxy.intercept = refuse
+    caplog.set_level(logging.INFO)
+    with pytest.raises(Outage, match=r"refused the credentials from env: 403 InvalidAccessKeyId.*AWS_") as caught:
+        stream(f"{bucket}/v2", on_error={"retry_seconds": 0.1})
+    error, said = caught.value, caplog.text
+    while error:
+        error, said = error.__cause__ or error.__context__, f"{said} {error!r}"
+    assert not any(secret in said for secret in (KEY, SECRET, TOKEN))
