@@ -65,8 +65,11 @@ def align(
         )
     if stop <= first:
         raise _too_few(0, length)
-    seconds = timeline.seconds(slice(first, stop)) - timeline.seconds(first) + late_s
+    seconds = timeline.seconds(slice(first, stop)) - timeline.seconds(first)
     timestamps = cache(timestamps)  # read only if needed, and then once
+    if not (first or late_s) and stop < length and timeline.pause_s > 0:
+        late_s = _dropped_at_start(timeline.pause_s, float(seconds[-1]), length, fps, float(timestamps()[0]))
+    seconds = seconds + late_s
     alignment = (
         _across_gaps(seconds, rows, length, fps, timestamps)
         or _by_timestamp(seconds, rows, length, fps, timestamps)
@@ -75,6 +78,13 @@ def align(
     return replace(
         alignment, frames=first + alignment.frames, adjustment=WRONG_TOTAL if surplus else alignment.adjustment
     )
+
+
+def _dropped_at_start(pause_s: float, span_s: float, length: int, fps: float, first_row_s: float) -> float:
+    """Seconds from the first row to the first frame, if they are just what the video lacks. Otherwise 0."""
+    late_s = pause_s - first_row_s if 0 <= first_row_s <= pause_s + 0.5 / fps else pause_s
+    is_whole = abs(late_s * fps - round(late_s * fps)) < _ON_THE_BEAT
+    return late_s if is_whole and round((late_s + span_s) * fps) + 1 == length else 0.0
 
 
 def _in_order(count: int, rows: np.ndarray, length: int) -> Alignment:

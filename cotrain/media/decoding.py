@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import av
 import numpy as np
+from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
 from cotrain.errors import DataFault
@@ -15,12 +16,13 @@ from cotrain.media.memory import allocate_frames
 from cotrain.media.nal_units import NalUnits
 from cotrain.media.orientation import Orientation, orientation_of
 from cotrain.media.pixels import converted_to_rgb, copy_planes, yuv_matrix
-from cotrain.media.survey import REORDERED_FRAMES, Survey, surveyed
-from cotrain.media.timeline import Timeline
-from cotrain.media.video_files import OpenVideo
+from cotrain.media.survey import Survey, surveyed
+from cotrain.media.timeline import REORDERED_FRAMES, Timeline
+from cotrain.media.video_files import ENCODE_AGAIN, OpenVideo
 from cotrain.storage.file import RESTORE, File
 
 _NO_FIRST_KEYFRAME = "the file is cut, or does not start with a keyframe."
+_PREDICTED = (PictureType.P, PictureType.B)
 
 Packets = list[tuple[int, av.Packet]]  # presentation time in ticks and packet, in decoding order
 
@@ -91,7 +93,8 @@ def _read_packets(video: OpenVideo, survey: Survey, wanted: list[int], start: in
     while True:
         video.seek(target)
         following = survey.timed_packets(video)
-        head = next(following, None)
+        # A container that is wrong about its keyframes lands before one, or between two.
+        head = next((one for one in following if one[1].is_keyframe or one[0] > wanted[-1]), None)
         if head and head[1].is_keyframe and (head[0] <= start or target < first):
             break
         # Containers seek by decoding time, which can land after a frame that is shown earlier.
@@ -137,9 +140,13 @@ def _decode(
     decoder, shown = video.stream.codec_context, set(wanted)
     for run in _runs(found, shown, units):
         fed = [units.trimmed(packet, is_shown=tick in shown) if units else packet for tick, packet in run]
+        # H.264 may mark the start of a sweep. Any other decoder, started at a false keyframe, gives grey or fails.
+        keyframes = {tick for tick, packet in run if packet.is_keyframe and decoder.name != "h264"}
         decoded: set[int] = set()
         for packet in [*(packet for packet in fed if packet is not None), None]:
             for frame in decoder.decode(packet):
+                if frame.pts in keyframes and not frame.key_frame and frame.pict_type in _PREDICTED:
+                    raise DataFault("it lists a keyframe that is not one.", ENCODE_AGAIN, file=video.file)
                 if frame.pts is not None:
                     decoded.add(frame.pts)
                     yield frame
@@ -171,7 +178,7 @@ def _store(file: File, decoded: Iterator[av.VideoFrame], wanted: list[int]) -> t
             clip = Clip(pixels, height, width, np.arange(len(wanted)), yuv)
             upright = orientation_of(frame)
         if (height, width, yuv) != (clip.height, clip.width, clip.yuv):
-            raise DataFault("its frames change size or colour format midway.", "Encode the video again.", file=file)
+            raise DataFault("its frames change size or colour format midway.", ENCODE_AGAIN, file=file)
         if yuv:
             copy_planes(frame, clip.pixels[index])
         else:

@@ -1,4 +1,4 @@
-"""How a video's frames must be turned to be upright, as a player shows them."""
+"""How a camera's frames must be turned to be upright, as a player shows them."""
 
 import math
 from dataclasses import dataclass
@@ -17,6 +17,17 @@ class Orientation:
 
     def __bool__(self) -> bool:
         return bool(self.quarter_turns or self.flip_axes)
+
+
+EXIF_ORIENTATIONS: dict[object, Orientation] = {
+    2: Orientation(0, (1,)),
+    3: Orientation(2),
+    4: Orientation(2, (1,)),
+    5: Orientation(3, (1,)),
+    6: Orientation(1),
+    7: Orientation(1, (1,)),
+    8: Orientation(3),
+}
 
 
 def orientation_of(frame: av.VideoFrame) -> Orientation:

@@ -1,6 +1,7 @@
 """Take the pixels out of a decoded frame, in the colours that its file states."""
 
 from functools import cache
+from typing import Any
 
 import av
 import numpy as np
@@ -12,6 +13,8 @@ from cotrain.media.clip import YuvMatrix
 _LUMA_WEIGHTS = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593), 10: (0.2627, 0.0593)}
 _BT601 = (0.299, 0.114)
 _FULL_RANGE = 2
+# Later PyAVs start a thread for each core, for every read. Where that fails, FFmpeg's error would blame the file.
+_ONE_THREAD: dict[str, Any] = {"threads": 1} if "threads" in str(VideoReformatter.reformat.__doc__) else {}
 
 
 def yuv_matrix(frame: av.VideoFrame) -> YuvMatrix | None:
@@ -50,5 +53,6 @@ def converted_to_rgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> np.
         dst_colorspace=Colorspace.ITU709 if matrix == Colorspace.ITU601 else Colorspace.ITU601,
         src_color_range=_FULL_RANGE if _is_full_range(frame.format.name, frame.color_range) else 0,
         dst_color_range=_FULL_RANGE,
+        **_ONE_THREAD,
     )
     return converted.to_ndarray()

@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+REORDERED_FRAMES = 16  # the most by which a codec stores a frame out of order
+
 
 @dataclass(frozen=True)
 class Timeline:
     tick_s: float
     ticks: np.ndarray  # int64 [frames], strictly rising: presentation times
     lead_in: int = 0  # frames shown before the first keyframe, which a cut may have left undecodable
+    decodes_from_zero: bool = True  # then a first time above zero is only the delay that B-frames need
 
     def __len__(self) -> int:
         return len(self.ticks)
@@ -21,6 +24,11 @@ class Timeline:
     def step(self) -> float:
         """The usual number of ticks from one frame to the next."""
         return float(np.median(np.diff(self.ticks))) if len(self) > 1 else 1.0
+
+    @property
+    def pause_s(self) -> float:
+        """Before the first frame. It may be the clock's offset, or frames that were dropped."""
+        return 0.0 if self.decodes_from_zero else float(self.ticks[0] * self.tick_s)
 
     def seconds(self, frames: int | slice) -> np.ndarray:
         """Since the first frame."""
@@ -67,6 +75,8 @@ def extent_of(timeline: Timeline, segment: Segment | None, length: int) -> Exten
         surplus = round((float(timeline.seconds(-1)) + origin_s - segment.file_stop_s) / frame_s + 1)
     if surplus and len(timeline) == segment.file_rows:  # every frame is there, and only the clocks differ
         return Extent(segment.rows_before, min(segment.rows_before + length, len(timeline)))
+    if surplus < 0 and not origin_s and round(timeline.pause_s / frame_s) == -surplus:  # its first frames were dropped
+        origin_s, surplus = first_s, 0
 
     first, stop = (timeline.first_from(seconds - origin_s) for seconds in (segment.start_s, segment.next_start_s))
     if segment.stop_s > segment.start_s:

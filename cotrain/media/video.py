@@ -11,8 +11,7 @@ from cotrain.errors import DataFault
 from cotrain.media.alignment import Alignment, align
 from cotrain.media.decoding import find_frames, read_frames
 from cotrain.media.footage import EpisodeRows, Footage, Frames
-from cotrain.media.survey import REORDERED_FRAMES
-from cotrain.media.timeline import Segment, Timeline
+from cotrain.media.timeline import REORDERED_FRAMES, Segment, Timeline
 from cotrain.storage.file import RESTORE
 
 

@@ -1,8 +1,9 @@
 """Open a video file safely, and move about in it."""
 
+import errno
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -17,11 +18,14 @@ from cotrain.storage.file import RESTORE, File
 
 # Playlists and concat scripts would make FFmpeg open other files or URLs, so only plain containers are allowed.
 _CONTAINER_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "none"}
+_REFUSED_CONTAINERS = "mpegts,mpeg,flv,asf,ogg,gif,ivf,h264,hevc,m4v"  # opened only to be named
 # One thread, as samples are what is spread over cores.
 _DECODER_OPTIONS = {"threads": "1", "max_pixels": str(limits.FRAME_PIXELS)}
 _WITHOUT_DECODER = {"codec_whitelist": "none", "probesize": "32"}
 _BUFFER_BYTES = 32 << 10  # PyAV's, which FFmpeg fills past the last packet
 _FETCH_BYTES = 32 * limits.MIB
+
+ENCODE_AGAIN = "Encode the video again, or leave its episodes out with `exclude_episodes`."
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,18 @@ class OpenVideo:
     content: io.RawIOBase
     container: InputContainer
     stream: VideoStream
+
+    @property
+    def tick_s(self) -> float:
+        return float(self.stream.time_base or 0)
+
+    @property
+    def is_avi(self) -> bool:
+        return self.container.format.name == "avi"
+
+    @property
+    def is_mp4(self) -> bool:
+        return "mp4" in self.container.format.name
 
     def packets(self) -> Iterator[av.Packet]:
         """From the current position on, in decoding order."""
@@ -43,7 +59,10 @@ class OpenVideo:
         try:
             self.container.seek(tick, stream=self.stream, backward=True)
         except av.error.PermissionError:  # FFmpeg's plain -1
-            self.container.seek(tick, stream=self.stream, backward=False)
+            try:
+                self.container.seek(tick, stream=self.stream, backward=False)
+            except av.error.PermissionError as error:
+                raise DataFault("it lists no keyframe to seek to.", ENCODE_AGAIN, file=self.file) from error
 
     def fetch(self, first_tick: int, last_tick: int) -> None:
         """Get a remote MP4's packets for these times in one go, as FFmpeg asks for a little at a time."""
@@ -86,8 +105,10 @@ def open_video(file: File, *, is_plain_mp4: bool = False) -> Iterator[OpenVideo]
                 check_frame_size(file, height, width)
                 pixels, decoder.thread_count, decoder.options = height * width, 1, dict(_DECODER_OPTIONS)
                 yield video
-        except (DataFault, av.FFmpegError):
+        except (DataFault, av.FFmpegError) as error:
             check_memory(pixels)
+            if isinstance(error, av.FFmpegError) and error.errno == errno.EINVAL:
+                _refuse_other_containers(file, content)
             raise
 
 
@@ -103,6 +124,17 @@ def check_frame_size(where: object, height: int, width: int) -> None:
 def _container(content: io.RawIOBase, format: str | None, *, decodes: bool) -> InputContainer:
     options = _CONTAINER_OPTIONS | (_DECODER_OPTIONS if decodes else _WITHOUT_DECODER)
     return av.open(content, "r", format, options=options, metadata_errors="ignore")
+
+
+def _refuse_other_containers(file: File, content: io.RawIOBase) -> None:
+    content.seek(0)
+    options = _CONTAINER_OPTIONS | _WITHOUT_DECODER | {"format_whitelist": _REFUSED_CONTAINERS}
+    with suppress(av.FFmpegError), av.open(content, "r", options=options, metadata_errors="ignore") as container:
+        raise DataFault(
+            f"it is stored as {container.format.long_name}, and only MP4, MOV, Matroska, WebM and AVI are read.",
+            "Convert it, as with `ffmpeg -i OLD NEW.mp4`.",
+            file=file,
+        )
 
 
 def _stated_size(video: OpenVideo) -> tuple[int, int]:

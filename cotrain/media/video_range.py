@@ -9,8 +9,7 @@ from cotrain.errors import DataFault
 from cotrain.media.alignment import Alignment
 from cotrain.media.decoding import find_frames, read_frames
 from cotrain.media.footage import EpisodeRows, Footage, Frames
-from cotrain.media.survey import REORDERED_FRAMES
-from cotrain.media.timeline import Timeline
+from cotrain.media.timeline import REORDERED_FRAMES, Timeline
 from cotrain.storage.file import RESTORE
 
 TIE_S = 1e-6  # halfway between two frames the later is taken, however the times were rounded

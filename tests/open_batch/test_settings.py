@@ -97,10 +97,11 @@ def test_preview_shows_history_and_goal(subtasks, small_recipe, tmp_path):
     assert Image.open(tmp_path / "look.png").width == 8 * 260 + 4
 
 
-@pytest.mark.parametrize("view", [{"name": "front"}, {"name": "front", "rotate": 180}], ids=["by metadata", "by hand"])
-def test_phone_video_is_upright_and_is_not_turned_twice(tmp_path, stream_with, view):
+@pytest.mark.parametrize(("turns", "by_hand"), [(1, {}), (2, {}), (3, {}), (2, {"rotate": 180})])
+def test_phone_video_is_upright_and_is_not_turned_twice(tmp_path, stream_with, turns, by_hand):
+    view = {"name": "front"} | by_hand
     root = painted_dataset(tmp_path, [20])
-    encode_turned(video_of(root, 0), pictures(0, 20), quarter_turns=2, mirrored=False)
+    encode_turned(video_of(root, 0), pictures(0, 20), quarter_turns=turns, mirrored=False)
     stream = stream_with({"path": root, "embodiment": RAW | {"views": [view]}})
     for batch in (next(stream), stream.sample(start=2)):
         assert read_paint(batch["images"][0])[:, 0].tolist() == batch["frame_index"][0].tolist()

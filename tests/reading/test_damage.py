@@ -74,6 +74,14 @@ def test_sound_videos_train_and_pass_the_check(v2, load, kind):
     assert bad_by_check(data) == []
 
 
+@pytest.mark.parametrize(("ending", "name"), [("ts", "MPEG-TS"), ("flv", "FLV"), ("h264", "raw H.264")])
+def test_a_container_that_is_not_read_is_named(tmp_path, ending, name):
+    encode(path := tmp_path / f"a.{ending}", pictures(1, 20))
+    track = Track(Video(local_file(path.rename(tmp_path / "a.mp4"))), EpisodeRows(20, 15, 0))
+    with pytest.raises(DataFault, match=f"a.mp4: it is stored as {name}.* only MP4"):
+        track.read(np.arange(3))
+
+
 @pytest.mark.parametrize("codec", DAMAGED_MESSAGES)
 def test_a_damaged_vendor_message_harms_no_frame(tmp_path, codec):
     encode(sound := tmp_path / "sound.mp4", moving_texture(np.random.default_rng(0), 20), codec=codec)

@@ -12,7 +12,9 @@ from cotrain.storage.folder import local_file
 from cotrain.tools.check.running import check
 from tests.painted import read_paint
 from tests.reading.editing import (
+    V3_TABLE,
     edit_table,
+    edit_tables,
     encode,
     pictures,
     read_lines,
@@ -80,12 +82,55 @@ def test_an_episode_that_lost_its_first_frame_shows_none_of_its_neighbours(v3, l
     assert batch["frame_mask"][0].tolist() == [False] + [True] * 4
 
 
+@pytest.mark.parametrize("options", [{"bf": "0"}, B_FRAMES], ids=["in order", "B-frames"])
+@pytest.mark.parametrize("ending", ["mp4", "mkv"])
+@pytest.mark.parametrize("dropped", [1, 3])
+def test_a_video_that_starts_late_by_just_what_it_lacks(tmp_path, dropped, ending, options):
+    encode(path := tmp_path / f"a.{ending}", pictures(1, 24)[dropped:], first=dropped, options=options)
+    assert shown(path, 24) == ([max(row, dropped) for row in range(24)], [row >= dropped for row in range(24)])
+
+
+@pytest.mark.parametrize("cause", ["the table's clock", "B-frames"])
+def test_a_late_start_with_another_cause_is_no_dropped_frame(tmp_path, cause):
+    delayed = {"options": {"x264-params": "bframes=1:b-adapt=0"}, "muxer": {"use_editlist": "0"}}
+    encode(path := tmp_path / "a.mp4", pictures(1, 23), **(delayed if cause == "B-frames" else {"first": 1}))
+    timestamps = (np.arange(24) + (cause != "B-frames")) / 15
+    assert shown(path, 24, timestamps) == ([*range(23), 22], [True] * 23 + [False])
+
+
+def test_a_shared_video_that_lost_its_first_frame(v3, load):
+    encode(shared_video_path(v3), all_pictures()[1:], first=1)
+    assert_episodes(data := load(v3), [1, 2])
+    batch = data.sample(0, 0, 0)
+    assert painted_in(batch)[0, :, 0].tolist() == [1, 3, 6, 9, 12]
+    assert batch["frame_mask"][0].tolist() == [False] + [True] * 4
+
+
 @pytest.mark.parametrize("removed", [[9], [4, 5, 6, 12], [0, 1, 2], range(3, 13)], ids=str)
 def test_the_frames_of_removed_rows_are_passed_over(v2, load, removed):
     kept = np.setdiff1d(np.arange(20 + len(removed)), removed)
     encode(video_path(v2, 1), pictures(1, 20 + len(removed)))
     edit_table(table_path(v2, 1), {"timestamp": (kept / 15).astype(np.float32)})
     assert_episodes(load(v2), [1], frame_of=lambda row: kept[row])
+
+
+@pytest.mark.parametrize("clock", [None, np.arange(20) / 15, np.arange(20) ** 1.1 / 15], ids=["none", "new", "drifts"])
+def test_removed_rows_that_only_the_frame_index_shows(v2, load, clock):
+    kept = np.delete(np.arange(23), [4, 5, 12])
+    encode(video_path(v2, 1), pictures(1, 23))
+    edit_tables(v2, {"timestamp": clock})
+    edit_table(table_path(v2, 1), {"frame_index": kept})
+    assert_episodes(data := load(v2), [1], frame_of=lambda row: kept[row])
+    assert_episodes(data, [0])
+
+
+def test_rows_removed_from_an_episode_of_a_shared_video(v3, load):
+    kept = np.delete(np.arange(23), [4, 5, 12])
+    encode(shared_video_path(v3), all_pictures((20, 23, 20)))
+    place_episodes(v3, np.array([0, 20, 43]) / 15, np.array([20, 43, 63]) / 15)
+    edit_table(v3 / V3_TABLE, {"timestamp": np.concatenate([np.arange(20), kept, np.arange(20)]) / 15})
+    assert_episodes(data := load(v3), [1], frame_of=lambda row: kept[row])
+    assert_episodes(data, [0, 2])
 
 
 def test_rows_removed_from_a_table_keep_their_own_frames(v2, load):

@@ -1,12 +1,17 @@
 """Cameras stored as one picture a row."""
 
 import io
+import time
 
+import numpy as np
 import pyarrow as pa
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 from cotrain import CotrainError
+from cotrain.media.pictures import read_pictures
+from cotrain.render.painting import to_rgb
+from cotrain.storage.changes import Changed
 from tests.painted import paint
 from tests.reading.editing import FRONT, edit_info, edit_tables
 from tests.reading.expecting import assert_episodes
@@ -62,6 +67,46 @@ def test_a_picture_outside_the_dataset_is_refused(v2, load, name):
     store_pictures(v2, lambda *_: name.format(folder=v2.parent))
     with pytest.raises(CotrainError, match=r"outside\.png' is not inside the dataset's folder"):
         load(v2)
+
+
+def with_exif(content, exif, kind="PNG", turn=0):
+    Image.open(io.BytesIO(content)).rotate(turn, expand=True).save(tagged := io.BytesIO(), kind, exif=exif)
+    return tagged.getvalue()
+
+
+def exif_of(orientation):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    return exif
+
+
+def test_pictures_from_a_phone_are_upright(v2, load):
+    store_pictures(v2, lambda content, *_: with_exif(content, exif_of(6), turn=90))
+    assert_episodes(load(v2))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_every_orientation_is_as_pillow_shows_it(kind):
+    Image.fromarray(paint(5, 1, 2)).save(plain := io.BytesIO(), "PNG")
+    for orientation in range(10):
+        content = with_exif(plain.getvalue(), exif_of(orientation), kind)
+        frames = read_pictures(None, [("here", content)], 1)
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        assert np.array_equal(to_rgb(frames.clip.oriented(**vars(frames.upright)))[0], expected), orientation
+    for damaged in (b"Exif\0\0?", b"Exif\0\0II*\0\1"):
+        assert not read_pictures(None, [("here", with_exif(plain.getvalue(), damaged, kind))], 1).upright
+
+
+def test_a_picture_file_that_is_rewritten_during_a_run(v2, load):
+    def cell_of(content, episode, frame):
+        (v2 / f"{episode}-{frame}.png").write_bytes(content)
+        return f"{episode}-{frame}.png"
+
+    store_pictures(v2, cell_of)
+    data = load(v2)
+    time.sleep(0.02)  # a file's times are coarser than the clock
+    (v2 / "2-3.png").replace(v2 / "1-3.png")
+    with pytest.raises(Changed, match=r"1-3\.png: it has changed"):
+        data.sample(0, 1, 0)
 
 
 def test_a_cut_picture_spoils_only_the_windows_that_show_it(v2, load):

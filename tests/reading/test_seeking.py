@@ -6,6 +6,7 @@ import av
 import numpy as np
 import pytest
 
+from cotrain.errors import DataFault
 from cotrain.media.alignment import Alignment
 from cotrain.media.decoding import read_frames
 from cotrain.storage.folder import local_file
@@ -81,6 +82,57 @@ def test_seeking_is_decoding_from_the_start(tmp_path, kind, container):
         for start in rng.permutation(count):
             frames = np.arange(start, count, rng.integers(1, 12))[: rng.integers(1, 9)]
             assert np.array_equal(sought(path, frames), expected[frames]), (path.name, rate, slots, frames)
+
+
+def assert_seeks(path):
+    expected = decoded_from_the_start(path)
+    for start in range(len(expected)):
+        frames = np.arange(start, len(expected), 4)[:3]
+        assert np.array_equal(sought(path, frames), expected[frames]), frames
+
+
+def marked(path, kind, is_keyframe):
+    codec, options = CODECS[kind]
+    frames = moving_texture(np.random.default_rng(0), 30)
+    encode(sound := path.with_name("sound.mp4"), frames, codec=codec, options=options)
+
+    def mark(number, packet):
+        packet.is_keyframe = is_keyframe(number, packet)
+        return packet
+
+    remux(sound, path, mark)
+    return path
+
+
+@pytest.mark.parametrize("container", ["mp4", "mkv"])
+@pytest.mark.parametrize("kind", ["H.264 with B-frames", "HEVC", "MPEG-4", "MPEG-4 with B-frames", "AV1", "VP9"])
+def test_a_container_that_calls_every_frame_a_keyframe(tmp_path, kind, container):
+    assert_seeks(marked(tmp_path / f"a.{container}", kind, lambda *_: True))
+
+
+@pytest.mark.parametrize("frames", [[12], range(30)], ids=["a window", "the deep check"])
+def test_one_false_keyframe_is_named(tmp_path, frames):
+    path = marked(tmp_path / "a.mp4", "MPEG-4", lambda number, packet: packet.is_keyframe or number == 11)
+    with pytest.raises(DataFault, match=r"a\.mp4: it lists a keyframe that is not one\. Encode"):
+        sought(path, np.array(frames))
+
+
+def test_a_container_with_no_keyframe_is_named(tmp_path):
+    with pytest.raises(DataFault, match=r"a\.mkv: it lists no keyframe"):
+        sought(marked(tmp_path / "a.mkv", "H.264", lambda *_: False), np.array([12]))
+
+
+@pytest.mark.parametrize("kind", ["H.264", "MPEG-4", "VP9"])
+def test_a_clock_that_was_set_back_reorders_nothing(tmp_path, kind):
+    codec, options = CODECS[kind]
+    encode(sound := tmp_path / "sound.mkv", moving_texture(np.random.default_rng(0), 30), codec=codec, options=options)
+
+    def restamp(number, packet):
+        packet.dts, packet.pts = number, packet.pts + 170 * (number < 13)  # milliseconds
+        return packet
+
+    remux(sound, path := tmp_path / "a.mkv", restamp)
+    assert_seeks(path)
 
 
 @pytest.mark.parametrize("container", ["mp4", "avi"])

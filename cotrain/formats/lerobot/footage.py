@@ -1,16 +1,18 @@
 """What a worker process reads from a LeRobot table. pyarrow is imported late, as most workers never need it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cotrain.errors import DataFault
 from cotrain.media.footage import EpisodeRows, Footage, Frames
-from cotrain.media.pictures import decode_pictures
+from cotrain.media.pictures import read_pictures
+from cotrain.storage.changes import Seal
 from cotrain.storage.file import RESTORE, File, Storage
 from cotrain.storage.folder import stays_inside
 
+CLOCKS = ("timestamp", "frame_index")
 _BATCH_ROWS = 32
 
 
@@ -19,11 +21,19 @@ class Timestamps:
     """Reads each row's time, as float64 [length] in seconds."""
 
     table: File
+    columns: tuple[str, ...]  # those of CLOCKS that the dataset has
 
     def __call__(self, episode: EpisodeRows) -> np.ndarray:
         from cotrain.formats.parquet import numbers_of, read_rows
 
-        rows = read_rows(self.table, ["timestamp"], episode.first_row, episode.first_row + episode.length)
+        rows = read_rows(self.table, self.columns, episode.first_row, episode.first_row + episode.length)
+        if "frame_index" in rows.column_names:
+            numbers = numbers_of(rows, "frame_index", self.table)[:, 0]
+            # Gaps in it show removed rows, even where the timestamps drift or were written again.
+            if len(steps := np.diff(numbers)) and np.median(steps) == 1 and steps.max() > 1:
+                return numbers / episode.fps
+        if "timestamp" not in self.columns:
+            return np.arange(episode.length) / episode.fps
         return numbers_of(rows, "timestamp", self.table)[:, 0]
 
 
@@ -42,7 +52,7 @@ class TablePictures(Footage):
         cells = with_table(self.file, lambda parquet: self._cells(parquet, rows))
         names = (f"{self.file}, column {self.column!r}, row {row}" for row in rows)
         pictures = ((where, self._content(cell, where)) for where, cell in zip(names, cells, strict=True))
-        return Frames(decode_pictures(self.file, pictures, len(rows)), np.ones(len(rows), bool))
+        return read_pictures(self.file, pictures, len(rows))
 
     def fetch(self, rows: np.ndarray, episode: EpisodeRows) -> None:
         from cotrain.formats.parquet import with_table
@@ -69,7 +79,8 @@ class TablePictures(Footage):
         if isinstance(cell, dict):
             cell = cell.get("bytes") or cell.get("path")
         if isinstance(cell, str):
-            return self._picture_file(cell).read_bytes()
+            seal = self.file.seal and Seal(self.file.seal.set_up_ns)
+            return replace(self._picture_file(cell), seal=seal).read_bytes()
         if not isinstance(cell, bytes):
             raise DataFault("holds no picture.", RESTORE, file=where)
         return cell

@@ -9,7 +9,7 @@ import numpy as np
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.lerobot.array_pictures import ArrayPictures
 from cotrain.formats.lerobot.catalogue import STEP_FILTER, read_barred_starts, read_catalogue
-from cotrain.formats.lerobot.footage import TablePictures, Timestamps
+from cotrain.formats.lerobot.footage import CLOCKS, TablePictures, Timestamps
 from cotrain.formats.lerobot.metadata import INFO, VERSIONS, read_info, read_modality
 from cotrain.formats.lerobot.probing import probe
 from cotrain.formats.lerobot.reconciling import reconciled
@@ -78,7 +78,8 @@ class LeRobot(Format):
         if not self._catalogue.is_located(self._index(episode), camera):
             fault = self._catalogue.unlocated(self._index(episode), camera)
             return Unlocated(self._file(episode, camera), fault.cause, fault.advice)
-        timestamps = Timestamps(self._file(episode)) if "timestamp" in self._schema.columns else None
+        clocks = tuple(name for name in CLOCKS if name in self._schema.columns)
+        timestamps = Timestamps(self._file(episode), clocks) if clocks else None
         return Video(self._file(episode, camera), self._catalogue.segment(self._index(episode), camera), timestamps)
 
     def tables(
