@@ -17,5 +17,7 @@ CANVAS_SIDE = 8192
 WINDOW_STEPS = 16_384
 VECTOR_WIDTH = 4096  # max_state_dim and max_action_dim
 TEXT_LENGTH = 32_768  # token ids
+EPOCH_BATCHES = 2**63 - 1  # the most that `len` can return
+EPOCH_PASSES = 1_000_000
 BATCH_BYTES = 32 * 1024 * MIB  # the images of one rank's batch
 CLIP_BYTES = 8192 * MIB  # the decoded frames of one camera in one read

@@ -314,8 +314,8 @@ class Mixture(SampleFormat):
     """For each rank; by default 1."""
     global_batch_size: Count | None = None
     """In place of `batch_size`: over all ranks."""
-    batches_per_epoch: PositiveInt = 1000
-    passes_per_epoch: PositiveFloat | None = None
+    batches_per_epoch: Annotated[int, Field(gt=0, le=limits.EPOCH_BATCHES)] = 1000
+    passes_per_epoch: Annotated[float, Field(gt=0, le=limits.EPOCH_PASSES)] | None = None
     """In place of `batches_per_epoch`: an epoch has this many samples for each step of the datasets."""
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 42
     num_workers: Literal["auto"] | Annotated[int, Field(ge=0, le=1024)] = "auto"

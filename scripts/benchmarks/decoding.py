@@ -27,7 +27,7 @@ from cotrain.render.canvas import paint_canvas
 from cotrain.render.renderer import read_shot
 from cotrain.samples.describing import describe
 from cotrain.samples.reading import WindowReader
-from cotrain.stream.requests import empty_canvas
+from cotrain.stream.requests import memory_shape
 
 WINDOWS = 16
 
@@ -71,7 +71,7 @@ def measure(mixture: BoundMixture, canvas: np.ndarray, positions: range) -> dict
 def report(root: Path, title: str, tokenizer: str, repeats: int) -> None:
     dataset = {"path": root, "embodiment": "oxe_droid"}
     recipe = load_mixture({"datasets": [dataset], "tokenizer": tokenizer, "sampling": {"windows_per_visit": 1}})
-    mixture, canvas = BoundMixture.open(recipe), empty_canvas(recipe)
+    mixture, canvas = BoundMixture.open(recipe), np.empty(memory_shape(recipe, 1)[1:], np.uint8)
     measure(mixture, canvas, range(1))  # loads the compiled code
     rounds = [measure(mixture, canvas, range(1 + at * WINDOWS, 1 + (at + 1) * WINDOWS)) for at in range(repeats)]
     floors = [one["bare with opening"] + one["kernel"] for one in rounds]

@@ -50,6 +50,8 @@ def test_recipes(tmp_path, kind):
     [
         ({"video": {"width": 10**9}}, f"video.width: .*{limits.CANVAS_SIDE}"),
         ({"max_state_dim": 10**9}, f"max_state_dim: .*{limits.VECTOR_WIDTH}"),
+        ({"batches_per_epoch": 10**19}, f"batches_per_epoch: .*{limits.EPOCH_BATCHES}"),
+        ({"passes_per_epoch": 1e300}, f"passes_per_epoch: .*{limits.EPOCH_PASSES}"),
     ],
 )
 def test_shapes(keys, message):

@@ -30,7 +30,7 @@ class TrainLoader:
         self.batch_size, self.num_workers = stream.batch_size, stream.num_workers
         # An epoch that the user did not choose may as well be whole optimizer steps.
         unit = 1 if "batches_per_epoch" in stream.recipe.model_fields_set else self._consumer.accumulation
-        self._length = math.ceil(stream.batches_per_epoch / unit) * unit
+        self._length = stream.batches_per_epoch + -stream.batches_per_epoch % unit
         self._fitter: Trainer | None = None  # a Trainer that was given this loader without its data module
         self._has_warned = False
 
