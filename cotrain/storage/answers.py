@@ -14,7 +14,7 @@ _WITHOUT_ANSWER = {
     "dns error": "has no address",
     "certificate": "has a certificate that is not trusted",
     "timed out": "does not answer in time",
-    "timeout": "does not answer in time",
+    "timedout": "does not answer in time",
 }
 _PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown")  # although their status is 400
 
