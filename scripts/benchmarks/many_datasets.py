@@ -3,12 +3,15 @@
 import argparse
 import json
 import os
+import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 
 from cotrain import CotrainStream
 from cotrain.artifacts.statistics import statistics_json
@@ -21,40 +24,40 @@ from cotrain.recipe.loading import load_mixture
 ROWS = 120
 
 
-def write(root: Path, seed: int) -> str:
-    rng, video = np.random.default_rng(seed), {"observation.images.front": np.zeros((ROWS, 16, 16, 3), np.uint8)}
-    episodes = [
-        Episode(video, {name: rng.normal(size=(ROWS, 7)) for name in ("observation.state", "action")}, ["pick"] * ROWS)
-        for _ in range(2)
-    ]
-    return str(write_dataset(root, episodes))
-
-
-def recipe_for(paths: list[str], folder: Path) -> dict:
-    """Each dataset has a list and a set of statistics of its own in the two files."""
-    folder.mkdir()
-    excluded, pinned = folder / "bad.yaml", folder / "statistics.json"
-    excluded.write_text(json.dumps({"datasets": {Path(path).name: [1] for path in paths}}))
-    entries = [{"path": path, "exclude_episodes": excluded} for path in paths]
-    mixture = BoundMixture.open(load_mixture({"datasets": entries, "statistics": {"share": "dataset"}}))
-    pinned.write_text(statistics_json(zip(map(owner_of, mixture.datasets), mixture.statistics, strict=True)))
-    return {"datasets": entries, "statistics": {"file": pinned}, "tokenizer": build_tokenizer(folder, ["pick"])}
-
-
-def cpu_seconds(run: Callable[[], object]) -> float:
-    began = time.process_time()
-    run()
-    return time.process_time() - began
+def write(folder: Path, count: int) -> list[str]:
+    """Copies of one dataset, each with actions of its own."""
+    rng, video = np.random.default_rng(0), {"observation.images.front": np.zeros((ROWS, 16, 16, 3), np.uint8)}
+    columns = {name: rng.normal(size=(ROWS, 7)) for name in ("observation.state", "action")}
+    original = write_dataset(folder / "original", [Episode(video, columns, ["pick"] * ROWS)] * 2)
+    roots = [shutil.copytree(original, folder / f"set{number}") for number in range(count)]
+    for file in (min(root.glob("data/*/*.parquet")) for root in roots):
+        table = pq.read_table(file).drop_columns("action")
+        pq.write_table(table.append_column("action", [rng.normal(size=(len(table), 7)).tolist()]), file)
+    return list(map(str, roots))
 
 
 def measure(paths: list[str], folder: Path) -> dict[str, float]:
-    recipe, streams = recipe_for(paths, folder), []
+    """Each dataset has a list and a set of statistics of its own in the two files."""
     os.environ["COTRAIN_CACHE"] = str(folder / "cache")
-    return {
-        "First set-up": cpu_seconds(lambda: CotrainStream(recipe)),
-        "Later set-up": cpu_seconds(lambda: streams.append(CotrainStream(recipe))),
-        "Saving and loading the state": cpu_seconds(lambda: streams[0].load_state_dict(streams[0].state_dict())),
-    }
+    tokenizer, excluded, pinned = build_tokenizer(folder, ["pick"]), folder / "bad.yaml", folder / "statistics.json"
+    excluded.write_text(json.dumps({"datasets": {Path(path).name: [1] for path in paths}}))
+    entries = [{"path": path, "exclude_episodes": excluded} for path in paths]
+    seconds = {}
+
+    @contextmanager
+    def timed(title: str) -> Iterator[None]:
+        began = time.process_time()
+        yield
+        seconds[title] = time.process_time() - began
+
+    with timed("Indexing, and writing the statistics"):
+        mixture = BoundMixture.open(load_mixture({"datasets": entries, "statistics": {"share": "dataset"}}))
+        pinned.write_text(statistics_json(zip(map(owner_of, mixture.datasets), mixture.statistics, strict=True)))
+    with timed("Set-up with both files"):
+        stream = CotrainStream({"datasets": entries, "statistics": {"file": pinned}, "tokenizer": tokenizer})
+    with timed("Saving and loading the state"):
+        stream.load_state_dict(stream.state_dict())
+    return seconds
 
 
 def main() -> None:
@@ -63,8 +66,7 @@ def main() -> None:
     few, many = arguments.parse_args().counts
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        os.environ["COTRAIN_CACHE"] = str(folder / "cache")
-        paths = [write(folder / f"set{number}", number) for number in range(many)]
+        paths = write(folder, many)
         measure(paths[:2], folder / "warm-up")  # imports
         small, large = measure(paths[:few], folder / "few"), measure(paths, folder / "many")
     for title in small:

@@ -124,7 +124,7 @@ def switching(values):
     [
         ("", "x y z euler_x euler_y euler_z gripper", wrapping, ["position"]),
         ("", f"{numbered('arm_joint_{}', 7)} {numbered('hand_joint_{}', 6)}", None, ["joints"]),
-        ("", "x y z r p y", None, ["position"]),
+        ("", "x y z r p y gripper", None, ["position"]),
         ("", numbered("joint_{}", 26), None, []),
         ("", numbered("motor_{}", 7), None, ["joints"]),
         ("", numbered("motor_{}", 7), wrapping, []),

@@ -159,8 +159,8 @@ def test_a_pose_relative_in_the_tool_frame(tmp_path, small_data, spelling, spelt
 
     data.processor().save(tmp_path / "saved")
     processor, seen = Processor.load(tmp_path / "saved"), {"observation.state": state[None, [5, 11]]}
-    stored = {"observation.state": seen["observation.state"].astype("f4"), "action": action[None, 5:17].astype("f4")}
-    served = processor.encode(stored | {CAMERA: np.zeros((1, 5, 16, 16, 3), np.uint8), "task": "pick"})
+    others = {CAMERA: np.zeros((1, 5, 16, 16, 3), np.uint8), "task": "pick", "action": action[None, 5:17]}
+    served = processor.encode(seen | others)
     for key in ("state", "action"):
         np.testing.assert_array_equal(served[key][0], sample[key])
     decoded = processor.flat_action(processor.decode(sample["action"], seen))
