@@ -1,6 +1,7 @@
 """Write files whole or not at all, so that a kill leaves the old one as it was."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,3 +32,14 @@ def write_text(path: Path, text: str) -> None:
         write_atomically(target, text.encode(errors="backslashreplace"), by_way_of=partial)
     except OSError as error:
         raise CotrainError(f"cannot be written ({error.strerror}).", "Choose another path.", file=path) from None
+
+
+def refuse_inside(output: str, datasets: Iterable[str]) -> None:
+    """Each is a path or an address."""
+    for dataset in datasets:
+        # A folder of the dataset may be a link to another disk.
+        forms = (os.path.normpath,) if "://" in dataset + output else (os.path.realpath, os.path.abspath)
+        if any(Path(form(output)).is_relative_to(form(dataset)) for form in forms):
+            raise CotrainError(
+                f"is inside the dataset {dataset}, which cotrain never writes to.", "Choose another path.", file=output
+            )

@@ -1,14 +1,20 @@
-"""Progress bars for long work: on a terminal's standard error, and nowhere else."""
+"""Show how far long work has come."""
 
+import logging
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+log = logging.getLogger(__name__)
+
 Item = TypeVar("Item")
+_LINE_EVERY_S = 60
 
 
 def tracked(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
-    if sys.stderr is None or not sys.stderr.isatty():
+    """With a bar on a terminal's standard error, and nowhere else."""
+    if not _is_on_terminal():
         yield from items
         return
     from rich.console import Console
@@ -16,3 +22,17 @@ def tracked(items: Iterable[Item], description: str, total: int) -> Iterator[Ite
     from rich.progress import track
 
     yield from track(items, escape(description), total=total, console=Console(stderr=True), transient=True)
+
+
+def tracked_or_logged(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+    """For work that takes hours, often as a batch job: with no terminal, it logs a line a minute."""
+    began = logged = time.monotonic()
+    for done, item in enumerate(tracked(items, description, total), start=1):
+        yield item
+        if not _is_on_terminal() and ((now := time.monotonic()) - logged > _LINE_EVERY_S or done in (1, total)):
+            logged, minutes = now, (now - began) * (total / done - 1) / 60
+            log.info("%s: %s of %s batches, about %.0f min left.", description, f"{done:,}", f"{total:,}", minutes)
+
+
+def _is_on_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()

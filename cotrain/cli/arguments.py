@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cotrain.errors import CotrainError
+from cotrain.output import refuse_inside
 
 if TYPE_CHECKING:
     from cotrain.recipe.mixture import Mixture
@@ -85,12 +86,7 @@ def parse_overrides(words: list[str]) -> dict[str, Any]:
 
 def writable(path: Path, *datasets: str) -> Path:
     """`path`, with its folder made, unless it lies in one of the datasets."""
-    forms = (os.path.realpath, os.path.abspath)  # a folder of the dataset may be a link to another disk
-    for dataset in datasets:
-        if "://" not in dataset and any(Path(form(path)).is_relative_to(form(dataset)) for form in forms):
-            raise CotrainError(
-                f"is inside the dataset {dataset}, which cotrain never writes to.", "Choose another path.", file=path
-            )
+    refuse_inside(str(path), datasets)
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from cotrain import __version__
-from cotrain.cli import check, preview, stats, training, writing
+from cotrain.cli import check, precompute, preview, stats, training, writing
 from cotrain.cli.terminal import say, show_logs
 from cotrain.errors import CotrainError
 
@@ -25,6 +25,7 @@ for command in (
     writing.export,
 ):
     app.command()(command)
+app.add_typer(precompute.app, name="precompute")
 
 
 def _show_version(asked: bool) -> None:

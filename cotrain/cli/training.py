@@ -77,7 +77,10 @@ def _train(recipe: "Mixture", steps: int, folder: Path, devices: int = 1, resume
         return
     names, batch = data.dataset_names, outcome.fixed_samples
     rows = [{key: value[row] for key, value in batch.items()} for row in range(len(batch["position"]))]
-    contact_sheet(rows, names).save(picture := folder / "batch.png")
+    written = [outcome.checkpoint]
+    if "images" in batch:
+        contact_sheet(rows, names).save(picture := folder / "batch.png")
+        written.insert(0, picture)
     say(f"{data}\n")
     if outcome.metrics:
         say_table(
@@ -90,7 +93,7 @@ def _train(recipe: "Mixture", steps: int, folder: Path, devices: int = 1, resume
         f"\nLoss on fixed samples: {outcome.loss_before:.3f} untrained, "
         f"{outcome.loss_after:.3f} after {outcome.steps} steps."
     )
-    say(f"Wrote {picture} and {outcome.checkpoint}.")
+    say(f"Wrote {' and '.join(map(str, written))}.")
 
 
 def bench(
@@ -107,7 +110,7 @@ def bench(
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
     from cotrain.tools.bench import measure_speed, measure_stages
 
-    speed, stages = measure_speed(mixture, samples), measure_stages(mixture)
+    speed, stages = measure_speed(mixture, samples), {} if mixture.precomputed.latents else measure_stages(mixture)
     if as_json:
         say(json.dumps({**asdict(speed), "cpu_ms_by_stage": stages}, indent=1))
         return
@@ -126,5 +129,7 @@ def bench(
             ["Peak memory", f"{speed.peak_memory_mb:,.0f} MiB"],
         ]
     )
-    say("\nWhere the time goes, from a few visits on one thread:")
-    say_table([[f"  {name}", f"{ms:5.1f} ms", f"{ms / sum(stages.values()):4.0%}"] for name, ms in stages.items()])
+    if stages:
+        say("\nWhere the time goes, from a few visits on one thread:")
+        total = sum(stages.values())
+        say_table([[f"  {name}", f"{ms:5.1f} ms", f"{ms / total:4.0%}"] for name, ms in stages.items()])

@@ -1,7 +1,7 @@
 """A small flow-matching world-action model: given a first frame, a prompt and the state, it denoises video and actions.
 
 It has DreamZero's shape at a tiny size, with average pooling for a video encoder and a bag of token
-embeddings for a text encoder.
+embeddings for a text encoder. Stored latents and text embeddings, of any size, are pooled to the sizes of those.
 """
 
 from typing import Any
@@ -44,6 +44,8 @@ class WorldActionModel(LightningModule):
     ) -> tuple[Tensor, Tensor]:
         """The velocities (noise minus data) of noisy video [B, tokens, patch] and action [B, A, width]."""
         words = self.words(batch["text"] % self.words.num_embeddings) * batch["text_attention_mask"][..., None]
+        if "text_embedding" in batch:
+            words = words + functional.adaptive_avg_pool1d(batch["text_embedding"].to(words), words.shape[-1])
         flags = [batch[flag].reshape(-1).to(video) for flag in _FLAGS]
         context = (
             words.sum(dim=1) / batch["text_attention_mask"].sum(dim=1, keepdim=True).clamp_min(1)
@@ -63,14 +65,18 @@ class WorldActionModel(LightningModule):
 
     def losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Of video and of action, each a mean over what is real."""
-        latents = _encode_video(batch["images"]).to(self.dtype)
+        latents = _patches(batch["latents"]) if "latents" in batch else _encode_video(batch["images"])
+        latents = latents.to(self.dtype)
         video, action = latents.flatten(1, 2), batch["action"].to(self.dtype)
         first = latents[:, :1].expand_as(latents).flatten(1, 2)
         sigma, video_noise, action_noise = _noise(batch["position"], video, action)
         noisy = [(1 - sigma) * clean + sigma * noise for clean, noise in ((video, video_noise), (action, action_noise))]
         video_velocity, action_velocity = self(batch, first, *noisy, sigma)
 
-        video_mask = batch["frame_mask"][:, ::FRAMES_PER_LATENT].repeat_interleave(_PATCHES, dim=1)[..., None]
+        frames = batch["frame_mask"].shape[1]
+        per_latent = max(1, (frames - 1) // max(1, latents.shape[1] - 1)) if "latents" in batch else FRAMES_PER_LATENT
+        real = batch["frame_mask"][:, ::per_latent][:, : latents.shape[1]]
+        video_mask = real.repeat_interleave(_PATCHES, dim=1)[..., None]
         action_mask = batch["action_mask"] & batch["has_real_action"].reshape(-1, 1, 1)
         return (
             _masked_mean((video_velocity - (video_noise - video)) ** 2, video_mask),
@@ -100,6 +106,13 @@ def _encode_video(images: Tensor) -> Tensor:
     frames = rearrange(images[:, ::FRAMES_PER_LATENT, ::stride, ::stride], "b t h w c -> (b t) c h w")
     small = functional.adaptive_avg_pool2d(frames.float() / 127.5 - 1, LATENT_SIZE)
     return rearrange(small, "(b t) c (h p) (w q) -> b t (h w) (c p q)", b=len(images), p=PATCH, q=PATCH)
+
+
+def _patches(latents: Tensor) -> Tensor:
+    """[B, C, T, H, W] to the same shape as `_encode_video` gives."""
+    size = (_PATCH_WIDTH // 4, *(2 * side // PATCH for side in LATENT_SIZE))
+    small = functional.adaptive_avg_pool3d(rearrange(latents.float(), "b c t h w -> b t c h w"), size)
+    return rearrange(small, "b t c (h p) (w q) -> b t (h w) (c p q)", p=2, q=2)
 
 
 def _noise(positions: Tensor, video: Tensor, action: Tensor) -> list[Tensor]:

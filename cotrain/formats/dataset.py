@@ -49,6 +49,7 @@ class Dataset:
 
     def reader(self, *, cameras: Sequence[str] = (), columns: Sequence[str] = (), texts: Sequence[str] = ()) -> Reader:
         """Index the tables. `columns` go into the index's checksums, and `texts` divide episodes into spans."""
+        cameras = cameras if self.format.needs_footage else ()
         self.format.fetch(self.ids, cameras)
         stamps, kind = self._stamps(), type(self.format)
         reading = [kind.__qualname__, kind.version, self.format.settings, self.format.content_key()]

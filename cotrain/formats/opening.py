@@ -33,9 +33,11 @@ def open_dataset(
     fps: float | None = None,
     options: Mapping[str, Any] | None = None,
     rate: float | None = None,
+    needs_footage: bool = True,
 ) -> Dataset:
     """`choose` takes the numbers of all episodes and returns a mask of those to use."""
     opened = open_format(path, revision, retry_seconds, format=format, fps=fps, options=options, rate=rate)
+    opened.needs_footage = needs_footage
     return Dataset(opened, choose)
 
 

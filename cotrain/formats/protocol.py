@@ -62,6 +62,7 @@ class Format(ABC):
     version: ClassVar[int] = 1  # raise it when the same files would be read differently, to renew the cache
     fetches_at_once: ClassVar[int] = 16  # threads that read the coming windows of a remote dataset
     hub_tags: ClassVar[Sequence[str]] = ()  # the revisions to try, in order, when a hub address names none
+    needs_footage = True  # false in a run from stored latents, where the videos may be absent
 
     def __init__(self, storage: Storage, settings: Settings = Settings()) -> None:
         self.storage, self.settings = storage, settings

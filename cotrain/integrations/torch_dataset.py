@@ -12,9 +12,10 @@ from cotrain.errors import CotrainError
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.samples.assembly import Sample
-from cotrain.samples.collator import CotrainCollator, collator_for
+from cotrain.samples.collator import CotrainCollator
 from cotrain.samples.describing import Description, describe, describe_filler
 from cotrain.samples.reading import WindowReader
+from cotrain.stores.opening import Stores
 from cotrain.stream.faults import FaultLog
 from cotrain.stream.requests import lone_sample
 from cotrain.stream.training import TrainingSamples
@@ -56,11 +57,14 @@ class CotrainDataset(Dataset[Sample]):
         loaded = load_mixture(recipe, overrides)
         self.recipe = loaded.with_changes(sampling=loaded.sampling.with_changes(windows_per_visit=1))
         self._mixture = mixture = BoundMixture.open(self.recipe)
-        mixture.probe_cameras()
+        self._stores = Stores.open(mixture)
+        if self._stores.text or self._stores.latents:
+            self._stores.check(mixture, self.collator().tokenizer)
+        self._stores.serve(mixture)
         self._samples = TrainingSamples(mixture, mixture.plan(self.recipe.sampling.order, lanes=1))
         self._faults = FaultLog(mixture)
         self._held_out = _held_out_windows(mixture) if split == "validation" else []
-        windows = len(self._held_out) or sum(dataset.training.count for dataset in mixture.datasets)
+        windows = len(self._held_out) or sum(starts.count for starts in mixture.training_starts)
         self._length = windows if length is None else length
         self._shared = torch.tensor([_UNTOLD, 0, 0]).share_memory_()
         if split == "train" and any(entry.schedule for entry in self.recipe.datasets):
@@ -73,7 +77,7 @@ class CotrainDataset(Dataset[Sample]):
 
     def collator(self) -> CotrainCollator:
         """The collator that the recipe describes."""
-        return collator_for(self.recipe)
+        return self._stores.collator(self.recipe)
 
     def callback(self) -> "TrainerCallback":
         """Calls `set_epoch` for `transformers.Trainer`, which does not on several ranks or after a resume."""
@@ -92,9 +96,11 @@ class CotrainDataset(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         index = range(self._length)[index]
         if self._held_out:
-            return lone_sample(self.recipe, partial(self._describe_held_out, *self._held_out[index]), self._faults)
+            return lone_sample(
+                self.recipe, partial(self._describe_held_out, *self._held_out[index]), self._faults, self._stores
+            )
         position = max(int(self._shared[_EPOCH]), 0) * self._length + index
-        return lone_sample(self.recipe, partial(self._samples.describe, position), self._faults)
+        return lone_sample(self.recipe, partial(self._samples.describe, position), self._faults, self._stores)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         """What a DataLoader calls."""

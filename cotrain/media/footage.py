@@ -50,6 +50,11 @@ class Footage(ABC):
         """Read the bytes of a remote file that `read` will, so that they are cached. It need decode nothing."""
         self.read(rows, episode)
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        """Numbers or texts that say which of the file's pictures these are. A change makes stored latents stale."""
+        return ()
+
     def examine(self, episode: EpisodeRows) -> str | None:
         """Check cheaply that the frames are there to the episode's end. Returns any `Frames.adjustment`."""
         return self.read(np.array([episode.length - 1]), episode).adjustment

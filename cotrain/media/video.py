@@ -23,6 +23,10 @@ class Video(Footage):
     # Reads each row's time, as float64 [length] in seconds. Without it, rows are 1 / fps apart.
     timestamps: Callable[[EpisodeRows], np.ndarray] | None = None
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        return (self.segment.start_s, self.segment.stop_s) if self.segment else ()
+
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
         return read_frames(self.file, partial(self._align, rows, episode))
 

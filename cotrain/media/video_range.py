@@ -23,6 +23,10 @@ class VideoRange(Footage):
     stop: int  # one past the last frame
     row_s: float | None = None
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        return self.first, self.stop, self.row_s
+
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
         return read_frames(self.file, partial(self._align, rows))
 

@@ -97,6 +97,7 @@ def _opened(entry: ResolvedEntry, recipe: Mixture, without: np.ndarray) -> tuple
         fps=entry.fps,
         options=entry.options,
         rate=None if rate == "native" else rate,
+        needs_footage=not recipe.precomputed.latents,
     )
     return dataset, counts[0], counts[1]
 

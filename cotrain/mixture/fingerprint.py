@@ -34,6 +34,7 @@ _HARMLESS: dict[str, Any] = {
 # These enter by what comes of them, so that files may move. The cursor compares the order and the lanes.
 _BY_RESULT: dict[str, Any] = {
     **dict.fromkeys(("datasets", "tokenizer", "size_temperature", "has_real_action_as_column"), True),
+    "precomputed": True,
     "validation": {"fraction", "spread", "max_windows", "loaders"},
     "statistics": {"file", "memory_mb"},
     "sampling": {"order", "lanes"},
@@ -49,6 +50,7 @@ _EMBODIMENT_BY_RESULT = {"version", "extends", "name", "instructions", "state", 
 _LATER_FACTS = (
     *("has_real_action_as_column", ".parts", ".pseudo-action values", ".results of the steps"),
     *(".rows in a step", ".token ids"),
+    "precomputed.text_encoder",  # and a run may take up stored embeddings, or give them up
 )
 _TEXTS_TOKENIZED = 16
 _MOST_DIFFERENCES = 12
@@ -62,6 +64,7 @@ def fingerprint(mixture: BoundMixture, tokenizer: Tokenizer) -> dict[str, str]:
         "has_real_action_as_column": recipe.has_real_action_as_column,
         "tokenizer": digest(tokenizer.encode(NEGATIVE_PROMPT)[0]),
         "number of datasets": len(mixture.datasets),
+        **mixture.store_facts,
     }
     shares = {f"{at:.0f}": mixture.shares.at(at) for at in mixture.shares.positions}
     for number, (dataset, statistics) in enumerate(zip(mixture.datasets, mixture.statistics, strict=True)):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
@@ -20,7 +20,9 @@ from cotrain.recipe.mixture import Mixture, Order
 from cotrain.sampling.passes import Passes
 from cotrain.sampling.plan import Plan
 from cotrain.sampling.shares import Shares
+from cotrain.sampling.stored import StoredSet, StoredStarts
 from cotrain.sampling.visits import Visits
+from cotrain.sampling.windows import Starts
 from cotrain.steps.codec import MotionCodec
 from cotrain.steps.normalizer import Statistics
 
@@ -40,6 +42,8 @@ class BoundMixture:
     codecs: Sequence[MotionCodec]
     extras: Mapping[str, Extra]
     upright: bool = True  # whether videos are turned as their metadata says; not in a run begun before that was done
+    stored_set: StoredSet | None = None  # the windows that it draws from, in a run from stored latents
+    store_facts: dict[str, object] = field(default_factory=dict)  # for the fingerprint
 
     @classmethod
     def open(cls, recipe: Mixture, once: Callable[[Measure], list[Statistics]] = lambda run: run()) -> Self:
@@ -85,6 +89,12 @@ class BoundMixture:
     def view_count(self) -> int:
         return max(len(dataset.robot.cameras) for dataset in self.datasets)
 
+    @cached_property
+    def training_starts(self) -> list[Starts]:
+        """For each dataset."""
+        stored = self.stored_set
+        return [StoredStarts.thinned(one.training, stored) if stored else one.training for one in self.datasets]
+
     def become(self, other: "BoundMixture") -> None:
         """Take the ids and statistics of another mixture of the same recipe."""
         self.datasets, self.statistics, self.codecs = other.datasets, other.statistics, other.codecs
@@ -96,9 +106,8 @@ class BoundMixture:
             _ = dataset.frame_sizes
 
     def plan(self, order: Order, lanes: int) -> Plan:
-        starts = [dataset.training for dataset in self.datasets]
         kind = Passes if order == "passes" else Visits
-        return kind(starts, self.shares, self.recipe.sampling, seed=self.recipe.seed, lanes=lanes)
+        return kind(self.training_starts, self.shares, self.recipe.sampling, seed=self.recipe.seed, lanes=lanes)
 
     def index_of(self, dataset: int | str) -> int:
         names = [dataset.name for dataset in self.datasets]

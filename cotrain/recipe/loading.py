@@ -139,12 +139,16 @@ def _anchored(keys: dict[str, Any], base: Path) -> dict[str, Any]:
     keys = dict(keys)
     if isinstance(keys.get("datasets"), list):
         keys["datasets"] = [_anchored_entry(entry, base) for entry in keys["datasets"]]
-    if isinstance(tokenizer := keys.get("tokenizer"), str):
-        folder = _absolute(tokenizer, base)
-        is_folder = tokenizer.startswith((".", "~", "/")) or os.path.exists(folder)  # noqa: PTH110
-        keys["tokenizer"] = folder if is_folder else _expanded(tokenizer)
+    if isinstance(keys.get("tokenizer"), str):
+        keys["tokenizer"] = folder_or_name(keys["tokenizer"], base)
+    if isinstance(stores := keys.get("precomputed"), dict):
+        keys["precomputed"] = stores | {
+            key: (folder_or_name if str(key).endswith("encoder") else path_or_address)(value, base)
+            for key, value in stores.items()
+            if isinstance(value, str) and value
+        }
     if isinstance(statistics := keys.get("statistics"), dict) and isinstance(statistics.get("file"), str):
-        keys["statistics"] = {**statistics, "file": _located(statistics["file"], base)}
+        keys["statistics"] = {**statistics, "file": path_or_address(statistics["file"], base)}
     return keys
 
 
@@ -158,7 +162,7 @@ def _anchored_entry(entry: Any, base: Path) -> Any:
         if key.endswith("episodes") and isinstance(value, str) and re.fullmatch(r"\d+:\d+", value):
             entry[key] = [value]
         elif isinstance(value, str) and value:
-            entry[key] = _located(value, base)
+            entry[key] = path_or_address(value, base)
         elif key == "path" and type(value) is int:
             entry[key] = _absolute(str(value), base)
     if entry.get("embodiment") is not None:
@@ -166,7 +170,13 @@ def _anchored_entry(entry: Any, base: Path) -> Any:
     return entry
 
 
-def _located(text: str, base: Path) -> str:
+def folder_or_name(text: str, base: Path) -> str:
+    """Of a model: its absolute path, or else its name on the hub."""
+    folder = _absolute(text, base)
+    return folder if text.startswith((".", "~", "/")) or os.path.exists(folder) else _expanded(text)  # noqa: PTH110
+
+
+def path_or_address(text: str, base: Path) -> str:
     """An address, or an absolute path."""
     return expanded if "://" in (expanded := _expanded(text)) else _absolute(text, base)
 

@@ -255,6 +255,19 @@ class StatisticsSettings(Section):
     """Quantiles are exact while the values fit in this."""
 
 
+class Precomputed(Section):
+    """Stores that `cotrain precompute` has made, each a folder or an address."""
+
+    text: str | None = None
+    """Batches gain `text_embedding` and `text_negative_embedding`."""
+    latents: str | None = None
+    """Training draws from the stored windows, and batches have `latents` in place of `images`."""
+    text_encoder: str | None = None
+    """The encoder that the store of text must come from: a hub name, a folder or module:callable."""
+    latents_encoder: str | None = None
+    """Likewise for the store of latents."""
+
+
 class OnError(Section):
     """How much bad data, and how long an outage, a run puts up with."""
 
@@ -329,6 +342,7 @@ class Mixture(SampleFormat):
     sampling: Sampling = Sampling()
     validation: Validation = Validation()
     statistics: StatisticsSettings = StatisticsSettings()
+    precomputed: Precomputed = Precomputed()
     on_error: OnError = OnError()
     allow_changed_resume: bool = False
     """Go on from a checkpoint although the recipe or a dataset has changed."""

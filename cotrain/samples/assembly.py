@@ -40,9 +40,7 @@ def assemble(
     canvas_size: tuple[int, int] | None = None,
 ) -> tuple[Sample, Scene]:
     """The one implementation behind the transform, the stream and the processor. A generator means training."""
-    # Every draw is always made, so that changing one setting leaves the other draws as they were.
-    augmentation = Augmentation.draw(rng, [strength for _, strength in form.video.jitter]) if rng else Augmentation()
-    text_draw, view_draw, which_view = rng.random(3) if rng else (1.0, 1.0, 0.0)
+    scene, text_draw = draw_scene(embodiment, form, rng, canvas_size)
 
     markers = markers_of(embodiment, inputs.instruction)
     pseudo_kind = pseudo_action_kind(markers)
@@ -60,18 +58,34 @@ def assemble(
             raise CotrainError(f"the {key} is not finite as float32.", "Check its units, and for an all-zero rotation.")
 
     use_default = form.always_use_default_instruction or text_draw < form.language_dropout_prob
-    text = (None if use_default else inputs.instruction.text) or default_instruction(form.text)
     is_empty = rng is not None and text_draw >= 1 - form.text.empty_prob
-    sample["text"] = "" if is_empty else Prompt(template_of(embodiment), cleaned(text, form.formalize_language))
+    sample["text"] = "" if is_empty else prompt_of(embodiment, form, None if use_default else inputs.instruction.text)
     sample["text_negative"] = negative_prompt(form.text)
+    return sample, scene
 
+
+def draw_scene(
+    embodiment: Embodiment,
+    form: SampleFormat,
+    rng: np.random.Generator | None,
+    canvas_size: tuple[int, int] | None = None,
+) -> tuple[Scene, float]:
+    """With the draw for the text's dropout, which comes between those for the pictures."""
+    # Every draw is always made, so that changing one setting leaves the other draws as they were.
+    augmentation = Augmentation.draw(rng, [strength for _, strength in form.video.jitter]) if rng else Augmentation()
+    text_draw, view_draw, which_view = rng.random(3) if rng else (1.0, 1.0, 0.0)
     scene = Scene(
         framings(embodiment, *(canvas_size or (form.video.height, form.video.width))),
         form.video.crop,
         augmentation if form.video.augment else Augmentation(),
         blackout=float(which_view) if view_draw < form.video.exterior_dropout else None,
     )
-    return sample, scene
+    return scene, text_draw
+
+
+def prompt_of(embodiment: Embodiment, form: SampleFormat, instruction: str | None) -> Prompt:
+    text = instruction or default_instruction(form.text)
+    return Prompt(template_of(embodiment), cleaned(text, form.formalize_language))
 
 
 def picture_keys(images: np.ndarray, frame_mask: np.ndarray, shown: Sequence[bool], view_count: int) -> Sample:

@@ -1,6 +1,6 @@
 """CotrainCollator: samples to a batch of tensors, with the prompts tokenized."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from cotrain.recipe.mixture import Mixture
 from cotrain.text.tokenizer import TokenizerLike, load_tokenizer
 
 Batch = dict[str, torch.Tensor]
+Embed = Callable[[Sequence[str], int], torch.Tensor]
 
 _TEXT_MASKS = {"text": "text_attention_mask", "text_negative": "text_attention_mask_negative"}
 
@@ -32,6 +33,7 @@ class CotrainCollator:
         trim_padding: Cut the trailing blocks that are padding in every sample.
         text_length: Token ids in a prompt, padding included; by default 512.
         pad_token: For a tokenizer whose padding token is not found by itself.
+        embed: Takes prompts and `text_length`, and gives `text_embedding` or `text_negative_embedding`.
     """
 
     def __init__(
@@ -42,11 +44,13 @@ class CotrainCollator:
         trim_padding: bool = False,
         text_length: int | None = None,
         pad_token: str | None = None,
+        embed: Embed | None = None,
     ) -> None:
         loaded = load_tokenizer(tokenizer)
         self.tokenizer = loaded.with_settings(text_length or loaded.length, pad_token or loaded.pad_token)
         self.has_real_action_as_column = has_real_action_as_column
         self.trim_padding = trim_padding
+        self.embed = embed
 
     def __call__(
         self, samples: Sequence[Mapping[str, Any]] | Mapping[str, Any], *, images: torch.Tensor | None = None
@@ -70,6 +74,8 @@ class CotrainCollator:
             if key in _TEXT_MASKS:
                 ids, masks = zip(*map(self.tokenizer.encode, values), strict=True)
                 batch[key], batch[_TEXT_MASKS[key]] = _stacked(key, ids), _stacked(key, masks)
+                if self.embed:
+                    batch[f"{key}_embedding"] = self.embed(values, self.tokenizer.length)
             elif key == "view_mask":
                 views = max(map(len, values))
                 batch[key] = _stacked(key, [[*mask, *[False] * (views - len(mask))] for mask in values])
@@ -80,13 +86,14 @@ class CotrainCollator:
         return _trimmed(batch) if self.trim_padding else batch
 
 
-def collator_for(recipe: Mixture) -> CotrainCollator:
+def collator_for(recipe: Mixture, embed: Embed | None = None) -> CotrainCollator:
     return CotrainCollator(
         recipe.tokenizer,
         has_real_action_as_column=recipe.has_real_action_as_column,
         trim_padding=recipe.window.short == "trim",
         text_length=recipe.text.length,
         pad_token=recipe.text.pad_token,
+        embed=embed,
     )
 
 
@@ -122,12 +129,15 @@ def _dotted(item: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _stacked(key: str, values: Sequence[Any]) -> torch.Tensor:
-    arrays = [np.asarray(value) for value in values]
-    if len(shapes := {array.shape for array in arrays}) > 1:
+    are_tensors = all(isinstance(value, torch.Tensor) for value in values)  # NumPy has no bfloat16
+    arrays = list(values) if are_tensors else [np.asarray(value) for value in values]
+    if len(shapes := {tuple(array.shape) for array in arrays}) > 1:
         raise CotrainError(
             f"CotrainCollator: {key!r} comes in the shapes {listing(sorted(shapes))}.",
             "Give every transform the same `video`, `blocks` and widths, and every sample as many frames.",
         )
+    if are_tensors:
+        return torch.stack(arrays)
     if arrays[0].dtype.kind not in "buif":
         raise CotrainError(f"CotrainCollator: {key!r} is not numbers, and a batch holds only tensors.", "Remove it.")
     return torch.from_numpy(np.array(arrays))

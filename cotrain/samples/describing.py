@@ -44,6 +44,7 @@ class Description:
     view_count: int
     shot: Shot
     transform_seed: int | None = None  # for the user's transforms; None outside training
+    stored_augmentation: int = 0  # which of the window's, in a run from stored latents
 
     def sample(self, shown: Shown, memory: np.ndarray, row: int = 0) -> Sample:
         """With the pictures that were rendered from `shot` into a batch's memory."""
@@ -55,6 +56,8 @@ class Description:
         }
         images, context = self.shot.canvases(memory, row)
         pictures = picture_keys(images, self.real_frames & shown.frames[: len(images)], shown.views, self.view_count)
+        if shown.tensors is not None:
+            pictures = shown.tensors | {key: value for key, value in pictures.items() if key != "images"}
         pictures |= context_keys(context, self.values.get("history_mask"))
         return self.values | pictures | {key: np.array(value, np.int64) for key, value in indices.items()}
 
@@ -68,6 +71,7 @@ def describe(
     position: int = NO_POSITION,
     rng: np.random.Generator | None = None,
     goal_draw: float = 1.0,
+    stored_augmentation: int = 0,
 ) -> Description:
     """With a generator it is a training sample, and else an evaluation one. A bad table is a `DataFault`."""
     bound, recipe, stride = reader.dataset, mixture.recipe, mixture.recipe.window.frame_stride
@@ -79,11 +83,13 @@ def describe(
             instruction = paraphrased(instruction, bound.paraphrases, rng.spawn(1)[0])  # which moves no other draw
         inputs, more = window_numbers(mixture, dataset, reader, rows, instruction)
         values, scene = assemble(bound.robot.embodiment, recipe, inputs, rng)
-        shot = Shot(scene, reader.tracks, rows.steps[::stride], rows.context, position, reader.stretch, mixture.upright)
+        tracks, stretch = ((), None) if mixture.stored_set else (reader.tracks, reader.stretch)
+        shot = Shot(scene, tracks, rows.steps[::stride], rows.context, position, stretch, mixture.upright)
     except CotrainError as error:
         raise provenance.blame(error) from None
     seed = int(rng.integers(2**63)) if rng and recipe.transforms else None
-    return Description(provenance, values | more, rows.real_steps[::stride], mixture.view_count, shot, seed)
+    real_frames = rows.real_steps[::stride]
+    return Description(provenance, values | more, real_frames, mixture.view_count, shot, seed, stored_augmentation)
 
 
 def describe_filler(mixture: BoundMixture, dataset: int) -> Description:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -103,3 +103,4 @@ class Shown:
     frames: np.ndarray  # bool [T + C]: false where a camera lacks the frame
     views: tuple[bool, ...]
     adjustments: tuple[tuple[str, str], ...] = ()  # the kind and the message of each thing that had to be tolerated
+    tensors: dict[str, Any] | None = None  # from a store of latents, by batch key: they stand for the images

@@ -49,7 +49,15 @@ class Transforms:
         """A seed means training. Each transform has its own generator, so that one's draws never move another's."""
         for number, (name, transform, settings) in enumerate(self.calls):
             rng = None if seed is None else np.random.default_rng([seed, number])
-            result = transform(dict(sample), rng, **settings)
+            try:
+                result = transform(dict(sample), rng, **settings)
+            except KeyError as error:
+                if error.args == ("images",) and "latents" in sample:
+                    raise CotrainError(
+                        f"The transform {name!r} asks for `images`, and with `precomputed.latents` a sample has none.",
+                        "Change the pictures in an encoder of your own, or train without stored latents.",
+                    ) from error
+                raise
             if not isinstance(result, Mapping) or "text" not in result:
                 given = f"a dict of {listing(result)}" if isinstance(result, Mapping) else type(result).__name__
                 raise CotrainError(

@@ -13,6 +13,7 @@ import numpy as np
 from cotrain.recipe.mixture import Order, Sampling
 from cotrain.sampling.shares import Shares
 from cotrain.sampling.shuffling import scrambled
+from cotrain.sampling.stored import ROWS
 from cotrain.sampling.windows import Starts
 
 STEPS_APART = 16  # optimizer steps; closer windows of one visit measurably slow learning
@@ -55,6 +56,7 @@ class Pick:
     goal_draws: list[float]  # in [0, 1), for each of those
     stretch: tuple[int, ...]  # equal for windows that are read together
     last_position: int  # of the stretch
+    stored_augmentation: int  # which of its own window's, in a run from stored latents
 
 
 class Plan(ABC):
@@ -80,14 +82,13 @@ class Plan(ABC):
         visit = self._visit(turn, attempt)
         stretch = visit.stretches[turn.nth]
         together = [nth for nth in range(turn.nth, self.windows_per_visit) if visit.stretches[nth] == stretch]
-        starts = [visit.starts[nth] for nth in together]
+        starts = [visit.starts[nth] % ROWS for nth in together]
         positions = [turn.first_position + nth * self.lanes for nth in together]
         # Drawn here, as the stretch must hold the goals of the windows that are still to come.
         key = scrambled(self._seed, GOAL)
         draws = [scrambled(key, at) / 2**64 for at in positions] if self._draws_goals else [1.0] * len(starts)
-        return Pick(
-            visit.dataset, visit.episodes[turn.nth], starts, draws, (turn.visit, attempt, stretch), positions[-1]
-        )
+        episode, augmentation = visit.episodes[turn.nth], visit.starts[turn.nth] // ROWS
+        return Pick(visit.dataset, episode, starts, draws, (turn.visit, attempt, stretch), positions[-1], augmentation)
 
     def sample_generator(self, position: int) -> np.random.Generator:
         """For the sample's instruction and augmentation."""

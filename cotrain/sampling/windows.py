@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from cotrain.formats.index import EpisodeIndex
 from cotrain.recipe.mixture import Window
+
+Row = TypeVar("Row", int, np.ndarray)
 
 
 class WindowRows(NamedTuple):
@@ -65,12 +67,13 @@ class WindowShape:
             return ends
         return np.maximum(ends, stops - self.offsets[self.window.min_blocks * self.window.block_steps])
 
-    def rows(self, start: int, span_stop: int, length: int, goal_draw: float = 1.0) -> WindowRows:
-        """A window whose blocks all start inside its instruction's span may finish after it. Any other stops with it.
+    def stop(self, start: Row, span_stop: Row, length: Row) -> Row:
+        """A window whose blocks all start in its instruction's span may finish after it. Any other stops with it."""
+        return span_stop + (length - span_stop) * (start + self.last_block < span_stop)
 
-        `goal_draw`, in [0, 1], says where in its range a goal lies.
-        """
-        stop = length if start + self.last_block < span_stop else span_stop
+    def rows(self, start: int, span_stop: int, length: int, goal_draw: float = 1.0) -> WindowRows:
+        """`goal_draw`, in [0, 1], says where in its range a goal lies."""
+        stop = self.stop(start, span_stop, length)
         rows, history = start + self.offsets, start + self.history_offsets
         goal = np.minimum(start + self._goal_offsets(goal_draw, span_stop), span_stop - 1)
         return WindowRows(np.minimum(rows, stop - 1), rows < stop, np.maximum(history, 0), history >= 0, goal)
@@ -134,6 +137,14 @@ class Starts:
     def steps(self) -> int:
         return int(self.step_totals[-1]) if self.count else 0
 
+    @property
+    def valid_counts(self) -> np.ndarray:
+        """int64 [S]."""
+        counts = self.ends - self.firsts
+        for span in np.flatnonzero(np.isin(self.episodes, list(self.barred))).tolist():
+            counts[span] = len(self._valid(span))
+        return counts
+
     def draw(self, rng: np.random.Generator, windows: int, tile_steps: int) -> tuple[int, np.ndarray]:
         """An episode, and int64 [windows] starts in it that lie close enough to share their decoding.
 
@@ -153,10 +164,7 @@ class Starts:
     def evenly(self, most: int) -> list[tuple[int, int]]:
         """(episode, start) of windows that do not overlap within a span, thinned evenly to `most`."""
         stride = max(1, int(self.shape.offsets[-1]))
-        valid = self.ends - self.firsts
-        for span in np.flatnonzero(np.isin(self.episodes, list(self.barred))).tolist():
-            valid[span] = len(self._valid(span))
-        counts = -(-valid // stride)
+        counts = -(-self.valid_counts // stride)
         totals, total = np.cumsum(counts), int(counts.sum())
         picks = (np.arange(min(most, total)) * 2 + 1) * total // (2 * min(most, total) or 1)
         spans = np.searchsorted(totals, picks, side="right")

@@ -14,14 +14,17 @@ from cotrain.render.memory import Lease
 from cotrain.render.pool import InProcess, Pool, Promise, WorkerPool
 from cotrain.samples.assembly import Sample
 from cotrain.samples.collator import Batch, CotrainCollator
-from cotrain.samples.shot import Shot, split_memory
+from cotrain.samples.describing import Description
+from cotrain.samples.shot import split_memory
 from cotrain.samples.transforms import Transforms
+from cotrain.stores.opening import Stores
 from cotrain.stream.faults import FaultLog
-from cotrain.stream.ranks import Consumer
+from cotrain.stream.ranks import Consumer, Ranks
 from cotrain.stream.requests import Candidates, Request, memory_shape
 from cotrain.stream.resources import frame_budget_bytes, worker_count
 
 _MOST_HELD = 32  # batches in shared memory that the user keeps, each of which takes two file descriptors
+_STORED_AHEAD = 16  # samples whose latents are being read, on threads
 
 
 class Delivery(NamedTuple):
@@ -33,16 +36,14 @@ class Delivery(NamedTuple):
 class Prefetcher:
     """Training and validation share one, and so its workers and its memory."""
 
-    def __init__(self, recipe: Mixture, collator: CotrainCollator, faults: FaultLog) -> None:
-        self._recipe, self._collator, self._faults = recipe, collator, faults
+    def __init__(self, recipe: Mixture, collator: CotrainCollator, faults: FaultLog, stores: Stores) -> None:
+        self._recipe, self._collator, self._faults, self._stores = recipe, collator, faults, stores
         self._transforms = Transforms.of(recipe.transforms)
         self._pool: Pool | None = None
 
     def pool(self, consumer: Consumer) -> Pool:
         if self._pool is None:
-            sharers = consumer.ranks.on_this_machine
-            workers, budget = worker_count(self._recipe, sharers), frame_budget_bytes(self._recipe, sharers)
-            self._pool = WorkerPool(workers, budget) if workers else InProcess(budget)
+            self._pool = pool_for(self._recipe, consumer.ranks)
         return self._pool
 
     def deliveries(
@@ -51,7 +52,7 @@ class Prefetcher:
         pool = self.pool(consumer)
         waiting: deque[tuple[list[Request], np.ndarray]] = deque()
         for candidates in batches:
-            waiting.append(_requested(pool, candidates, memory_shape(self._recipe, len(candidates))))
+            waiting.append(self._requested(pool, candidates))
             if len(waiting) > math.ceil(pool.samples_ahead / len(candidates)):
                 yield self._delivery(*waiting.popleft(), consumer, is_crowded=_is_crowded(pool))
         while waiting:
@@ -64,6 +65,18 @@ class Prefetcher:
     def __getstate__(self) -> dict[str, Any]:
         """Another process starts workers of its own."""
         return vars(self) | {"_pool": None}
+
+    def _requested(self, pool: Pool, candidates: Sequence[Candidates]) -> tuple[list[Request], np.ndarray]:
+        lease = pool.buffers.lease(memory_shape(self._recipe, len(candidates)))
+        submits = [partial(self._submit, pool, lease, row) for row in range(len(candidates))]
+        return [Request(one, submits[row], lease.images, row) for row, one in enumerate(candidates)], lease.images
+
+    def _submit(self, pool: Pool, lease: Lease, row: int, description: Description, urgent: bool) -> Promise:
+        if self._stores.text:
+            self._stores.text.expect(description.values["text"])
+        if self._stores.latents:
+            return self._stores.latents.submit(description)
+        return pool.submit(description.shot, lease, row, urgent=urgent)
 
     def _delivery(
         self, requests: list[Request], memory: np.ndarray, consumer: Consumer, *, is_crowded: bool
@@ -80,18 +93,14 @@ class Prefetcher:
         return Delivery(batch, samples, sum(request.was_replaced for request in requests))
 
 
-def _requested(
-    pool: Pool, candidates: Sequence[Candidates], shape: tuple[int, ...]
-) -> tuple[list[Request], np.ndarray]:
-    lease = pool.buffers.lease(shape)
-    requests = [
-        Request(one, partial(_submit, pool, lease, row), lease.images, row) for row, one in enumerate(candidates)
-    ]
-    return requests, lease.images
-
-
-def _submit(pool: Pool, lease: Lease, row: int, shot: Shot, urgent: bool) -> Promise:
-    return pool.submit(shot, lease, row, urgent=urgent)
+def pool_for(recipe: Mixture, ranks: Ranks) -> Pool:
+    workers, budget = worker_count(recipe, ranks.on_this_machine), frame_budget_bytes(recipe, ranks.on_this_machine)
+    if workers:
+        return WorkerPool(workers, budget)
+    pool = InProcess(budget)
+    if recipe.precomputed.latents:
+        pool.samples_ahead = _STORED_AHEAD
+    return pool
 
 
 def _is_same(value: object, array: np.ndarray) -> bool:

@@ -11,10 +11,11 @@ from cotrain.samples.assembly import Sample
 from cotrain.samples.describing import Description
 from cotrain.samples.shot import Shot, Shown
 from cotrain.samples.transforms import Transforms
+from cotrain.stores.opening import Stores
 from cotrain.stream.faults import FaultLog
 
 Candidates = Callable[[int], Description]  # by attempt: the sample itself, and then its stand-ins
-Submit = Callable[[Shot, bool], Promise]  # the second argument says whether a batch is waiting for it
+Submit = Callable[[Description, bool], Promise]  # the second argument says whether a batch is waiting for it
 
 _MOST_ATTEMPTS = 200
 
@@ -52,7 +53,7 @@ class Request:
             raise
         except Exception as error:  # noqa: BLE001 - raised when the sample is due
             return error
-        return description, self._submit(description.shot, attempt > 0)
+        return description, self._submit(description, attempt > 0)
 
 
 def memory_shape(recipe: Mixture, samples: int) -> tuple[int, ...]:
@@ -60,12 +61,14 @@ def memory_shape(recipe: Mixture, samples: int) -> tuple[int, ...]:
     return samples, recipe.window.frames + recipe.window.context_frames, recipe.video.height, recipe.video.width, 3
 
 
-def lone_sample(recipe: Mixture, candidates: Candidates, faults: FaultLog) -> Sample:
-    """Rendered here and now."""
+def lone_sample(recipe: Mixture, candidates: Candidates, faults: FaultLog, stores: Stores) -> Sample:
+    """Rendered, or read from the store of latents, here and now."""
     memory = np.empty(memory_shape(recipe, 1), np.uint8)
-    return Request(candidates, lambda shot, _: _here(shot, memory), memory).sample(
-        faults, Transforms.of(recipe.transforms)
-    )
+
+    def submit(description: Description, urgent: bool) -> Promise:
+        return stores.latents.submit(description) if stores.latents else _here(description.shot, memory)
+
+    return Request(candidates, submit, memory).sample(faults, Transforms.of(recipe.transforms))
 
 
 def exact_sample(recipe: Mixture, description: Description, faults: FaultLog) -> Sample:

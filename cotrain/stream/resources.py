@@ -20,6 +20,8 @@ _WORKER_BYTES = 256 * MIB  # a process and the canvases that it has in hand
 
 
 def worker_count(recipe: Mixture, ranks_on_this_machine: int, root: Path = Path("/")) -> int:
+    if recipe.precomputed.latents:  # nothing is rendered
+        return 0
     if recipe.num_workers and not hasattr(socket, "send_fds"):
         log.warning("This system cannot hand memory to worker processes, so samples are loaded in the training thread.")
         return 0

@@ -17,10 +17,11 @@ from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.overview import overview
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.recipe.mixture import Mixture, Order
-from cotrain.samples.collator import Batch, collator_for
+from cotrain.samples.collator import Batch
 from cotrain.samples.describing import describe
 from cotrain.samples.reading import WindowReader
 from cotrain.sampling.plan import STEPS_APART, Plan
+from cotrain.stores.opening import Stores
 from cotrain.stream.continuation import SAVED_STATE, Continuation
 from cotrain.stream.cursor import Cursor
 from cotrain.stream.evaluation import EvaluationLoader, validation_groups
@@ -70,11 +71,13 @@ class CotrainStream(Iterator[Batch]):
         self.consumer = Consumer(ranks, accumulation, pins(self.recipe, on_cuda=torch.cuda.is_available()))
         together = rank is None and world_size is None if together is None else together
         self.mixture = BoundMixture.open(self.recipe, on_first_rank) if together else BoundMixture.open(self.recipe)
-        self.mixture.probe_cameras()
+        self._stores = Stores.open(self.mixture)
+        self._collator, self._faults = self._stores.collator(self.recipe), FaultLog(self.mixture)
+        self._stores.check(self.mixture, self._collator.tokenizer)
+        self._stores.serve(self.mixture)
         self._as_opened = replace(self.mixture)  # before any checkpoint's statistics
-        self._collator, self._faults = collator_for(self.recipe), FaultLog(self.mixture)
         self.cursor, self.tally = Cursor(self.recipe, fingerprint(self.mixture, self._collator.tokenizer)), Tally()
-        self._prefetcher = Prefetcher(self.recipe, self._collator, self._faults)
+        self._prefetcher = Prefetcher(self.recipe, self._collator, self._faults, self._stores)
         self._plans: dict[tuple[Order, int], Plan] = {}
         self._ahead: tuple[object, Generator[Delivery, None, None]] | None = None  # what it was begun for, and it
         self._notes: list[str] = []  # on the state last loaded
@@ -119,10 +122,8 @@ class CotrainStream(Iterator[Batch]):
         """The epoch that the recipe sets, for a loop that wants one. Passes are rounded up to whole optimizer steps."""
         if self.recipe.passes_per_epoch is None:
             return self.recipe.batches_per_epoch
-        weighted = zip(self.mixture.datasets, self.mixture.shares.weights.T, strict=True)
-        samples = self.recipe.passes_per_epoch * sum(
-            dataset.training.steps for dataset, weights in weighted if weights.any()
-        )
+        weighted = zip(self.mixture.training_starts, self.mixture.shares.weights.T, strict=True)
+        samples = self.recipe.passes_per_epoch * sum(starts.steps for starts, weights in weighted if weights.any())
         return math.ceil(samples / self._samples_per_step()) * self.consumer.accumulation
 
     @property
@@ -137,7 +138,10 @@ class CotrainStream(Iterator[Batch]):
         ]
 
     def sample(self, dataset: int | str = 0, episode: int = 0, start: int = 0) -> Batch:
-        """One window in evaluation mode, as a batch of one. `episode` is the dataset's own number."""
+        """One window in evaluation mode, as a batch of one. `episode` is the dataset's own number.
+
+        It always has `images`, and also `latents` if a store holds just these pictures.
+        """
         bound = self.mixture.datasets[index := self.mixture.index_of(dataset)]
         reader = WindowReader(bound, bound.episode_numbered(episode))
         if not 0 <= start < (length := bound.index.lengths[reader.episode]):
@@ -145,8 +149,9 @@ class CotrainStream(Iterator[Batch]):
                 f"{bound.name}: episode {episode} has {length} rows.", f"Choose a start below that, not {start}."
             )
         try:
-            description = describe(self.mixture, index, reader, int(start))
-            return self._collator([exact_sample(self.recipe, description, self._faults)])
+            description = describe(replace(self.mixture, stored_set=None), index, reader, int(start))
+            stored = self._stores.latents.tensors_if_stored(description) if self._stores.latents else {}
+            return self._collator([exact_sample(self.recipe, description, self._faults) | stored])
         except DataFault as fault:
             raise fault.within(f"{bound.name}, episode {episode}") from None
 
@@ -157,7 +162,8 @@ class CotrainStream(Iterator[Batch]):
         if not wanted or not all(type(position) is int and position >= 0 for position in wanted):
             raise CotrainError(f"Positions are whole numbers from 0, not {wanted}.", "Take them from a training batch.")
         samples, faults = TrainingSamples(self.mixture, self._plan()), FaultLog(self.mixture)
-        return self._collator([lone_sample(self.recipe, partial(samples.describe, one), faults) for one in wanted])
+        candidates = [partial(samples.describe, position) for position in wanted]
+        return self._collator([lone_sample(self.recipe, one, faults, self._stores) for one in candidates])
 
     def processor(self, dataset: int | str = 0) -> "Processor":
         """For serving the robot of one dataset, chosen by its index in the mixture or by name."""

@@ -27,8 +27,16 @@ class TrainingSamples:
     def describe(self, position: int, attempt: int = 0) -> Description:
         """A bad window gives way to the same window of another visit, so every rank and every resumed run agree."""
         pick, rng = self.plan.pick(position, attempt), self.plan.sample_generator(position)
-        reader, start, goal_draw = self._reader(pick, position), pick.starts[0], pick.goal_draws[0]
-        return describe(self._mixture, pick.dataset, reader, start, position=position, rng=rng, goal_draw=goal_draw)
+        return describe(
+            self._mixture,
+            pick.dataset,
+            self._reader(pick, position),
+            pick.starts[0],
+            position=position,
+            rng=rng,
+            goal_draw=pick.goal_draws[0],
+            stored_augmentation=pick.stored_augmentation,
+        )
 
     def _reader(self, pick: Pick, position: int) -> WindowReader:
         return WindowReader(self._mixture.datasets[pick.dataset], pick.episode)

@@ -29,9 +29,13 @@ def read_paraphrases(given: Mapping[str, Sequence[str]] | str | None, retry_seco
     return _keyed(given or {})
 
 
+def wordings_of(instruction: Instruction, paraphrases: Paraphrases) -> tuple[str | None, ...]:
+    return instruction.text, *(paraphrases.get(wording_key(instruction.text or ""), ()) if paraphrases else ())
+
+
 def paraphrased(instruction: Instruction, paraphrases: Paraphrases, rng: np.random.Generator) -> Instruction:
     """The instruction's own wording and each of its paraphrases are equally likely."""
-    wordings = (instruction.text, *paraphrases.get(wording_key(instruction.text or ""), ()))
+    wordings = wordings_of(instruction, paraphrases)
     return replace(instruction, text=wordings[rng.integers(len(wordings))])
 
 

@@ -15,7 +15,8 @@ PACKAGE = Path(cotrain.__file__).parent
 LAYERS = [
     *("errors", "limits", "arrays", "spacing", "progress", "parallel", "compiling", "output", "cache", "words"),
     *("recipe", "storage", "media", "formats", "steps", "text", "artifacts", "statistics", "sampling", "mixture"),
-    *("samples", "render", "serving", "stream", "integrations", "example", "tools", "demo", "cli", "__main__"),
+    *("samples", "render", "serving", "stores", "stream", "precompute"),
+    *("integrations", "example", "tools", "demo", "cli", "__main__"),
 ]
 # What a layer must not know, although it comes before it.
 UNKNOWN = {

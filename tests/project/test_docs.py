@@ -3,7 +3,9 @@
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import jsonschema
 import pytest
@@ -63,8 +65,9 @@ def readers_folder(tmp_path, monkeypatch, tokenizer):
 
 
 @pages_with("python")
-def test_python_examples_run(page, readers_folder):
-    names = {"model": WorldActionModel(), "__name__": "example"}
+def test_python_examples_run(page, readers_folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
+    (names := vars(module))["model"] = WorldActionModel()
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), names)
 

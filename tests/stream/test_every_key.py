@@ -15,12 +15,14 @@ from cotrain import CotrainError
 from cotrain.demo.tokenizer import build_tokenizer
 from cotrain.demo.writing import write_dataset
 from cotrain.mixture.fingerprint import differences, fingerprint
+from cotrain.precompute import precompute_latents, precompute_text
 from cotrain.recipe.mixture import Mixture
 from cotrain.recipe.section import Section
 from cotrain.samples.transforms import register_transform
 from cotrain.stream.stream import CotrainStream
 from cotrain.text.tokenizer import load_tokenizer
 from tests.painted import FAST, SMALL, painted_episode
+from tests.stores.conftest import PICTURES, WORDS
 
 
 @dataclass
@@ -136,6 +138,10 @@ TRIALS = {
     "statistics.per_horizon": True,
     "statistics.file": "{folder}/metadata.json",
     "statistics.memory_mb": 64,
+    "precomputed.text": "{folder}/text",
+    "precomputed.latents": "{folder}/latents",
+    "precomputed.text_encoder": Given(WORDS, {"precomputed.text": "{folder}/text"}),
+    "precomputed.latents_encoder": Given(PICTURES, {"precomputed.latents": "{folder}/latents"}),
     "on_error.max_skip_fraction": 0.5,
     "on_error.retry_seconds": 1,
     "datasets.path": "{folder}/moved",
@@ -242,7 +248,10 @@ def base(folder, tokenizer):
         {"path": str(folder / name), "embodiment": copy.deepcopy(EMBODIMENT), "resample_deltas": name == "second"}
         for name in ("first", "second")
     ]
-    return {**SMALL, "video": SMALL["video"] | {"augment": True}, "datasets": entries, "tokenizer": tokenizer}
+    recipe = {**SMALL, "video": SMALL["video"] | {"augment": True}, "datasets": entries, "tokenizer": tokenizer}
+    precompute_text(recipe, WORDS, folder / "text")
+    precompute_latents(recipe, PICTURES, folder / "latents")
+    return recipe
 
 
 @pytest.fixture(scope="module")
@@ -272,7 +281,9 @@ def test_a_changed_key_is_refused_or_changes_nothing(base, folder, run_of, key):
     except CotrainError as error:
         refusal = str(error)
     else:
-        torch.testing.assert_close(samples(stream), expected, rtol=0, atol=0)
+        found = samples(stream)
+        added = {"text_embedding", "text_negative_embedding"} if key == "precomputed.text" else set()
+        torch.testing.assert_close({name: found[name] for name in found.keys() - added}, expected, rtol=0, atol=0)
         return
     assert "allow_changed_resume" in refusal
 

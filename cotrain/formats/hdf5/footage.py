@@ -47,6 +47,10 @@ class Pictures(Footage):
     raw_sizes: tuple[tuple[int, int], ...] = ()  # heights and widths, of entries that are bare pixels
     spare_rows: int = 0  # that the file has beyond the episode's
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        return self.array, self.raw_is_bgr, self.encoded_is_bgr
+
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
         return with_file(self.file, partial(self._frames, rows, episode.length))
 

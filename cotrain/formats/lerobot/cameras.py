@@ -16,6 +16,7 @@ from cotrain.spacing import evenly
 from cotrain.storage.file import Storage
 
 _PROBES = 16
+_NO_VIDEO = "no video"
 _DEPTH_KEY = re.compile(r"depth(?!.*(rgb|colou?r))", re.IGNORECASE)  # a depth camera's colour stream is a colour camera
 # These match whole words of a key.
 _CAMERA_WORDS = re.compile(r"\b(images?|img|rgb|cam|cameras?|pixels|videos?)\b")
@@ -37,7 +38,13 @@ class Cameras(NamedTuple):
 
 
 def find_cameras(
-    storage: Storage, info: Info, modality: Modality, catalogue: Catalogue, types: Mapping[str, pa.DataType]
+    storage: Storage,
+    info: Info,
+    modality: Modality,
+    catalogue: Catalogue,
+    types: Mapping[str, pa.DataType],
+    *,
+    needs_videos: bool,
 ) -> Cameras:
     """`types` are those of the tables' columns."""
     features = info.features
@@ -53,6 +60,8 @@ def find_cameras(
             unusable[key] = f"its arrays hold {leaf_type(types[key])}, not uint8"
         elif key not in encoded | arrays and (why := _why_no_videos(storage, catalogue, key)):
             unusable[key] = why
+    if not needs_videos and unusable.keys() == set(declared):  # all were left behind, on purpose
+        unusable = {key: why for key, why in unusable.items() if not why.startswith(_NO_VIDEO)}
     usable = [key for key in declared if key not in unusable]
     if not usable:
         causes = unusable or {key: f"dtype {feature.dtype!r}" for key, feature in features.items()}
@@ -89,7 +98,7 @@ def _why_no_videos(storage: Storage, catalogue: Catalogue, key: str) -> str | No
     if not (names and catalogue.has_videos(key)):
         columns = f"videos/{key}/chunk_index, file_index and from_timestamp"
         return f"{catalogue.episode_list.name} does not say where its videos are: that takes the columns {columns}"
-    return None if any(map(storage.has, names)) else f"no video at {storage.file(names[0])}"
+    return None if any(map(storage.has, names)) else f"{_NO_VIDEO} at {storage.file(names[0])}"
 
 
 def _why_not_colour(key: str, feature: Feature) -> str | None:

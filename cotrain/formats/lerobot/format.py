@@ -48,7 +48,8 @@ class LeRobot(Format):
     def schema(self, episodes: np.ndarray) -> Schema:
         storage, in_use = self.storage, np.isin(self._catalogue.ids, episodes)
         self._catalogue, notes = reconciled(storage, self._info, self._catalogue, in_use)
-        self._schema, self._cameras = probe(storage, self._info, read_modality(storage), self._catalogue.only(in_use))
+        modality, catalogue = read_modality(storage), self._catalogue.only(in_use)
+        self._schema, self._cameras = probe(storage, self._info, modality, catalogue, needs_videos=self.needs_footage)
         return replace(self._schema, notes=tuple(notes))
 
     def episode_field_names(self) -> list[str]:

@@ -47,7 +47,9 @@ class _Column(NamedTuple):
         return None if self.shape is None else math.prod(self.shape)
 
 
-def probe(storage: Storage, info: Info, modality: Modality, catalogue: Catalogue) -> tuple[Schema, Cameras]:
+def probe(
+    storage: Storage, info: Info, modality: Modality, catalogue: Catalogue, *, needs_videos: bool
+) -> tuple[Schema, Cameras]:
     features = info.features
     found = _probe_tables(storage, catalogue, features)
     types = {name: column.kind for name, column in found.items()}
@@ -56,7 +58,7 @@ def probe(storage: Storage, info: Info, modality: Modality, catalogue: Catalogue
         for name, one in found.items()
         if (width := one.width) and width <= limits.COLUMN_WIDTH
     }
-    cameras = find_cameras(storage, info, modality, catalogue, types)
+    cameras = find_cameras(storage, info, modality, catalogue, types, needs_videos=needs_videos)
     texts = _texts(storage, modality, catalogue, {name: types[name] for name in types if name not in cameras.encoded})
     further = [name for name, column in found.items() if _may_number_tasks(name, column)]
     further += catalogue.episode_list.subtask_sources

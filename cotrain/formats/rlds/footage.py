@@ -29,6 +29,10 @@ class RecordPictures(Footage):
     edges: bytes = field(repr=False)  # `picture_edges` as uint32; without them, the pictures are walked at each read
     is_bgr: bool = False
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        return self.extent.start, self.extent.stop, self.is_bgr
+
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
         where = f"{self.file}, episode {self.number}, {self.camera.name}"
         try:

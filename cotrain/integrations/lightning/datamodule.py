@@ -65,6 +65,7 @@ class CotrainDataModule(LightningDataModule):
         sampling: dict[str, Any] | None = None,
         validation: dict[str, Any] | None = None,
         statistics: dict[str, Any] | None = None,
+        precomputed: dict[str, Any] | None = None,
         on_error: dict[str, Any] | None = None,
         language_dropout_prob: float | None = None,
         always_use_default_instruction: bool | None = None,

@@ -22,7 +22,8 @@ from cotrain.integrations.transformers.held_out import HeldOut
 from cotrain.integrations.transformers.loader import epoch_loader
 from cotrain.output import write_text
 from cotrain.recipe.loading import MixtureLike, load_mixture
-from cotrain.samples.collator import Batch, collator_for
+from cotrain.samples.collator import Batch
+from cotrain.stores.opening import Stores, open_text_store
 from cotrain.stream.evaluation import EvaluationLoader
 from cotrain.stream.stream import CotrainStream, pins
 
@@ -53,7 +54,8 @@ class CotrainTrainerMixin(_Base):  # type: ignore[valid-type, misc]
         if self.train_dataset is not None:
             raise CotrainError("Both `recipe` and `train_dataset` name the training data.", "Leave out the dataset.")
         if kwargs.get("data_collator") is None:
-            self.data_collator: Any = collator_for(self.recipe)  # for `predict`, and saved as the model's tokenizer
+            # For `predict`, and saved as the model's tokenizer.
+            self.data_collator: Any = Stores(open_text_store(self.recipe)).collator(self.recipe)
         # Given a `forward` with **kwargs, transformers 4 would leave the loss undivided by the accumulation.
         self.model_accepts_loss_kwargs = getattr(self.model, "accepts_loss_kwargs", False)
         self._check_arguments()

@@ -12,6 +12,7 @@ from cotrain.samples.assembly import Sample
 from cotrain.samples.describing import describe
 from cotrain.samples.reading import WindowReader
 from cotrain.sampling.plan import lane_count
+from cotrain.stores.opening import Stores
 from cotrain.stream.faults import FaultLog
 from cotrain.stream.requests import exact_sample, lone_sample
 from cotrain.stream.training import TrainingSamples
@@ -50,9 +51,14 @@ def examples(mixture: BoundMixture, clips: int) -> Iterator[Sample]:
 def sample_at(mixture: BoundMixture, position: int) -> Sample:
     """With the recipe's lanes. `auto` is worked out as for one rank and no accumulation."""
     recipe, order, lanes = mixture.recipe, mixture.recipe.sampling.order, mixture.recipe.sampling.lanes
+    if recipe.precomputed.latents:
+        raise CotrainError(
+            "The samples of a run from stored latents have no pictures to show.",
+            "`data.sample_at(position)` gives the episode and the start, and `data.sample` the pictures of those.",
+        )
     if lanes == "auto":
         lanes = lane_count(order, recipe.samples_per_batch(world_size=1))
         if recipe.global_batch_size is None or order == "passes":
             log.warning("Assuming %d lanes, as on one rank. For another run, add its logged sampling.lanes=N.", lanes)
     samples = TrainingSamples(mixture, mixture.plan(order, lanes))
-    return lone_sample(recipe, partial(samples.describe, position), FaultLog(mixture))
+    return lone_sample(recipe, partial(samples.describe, position), FaultLog(mixture), Stores())

@@ -1,0 +1,203 @@
+"""Encode a stated set of a recipe's windows."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.precompute.encoders import Encoder
+from cotrain.precompute.rendering import Rendered, Tile, rendered, tiles_of
+from cotrain.precompute.running import Entries, Run, Summary, ranks_together
+from cotrain.precompute.writing import size_of
+from cotrain.recipe.loading import MixtureLike, load_mixture
+from cotrain.recipe.mixture import Mixture
+from cotrain.render.pool import InProcess
+from cotrain.samples.describing import Provenance
+from cotrain.samples.shot import Shown
+from cotrain.sampling.stored import StoredSet
+from cotrain.stores.latents import LATENTS, SHOWN
+from cotrain.stores.shards import DTYPES, Tensors
+from cotrain.stores.store import Store
+from cotrain.stores.videos import (
+    current_records,
+    episode_keys,
+    read_records,
+    record_name,
+    records_file,
+    records_of,
+)
+from cotrain.stores.windows import Windows, check_picture_settings, check_storable, dataset_facts, recipe_facts
+from cotrain.stream.faults import FaultLog
+from cotrain.stream.prefetch import pool_for
+from cotrain.stream.ranks import from_every_rank
+
+EVERY = 8  # by default
+_TILE_STEPS = 96  # of starts that share a decoding
+_TRIALS = 16
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    """Of one dataset."""
+
+    windows: Windows
+    keys: np.ndarray  # int64 [N]
+    records: np.ndarray  # RECORD: of its videos now, with those of episodes that only other recipes use
+
+
+def precompute_latents(
+    recipe: MixtureLike,
+    encoder: str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    every: int | None = None,
+    augmentations: int | None = None,
+    batch_size: int = 1,
+    precision: str | None = None,
+    device: str | torch.device | None = None,
+    dry_run: bool = False,
+) -> Summary:
+    """Add to a store the windows that it lacks. In a process group, or under torchrun, every rank must call this.
+
+    Args:
+        every: Take every so many starts. By default as the store does, or else 8.
+        augmentations: Random crops and jitters of each window. With 0 it is stored once, as evaluation shows it. By
+            default as the store has it, or else 0.
+        batch_size: Windows that are encoded at once. The rest are as for `precompute_text`.
+    """
+    check_storable(loaded := load_mixture(recipe))
+    with ranks_together():
+        run = Run("latents", loaded, output, device)
+        stored_set = _stored_set(run, loaded, every, augmentations)
+        model, store = run.open(encoder and os.fspath(encoder), precision, recipe_facts(loaded))
+        check_picture_settings(store, run.mixture)
+        facts = store.manifest.datasets | {dataset.name: dataset_facts(dataset) for dataset in run.mixture.datasets}
+        store.manifest = store.manifest.with_changes(datasets=facts, **stored_set._asdict())
+        wanted = [_wanted(run, store, number, stored_set) for number in range(len(run.mixture.datasets))]
+
+        keys = np.concatenate([one.keys for one in wanted])
+        is_first = np.isin(np.arange(len(keys)), np.unique(keys, return_index=True)[1])  # datasets may share videos
+        is_stored = store.index.holds(keys)
+        is_new = is_first & ~is_stored
+        size = _entry_bytes(run, store, model, wanted, [is_stored, is_new])
+        summary = Summary(run.storage.location, int(is_first.sum()), int(is_new.sum()), int(is_new.sum()) * size)
+        run.announce(summary, f"windows ({stored_set})")
+        if dry_run:
+            return summary
+
+        def own_tiles() -> Iterator[Tile]:
+            return islice(_tiles(wanted, is_new, batch_size), run.ranks.rank, None, run.ranks.world_size)
+
+        datasets, faults = run.mixture.datasets, FaultLog(run.mixture)
+        files = {record_name(dataset): records_file(one.records) for dataset, one in zip(datasets, wanted, strict=True)}
+        with closing(pool_for(run.mixture.recipe, run.ranks)) as pool:
+            batches = (_checked(run, one, wanted, faults) for one in rendered(run.mixture, pool, own_tiles()))
+            count = sum(len(tile.batches) for tile in own_tiles())
+            run.write(store, summary, files, (_encoded(model, one, run.device) for one in batches), count)
+        return summary
+
+
+def _stored_set(run: Run, recipe: Mixture, every: int | None, augmentations: int | None) -> StoredSet:
+    before = StoredSet(run.stored.every, run.stored.augmentations) if run.stored else StoredSet(EVERY, 0)
+    chosen = StoredSet(
+        before.every if every is None else every, before.augmentations if augmentations is None else augmentations
+    )
+    if chosen.every < 1 or not 0 <= chosen.augmentations <= 1024:
+        raise CotrainError(f"Cannot store {chosen}.", "Give `every` from 1, and `augmentations` from 0 to 1024.")
+    if chosen.augmentations > 1 and not (recipe.video.augment or recipe.video.exterior_dropout):
+        raise CotrainError(
+            f"With `video.augment: false`, the {chosen.augmentations} augmentations of a window would all be the same.",
+            "Turn it on, or give --augmentations 0.",
+        )
+    return chosen
+
+
+def _wanted(run: Run, store: Store, number: int, stored_set: StoredSet) -> _Wanted:
+    dataset, windows = run.mixture.datasets[number], Windows.wanted(run.mixture, number, stored_set)
+    before = read_records(run.storage, dataset)
+    episodes = np.array_split(np.unique(windows.episodes), run.ranks.world_size)[run.ranks.rank]
+    now = np.concatenate(from_every_rank(current_records(dataset, episodes, records_of(dataset, before))))
+    records = np.sort(np.concatenate([before[~np.isin(before["number"], now["number"])], now]), order="number")
+    keys = episode_keys(records_of(dataset, records), store.manifest.datasets[dataset.name])
+    return _Wanted(windows, windows.keys(dataset, keys), records)
+
+
+def _tiles(wanted: list[_Wanted], chosen: np.ndarray, batch_size: int) -> Iterator[Tile]:
+    """`chosen` is bool, over the windows of all datasets."""
+    parts = np.split(chosen, np.cumsum([len(one.keys) for one in wanted])[:-1])
+    for number, (one, part) in enumerate(zip(wanted, parts, strict=True)):
+        yield from tiles_of(number, one.windows, one.keys, part, _TILE_STEPS, batch_size)
+
+
+def _entry_bytes(run: Run, store: Store, encoder: Encoder, wanted: list[_Wanted], choices: list[np.ndarray]) -> int:
+    """From a trial of the encoder: on a stored window, to compare the two, or else on a new one."""
+    for chosen in choices:
+        for tile in islice(_tiles(wanted, chosen, batch_size=1), _TRIALS):
+            try:
+                [trial] = rendered(run.mixture, InProcess(0), [Tile(tile.dataset, tile.episode, tile.batches[:1])])
+            except CotrainError:
+                if chosen is choices[-1]:
+                    raise
+                continue  # its dataset's videos are gone, which matters only if it has new windows
+            [(key, tensors)] = _encoded(encoder, trial, run.device)
+            if tensors:
+                run.check_same_output(store, key, tensors)
+                return size_of(tensors)
+    return 0
+
+
+def _checked(run: Run, batch: Rendered, wanted: list[_Wanted], faults: FaultLog) -> Rendered:
+    """A bad window is stored as bad, and training puts another in its place."""
+    dataset, episode = run.mixture.datasets[batch.tile.dataset], batch.tile.episode
+    number = int(dataset.index.ids[episode])
+    for window, shown in zip(batch.windows, batch.shown, strict=True):
+        provenance = Provenance(batch.tile.dataset, dataset.name, dataset.entry.path, number, window.start)
+        if isinstance(shown, Shown):
+            faults.tolerate(provenance, shown)
+            continue
+        recorded = records_of(dataset, wanted[batch.tile.dataset].records)[episode]
+        [now] = current_records(dataset, np.array([episode]), records_of(dataset, np.zeros(0, recorded.dtype)))
+        if now["content"] != recorded["content"]:  # or it would stay bad once the video is back
+            raise CotrainError(shown.cause, "New windows need their videos. Restore them.", dataset=dataset.name)
+        faults.lose(shown.about(dataset=dataset.name, episode=number))
+    return batch
+
+
+@torch.no_grad()
+def _encoded(encoder: Encoder, batch: Rendered, device: torch.device) -> Entries:
+    entries: dict[int, Tensors] = {window.key: {} for window in batch.windows}
+    sound = {row: shown for row, shown in enumerate(batch.shown) if not isinstance(shown, DataFault)}
+    if sound:
+        tensors = _named(encoder, encoder.encode(torch.from_numpy(batch.images[list(sound)]).to(device)), len(sound))
+        for nth, (row, shown) in enumerate(sound.items()):
+            own = {name: tensor[nth : nth + 1].clone() for name, tensor in tensors.items()}
+            entries[batch.windows[row].key] = own | {SHOWN: torch.tensor([[*shown.frames.tolist(), *shown.views]])}
+    return list(entries.items())
+
+
+def _named(encoder: Encoder, output: Any, size: int) -> Tensors:
+    """By batch key, on the CPU."""
+    name, given = encoder.identity.name, output if isinstance(output, Mapping) else {LATENTS: output}
+    if LATENTS not in given:
+        raise CotrainError(f"encoder {name}: returned {listing(given)}.", f"Call the main tensor {LATENTS!r}.")
+    tensors = {}
+    for key, tensor in given.items():
+        is_fit = isinstance(tensor, torch.Tensor) and tensor.dtype in DTYPES.values() and tensor.numel()
+        if not is_fit or tensor.shape[:1] != (size,):
+            found = (
+                f"{tensor.dtype} {list(tensor.shape)}" if isinstance(tensor, torch.Tensor) else type(tensor).__name__
+            )
+            raise CotrainError(
+                f"encoder {name}: returned {found} as {key!r}, for {size} window(s).",
+                "Return a tensor whose first axis is the batch, or a dict of them.",
+            )
+        if not tensor.isfinite().all():
+            raise CotrainError(f"encoder {name}: returned NaN or infinity as {key!r}.", "Run it in float32.")
+        tensors[key if key == LATENTS else f"{LATENTS}.{key}"] = tensor.cpu().contiguous()
+    return tensors

@@ -1,0 +1,97 @@
+"""Stored latents of a mixture's windows, which stand in for rendering them."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from cotrain.errors import DataFault, listing
+from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.mixture import BoundMixture
+from cotrain.samples.describing import Description
+from cotrain.samples.shot import Shown
+from cotrain.sampling.stored import StoredSet
+from cotrain.stores.shards import Tensors
+from cotrain.stores.store import Store
+from cotrain.stores.videos import current_records, episode_keys, read_records, records_of
+from cotrain.stores.windows import Windows, check_picture_settings, check_storable, window_keys
+
+LATENTS = "latents"
+SHOWN = "shown"  # bool [1, T + views]: `Shown.frames`, and then `Shown.views`
+
+
+class LatentStore:
+    def __init__(self, store: Store, mixture: BoundMixture) -> None:
+        check_storable(mixture.recipe)
+        check_picture_settings(store, mixture)
+        manifest = store.manifest
+        self.store, self.set = store, StoredSet(manifest.every, manifest.augmentations)
+        self._records = [records_of(one, read_records(store.storage, one)) for one in mixture.datasets]
+        self._episode_keys = [
+            episode_keys(records, manifest.datasets.get(one.name))
+            for one, records in zip(mixture.datasets, self._records, strict=True)
+        ]
+        self._numbers = [one.index.ids for one in mixture.datasets]
+
+    def check(self, mixture: BoundMixture) -> None:
+        for number, dataset in enumerate(mixture.datasets):
+            wanted = Windows.wanted(mixture, number, self.set)
+            if not len(wanted.starts):
+                continue
+            if dataset.name not in self.store.manifest.datasets:
+                known = listing(self.store.manifest.datasets, 8)
+                raise self.store.lacking(f"it has no dataset by the `name` {dataset.name}, only {known}.")
+            self._check_videos(dataset, np.unique(wanted.episodes), self._records[number])
+            if len(absent := np.flatnonzero(~self.store.index.holds(wanted.keys(dataset, self._episode_keys[number])))):
+                episode, start = dataset.index.ids[wanted.episodes[absent[0]]], wanted.starts[absent[0]]
+                raise self.store.lacking(
+                    f"it lacks {len(absent):,} of the {len(wanted.starts):,} windows of {dataset.name}, such as start "
+                    f"{start} of episode {episode}. It was left unfinished, or the choice of episodes or starts has "
+                    "changed."
+                )
+
+    def submit(self, description: Description) -> Callable[[], Shown]:
+        """Waits for the window's tensors. A window whose video was bad is a `DataFault`."""
+        frames = len(description.shot.rows)
+        if description.provenance.episode < 0:
+            return lambda: Shown(np.zeros(frames, bool), (), tensors=self._zeros())
+        reading = self.store.read_later(self._key(description))
+
+        def shown() -> Shown:
+            if (tensors := reading()) is None:
+                raise self.store.lacking("it lacks this window.")
+            if not tensors:
+                raise DataFault(
+                    "the window's video could not be read when the store was made.",
+                    "Restore the video and run `cotrain precompute latents` again, or leave the episode out with "
+                    "`exclude_episodes`.",
+                    file=self.store.storage.location,
+                )
+            flags = tensors[SHOWN][0].numpy()
+            return Shown(flags[:frames], tuple(flags[frames:].tolist()), tensors=_batch_keys(tensors))
+
+        return shown
+
+    def tensors_if_stored(self, description: Description) -> Tensors:
+        return _batch_keys(self.store.read(self._key(description)) or {})
+
+    def _key(self, description: Description) -> int:
+        dataset, rows = description.provenance.dataset_index, description.shot.rows
+        episode = self._numbers[dataset].searchsorted([description.provenance.episode])
+        parts = [rows[:1], rows[-1:], np.array([description.stored_augmentation])]
+        return int(window_keys(self._episode_keys[dataset][episode], parts)[0])
+
+    def _zeros(self) -> Tensors:
+        index = self.store.index
+        tensors = self.store.read(int(index.keys[index.entries["rows"].argmax()])) or {}
+        return {name: torch.zeros_like(tensor) for name, tensor in _batch_keys(tensors).items()}
+
+    def _check_videos(self, dataset: BoundDataset, episodes: np.ndarray, stored: np.ndarray) -> None:
+        known = episodes[stored["number"][episodes] >= 0]
+        then, now = stored[known], current_records(dataset, known, stored)
+        if len(changed := now["number"][(now["place"] != then["place"]) | (now["content"] != then["content"])]):
+            raise self.store.lacking(f"the videos of {dataset.name} have changed, in episode(s) {listing(changed, 8)}.")
+
+
+def _batch_keys(tensors: Tensors) -> Tensors:
+    return {name: tensor[0] for name, tensor in tensors.items() if name != SHOWN}

@@ -1,0 +1,56 @@
+"""The stores that a recipe names."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from cotrain.arrays import flattened
+from cotrain.mixture.mixture import BoundMixture
+from cotrain.recipe.mixture import Mixture
+from cotrain.samples.collator import CotrainCollator, collator_for
+from cotrain.stores.encoder_files import check_encoder
+from cotrain.stores.latents import LatentStore
+from cotrain.stores.store import Store
+from cotrain.stores.text import TextStore
+from cotrain.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Stores:
+    text: TextStore | None = None
+    latents: LatentStore | None = None
+
+    @classmethod
+    def open(cls, mixture: BoundMixture) -> Self:
+        """`check` them before use."""
+        recipe = mixture.recipe
+        address, retry_seconds = recipe.precomputed.latents, recipe.on_error.retry_seconds
+        latents = LatentStore(Store.open(address, "latents", retry_seconds), mixture) if address else None
+        return cls(open_text_store(recipe), latents)
+
+    def collator(self, recipe: Mixture) -> CotrainCollator:
+        return collator_for(recipe, self.text.embeddings if self.text else None)
+
+    def check(self, mixture: BoundMixture, tokenizer: Tokenizer) -> None:
+        """Refuse a stale store."""
+        if self.text:
+            check_encoder(self.text.store, mixture.recipe.precomputed.text_encoder)
+            self.text.check(mixture, tokenizer)
+        if self.latents:
+            check_encoder(self.latents.store, mixture.recipe.precomputed.latents_encoder)
+            self.latents.check(mixture)
+
+    def serve(self, mixture: BoundMixture) -> None:
+        """Make the mixture draw from the stored windows, or else see that its videos can be read."""
+        if self.text:
+            mixture.store_facts["precomputed.text_encoder"] = self.text.store.manifest.encoder.fact
+        if self.latents:
+            mixture.stored_set = self.latents.set
+            mixture.store_facts |= flattened(self.latents.set._asdict(), "precomputed.latents.")
+            mixture.store_facts["precomputed.latents_encoder"] = self.latents.store.manifest.encoder.fact
+        else:
+            mixture.probe_cameras()
+
+
+def open_text_store(recipe: Mixture) -> TextStore | None:
+    address = recipe.precomputed.text
+    return TextStore(Store.open(address, "text", recipe.on_error.retry_seconds)) if address else None

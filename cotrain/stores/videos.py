@@ -1,0 +1,99 @@
+"""Which videos a dataset's latents were made from, and whether they are still those."""
+
+from functools import cache
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from cotrain.cache import cached, digest
+from cotrain.errors import DataFault
+from cotrain.media.footage import Footage
+from cotrain.mixture.dataset import BoundDataset
+from cotrain.parallel import map_ahead
+from cotrain.progress import tracked
+from cotrain.storage.file import File, Missing, Storage
+from cotrain.stores.contents import content_digest, key_of
+from cotrain.stores.index import SUFFIX, damaged
+
+# For each episode, by its own number: keys of where in its files it lies, of their sizes and times, and of their bytes.
+RECORD = np.dtype([("number", np.int64), ("place", np.int64), ("stamp", np.int64), ("content", np.int64)])
+_READS_AT_ONCE = 16
+
+
+def record_name(dataset: BoundDataset) -> str:
+    return f"videos/{digest(dataset.name)}{SUFFIX}"
+
+
+def read_records(storage: Storage, dataset: BoundDataset) -> np.ndarray:
+    """RECORD [episodes], by rising number."""
+    file = storage.file(record_name(dataset))
+    try:
+        columns = file.read_with(
+            lambda content: safetensors.numpy.load(content.read() or b""), safetensors.SafetensorError
+        )
+    except Missing:
+        return np.zeros(0, RECORD)
+    except DataFault as fault:
+        raise damaged(file, fault) from None
+    return np.rec.fromarrays([columns[name] for name in RECORD.names or ()], RECORD).view(np.ndarray)
+
+
+def records_file(records: np.ndarray) -> bytes:
+    return safetensors.numpy.save({name: records[name].copy() for name in RECORD.names or ()})
+
+
+def records_of(dataset: BoundDataset, records: np.ndarray) -> np.ndarray:
+    """RECORD [E], as the index counts episodes. One that has none has the number -1."""
+    found, known = np.full(len(dataset.index.ids), -1, RECORD), np.isin(dataset.index.ids, records["number"])
+    found[known] = records[records["number"].searchsorted(dataset.index.ids[known])]
+    return found
+
+
+def current_records(dataset: BoundDataset, episodes: np.ndarray, stored: np.ndarray) -> np.ndarray:
+    """RECORD [episodes]; `stored` is as `records_of` gives it.
+
+    Only a file whose size or time has changed is opened. Videos that are gone are taken to be as they were, so that a
+    run needs none.
+    """
+    index, identity, content = dataset.index, cache(File.identity), cache(_content)
+
+    def stamped(episode: int) -> tuple[int, int, list[Footage]]:
+        footage = _footage(dataset, episode)
+        places = [index.lengths[episode], index.first_rows[episode], *(part for one in footage for part in one.place)]
+        place = key_of([np.asarray(part).item() for part in places])
+        return place, key_of([(now := identity(one.file)) and now[:2] for one in footage]), footage
+
+    def current(episode: int) -> tuple[int, ...]:
+        number, (place, stamp, footage), then = index.ids[episode], stamped(episode), stored[episode]
+        is_gone = not any(identity(one.file) for one in footage)
+        if then["number"] == number and (is_gone or stamp == then["stamp"]):
+            return number, place, then["stamp"], then["content"]
+        return number, place, stamp, key_of([identity(one.file) and content(one.file) for one in footage])
+
+    # In groups, as a thread for each look at a local file would cost more than the look.
+    groups = np.array_split(episodes, max(1, min(len(episodes), 8 * _READS_AT_ONCE)))
+    found = map_ahead(lambda group: [current(episode) for episode in group.tolist()], groups, _READS_AT_ONCE)
+    done = tracked(found, f"Looking at the videos of {dataset.name}", len(groups))
+    return np.array([record for group in done for record in group], RECORD)
+
+
+def episode_keys(records: np.ndarray, facts: object) -> np.ndarray:
+    """int64, like `records`: changes with anything that its windows' pictures do."""
+    return records["place"] ^ records["content"] ^ key_of(facts)
+
+
+def _footage(dataset: BoundDataset, episode: int) -> list[Footage]:
+    number, found = int(dataset.index.ids[episode]), []
+    for camera in filter(None, dataset.robot.cameras):
+        try:
+            found.append(dataset.reader.format.footage(number, camera))
+        except DataFault:  # its windows meet it again
+            continue
+    return found
+
+
+def _content(file: File) -> str:
+    """Cached, so that a dataset which was copied is read once."""
+    key = digest(str(file), file.identity())
+    return str(cached("contents", key, lambda: {"digest": np.array(content_digest(file))})["digest"])
