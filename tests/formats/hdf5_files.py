@@ -11,10 +11,10 @@ from tests.painted import paint, read_paint
 RED, BLUE = (220, 30, 30), (30, 30, 220)
 
 
-def write_hdf5(path, arrays, attributes=None):
+def write_hdf5(path, arrays, attributes=None, **options):
     """`arrays` maps a path to its values, or to the arguments of `create_dataset`; `attributes` a group to its own."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with h5py.File(path, "w") as file:
+    with h5py.File(path, "w", **options) as file:
         for name, values in arrays.items():
             file.create_dataset(name, **(values if isinstance(values, dict) else {"data": values}))
         for group, values in (attributes or {}).items():

@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+import zlib
 
 import h5py
 import numpy as np
@@ -102,6 +103,15 @@ def test_a_bad_episode_is_a_fault_of_its_own(changes, message, tmp_path):
     assert read_all(tmp_path, 2).real.all()
     with pytest.raises(DataFault, match=f"episode_1.hdf5.*{message}"):
         read_all(tmp_path, 1)
+
+
+@pytest.mark.parametrize("stored", [zlib.compress(bytes(10**7)), zlib.compress(bytes(3072))[:-4], b"noise"], ids=len)
+def test_a_chunk_that_inflates_to_another_size_is_a_fault(stored, tmp_path):
+    pictures = {"data": film(0, 8), "chunks": (1, 32, 32, 3), "compression": "gzip"}
+    with h5py.File(episode(tmp_path, **{CAMERA: pictures}), "r+") as file:
+        file[CAMERA].id.write_direct_chunk((5, 0, 0, 0), stored)
+    with pytest.raises(DataFault, match="damaged chunk at row 5"):
+        read_all(tmp_path)
 
 
 def test_a_camera_that_is_one_frame_short_is_masked(tmp_path):

@@ -3,14 +3,17 @@
 import io
 import json
 import pickle
+import re
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 
 from cotrain import CotrainError, Processor
-from cotrain.formats.hdf5.layout import family_names
+from cotrain.formats.hdf5.layout import Layout, Source, family_names
 from cotrain.formats.opening import open_dataset, open_format
 from cotrain.media.encoding import write_video
 from cotrain.render.painting import to_rgb
@@ -276,7 +279,9 @@ def test_a_rig_is_described_in_options_and_its_colours_reach_serving(tmp_path, s
         lambda frames: {"data": frames},
         lambda frames: {"data": frames, "chunks": (7, 32, 32, 3)},
         lambda frames: {"data": frames, "chunks": (3, 10, 32, 1)},
+        lambda frames: {"data": frames, "chunks": (6, 9, 20, 2), "compression": "gzip", "shuffle": True},
         lambda frames: {"data": frames, "chunks": (1, 32, 32, 3), "compression": "lzf", "fletcher32": True},
+        lambda frames: {"data": frames, "chunks": (3, 10, 32, 3), "maxshape": (LENGTH, None, 32, 3)},
         lambda frames: {"data": frames.transpose(0, 3, 1, 2)},
         lambda frames: {"data": np.concatenate([frames, frames[..., :1]], axis=-1)},
         lambda frames: {"data": padded(encoded(frames, "PNG")), "compression": "gzip", "shuffle": True},
@@ -284,9 +289,10 @@ def test_a_rig_is_described_in_options_and_its_colours_reach_serving(tmp_path, s
         lambda frames: {"data": ragged(encoded(frames, "PNG")), "chunks": (4,)},
     ],
 )
-def test_pictures_are_found_and_exact_however_they_are_stored(stored, tmp_path):
+@pytest.mark.parametrize("version", ["earliest", "latest"])
+def test_pictures_are_found_and_exact_however_they_are_stored(stored, version, tmp_path):
     frames, rows = film(1, LENGTH), np.array([0, 5, 5, 6, 7, 19])
-    write_hdf5(tmp_path / "run.h5", {"eyes/left": stored(frames), "state": column(1, 2)})
+    write_hdf5(tmp_path / "run.h5", {"eyes/left": stored(frames), "state": column(1, 2)}, libver=version)
     dataset = open_dataset(str(tmp_path), fps=10)
 
     track = pickle.loads(pickle.dumps(dataset.reader().track(0, "eyes/left")))
@@ -490,3 +496,13 @@ def test_a_shared_sample_equals_a_plain_read(name, shared, small_data):
         assert read_bars(view).tolist() == [[painted, camera, row] for row in batch["frame_index"][0].tolist()]
     assert_numbers(batch, 5, state, action[1:] if name == "hdf5_robotwin" else action)
     assert text_at(data, episode, 5) == text
+
+
+def test_the_manual_has_every_family_and_key():
+    manual = (Path(__file__).parents[2] / "docs/hdf5.md").read_text(encoding="utf-8")
+    assert [
+        name for name in (*family_names(), *Layout.model_fields, *Source.model_fields) if f"`{name}`" not in manual
+    ] == []
+    for recipe in re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL):
+        for entry in yaml.safe_load(recipe)["datasets"]:
+            Layout.model_validate(entry.get("options", {}))

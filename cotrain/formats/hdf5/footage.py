@@ -1,5 +1,7 @@
 """Pictures inside an HDF5 file: raw pixels, or one encoded picture a row."""
 
+import math
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -10,6 +12,7 @@ import numpy as np
 
 from cotrain.errors import DataFault
 from cotrain.formats.hdf5.isolation import OpenFile, with_file
+from cotrain.formats.hdf5.tiles import Tile, paste_tiles
 from cotrain.media.clip import Clip
 from cotrain.media.footage import EpisodeRows, Footage, Frames
 from cotrain.media.jpeg import decode_jpegs
@@ -49,7 +52,7 @@ class Pictures(Footage):
 
     @property
     def place(self) -> tuple[object, ...]:
-        return self.array, self.raw_is_bgr, self.encoded_is_bgr
+        return self.array, self.raw_is_bgr, self.encoded_is_bgr, self.opencv_colours, self.rgb_marker
 
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
         return with_file(self.file, partial(self._frames, rows, episode.length))
@@ -61,6 +64,8 @@ class Pictures(Footage):
         """Rows that only the library can find are read now."""
         shape, _, row_bytes, chunk_rows, offsets = opened.ask("locate", self.array, rows)
         if offsets is None:
+            if tiling := opened.ask("tiles", self.array, rows):
+                return [(tile.offset, tile.offset + tile.size) for tile in map(Tile._make, tiling[1])]
             deque(self._through_library(opened, [row for row in rows if row < shape[0]], chunk_rows, row_bytes), 0)
         return [(offset, offset + row_bytes) for offset in offsets or ()]
 
@@ -73,11 +78,14 @@ class Pictures(Footage):
         if (count := shape[0]) < max(1, length - 1):
             raise self._fault(f"has {count} frames for the episode's {length} rows")
         stored, order = np.unique(np.minimum(rows, count - 1), return_inverse=True)
-        if offsets is None:
-            contents = self._through_library(opened, stored.tolist(), chunk_rows, row_bytes)
-        else:
+        contents: Iterator[bytes]
+        if offsets is not None:
             starts = dict(zip(wanted, offsets, strict=False))
             contents = (self._direct(opened, starts[row], row_bytes) for row in stored.tolist())
+        elif tiling := opened.ask("tiles", self.array, stored.tolist()):
+            contents = self._from_tiles(opened, stored, shape[1:], *tiling)
+        else:
+            contents = self._through_library(opened, stored.tolist(), chunk_rows, row_bytes)
         if len(shape) == 4:
             pictures = (_channels_last(np.frombuffer(content, np.uint8).reshape(shape[1:])) for content in contents)
             clip = self._clip(((picture, self.raw_is_bgr) for picture in pictures), len(stored))
@@ -90,6 +98,19 @@ class Pictures(Footage):
         if len(content := opened.read(offset, size)) < size:
             raise self._fault("goes on past the end of the file")
         return content
+
+    def _from_tiles(
+        self, opened: OpenFile, rows: np.ndarray, shape: tuple[int, ...], tile: tuple[int, ...], listed: list[tuple]
+    ) -> Iterator[bytes]:
+        tiles = sorted(map(Tile._make, listed))
+        for first, layer in groupby(tiles, lambda one: one.corner[0]):
+            within = rows[(first <= rows) & (rows < first + tile[0])]
+            block = allocate_frames(self.file, len(within), math.prod(shape))
+            try:
+                paste_tiles(block.reshape(-1, *shape), within, tile, layer, partial(self._direct, opened))
+            except zlib.error as error:
+                raise self._fault(f"has a damaged chunk at row {first} ({error})") from None
+            yield from map(np.ndarray.tobytes, block)
 
     def _through_library(self, opened: OpenFile, rows: list[int], chunk_rows: int, row_bytes: int) -> Iterator[bytes]:
         most = max(1, _READ_BYTES // max(1, row_bytes))

@@ -74,6 +74,7 @@ class Questions:
     def __init__(self, file: h5py.File) -> None:
         self._file = file
         self._find = lru_cache(64)(self._follow)
+        self._chunks = lru_cache(1)(self._list_chunks)
 
     def has(self, path: str) -> bool:
         return self._find(path) is not None
@@ -151,8 +152,10 @@ class Questions:
             start = array.id.get_offset()
             offsets = [start + row * row_bytes for row in rows] if is_plain and start is not None else None
             return array.shape, _kind(array), row_bytes, 1, offsets
-        chunks: list[Any] = []
-        array.id.chunk_iter(chunks.append)
+        if not _lists_its_chunks(array):
+            self._written(path)
+            return array.shape, _kind(array), row_bytes, array.chunks[0], None
+        chunks = self._chunks(path)
         step, counts = array.chunks[0], Counter(chunk.chunk_offset[0] for chunk in chunks)
         for row in rows:
             if counts[row - row % step] < _chunk_count(array.shape[1:], array.chunks[1:]):
@@ -162,11 +165,36 @@ class Questions:
         offsets = [starts[row - row % step] + row % step * row_bytes for row in rows] if is_plain else None
         return array.shape, _kind(array), row_bytes, 1 if _kind(array) == "ragged" else step, offsets
 
+    def tiles(self, path: str, rows: list[int]) -> tuple[tuple[int, ...], list[tuple]] | None:
+        """A chunk's shape, and each `tiles.Tile` with some of these rows; None if only the library can read them."""
+        array = self._find(path)
+        filters = [number for number in _filters(array, path) if number != h5py.h5z.FILTER_SHUFFLE]  # idle on bytes
+        if _kind(array) != "uint8" or not _lists_its_chunks(array) or self._file.userblock_size:
+            return None
+        if filters not in ([], [h5py.h5z.FILTER_DEFLATE]) or math.prod(array.chunks) > _READ_BYTES:
+            return None
+        firsts = {row - row % array.chunks[0] for row in rows}
+        chunks = [chunk for chunk in self._chunks(path) if chunk.chunk_offset[0] in firsts]
+        if any(chunk.filter_mask or chunk.size > 2 * _READ_BYTES for chunk in chunks):
+            return None
+        return array.chunks, [(one.chunk_offset, one.byte_offset, one.size, bool(filters)) for one in chunks]
+
     def row_bytes(self, path: str, rows: list[int]) -> list[bytes]:
         """`rows` rise, and are read in one go, so that a chunk which they share is inflated once."""
         block = self._find(path)[rows[0] : rows[-1] + 1]
         within = [row - rows[0] for row in rows]
         return [(block[row] if block.dtype.hasobject else block[row : row + 1]).tobytes() for row in within]
+
+    def _list_chunks(self, path: str) -> list[Any]:
+        """A damaged index may list a chunk twice, or one that lies outside the array or between others."""
+        array, chunks = self._find(path), list[Any]()
+        array.id.chunk_iter(chunks.append)
+        corners = np.array([chunk.chunk_offset for chunk in chunks], np.uint64).reshape(len(chunks), array.ndim)
+        shape, sides = np.array([array.shape, array.chunks], np.uint64)
+        is_placed = (corners < shape).all() and not (corners % sides).any()
+        if not is_placed or len({chunk.chunk_offset for chunk in chunks}) < len(chunks):
+            raise Refusal(f"the index of the chunks of {path!r} is damaged.")
+        return chunks
 
     def _written(self, path: str) -> h5py.Dataset | None:
         """The library would give zeros for what a recorder that was killed never wrote."""
@@ -234,6 +262,11 @@ def _filters(array: h5py.Dataset, path: str) -> list[int]:
                 "Name its plug-in's folder in HDF5_PLUGIN_PATH, or repack the file with gzip.",
             )
     return [number for number, *_ in filters]
+
+
+def _lists_its_chunks(array: h5py.Dataset) -> bool:
+    """Where one axis can grow and it is not the first, the library may give a chunk's corner wrongly."""
+    return bool(array.chunks) and (array.maxshape[0] is None or array.maxshape.count(None) != 1)
 
 
 def _chunk_count(shape: tuple[int, ...], chunk: tuple[int, ...]) -> int:
