@@ -38,7 +38,7 @@ class S3:
 
     def bucket(self):
         """The address of a new one."""
-        self.client.create_bucket(Bucket=(name := f"bucket-{next(self._buckets)}"))
+        self.client.create_bucket(Bucket=(name := f"bucket{next(self._buckets)}"))
         return f"s3://{name}"
 
     def put(self, address, content):

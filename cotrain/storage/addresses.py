@@ -42,6 +42,9 @@ def object_store_at(address: str, retry_seconds: float) -> ObjectStore:
     if extra := "::" not in address and _EXTRAS.get(scheme.lower()):
         try:
             from cotrain.storage.bucket import Bucket
+
+            if extra == "s3":
+                import botocore  # noqa: F401
         except ModuleNotFoundError as error:
             advice = f'Run `pip install "cotrain[{extra}]"`.'
             raise CotrainError(f"reading it needs {error.name}.", advice, file=address) from None

@@ -84,7 +84,7 @@ class FileSystem(ObjectStore):
         self._request(name, write)
 
     def remove(self, name: str) -> None:
-        self._request(name, lambda system, path: system.rm_file(path))
+        self._request(name, lambda system, path: system.exists(path) and system.rm_file(path))
 
     def _listed_identity(self, name: str, info: dict[str, Any]) -> Identity:
         try:

@@ -30,12 +30,12 @@ def answer_once(question: str, ask: Callable[[], bytes]) -> bytes:
     _asked[question] += 1
     stores = [os.environ.get(name) for name in _CHOOSING_THE_STORE]
     key = digest(question, _asked[question], stores, socket.gethostname(), os.getppid())
-    path, started = _folder(block_cache().folder) / key, psutil.Process().create_time()
+    path, started = _folder(block_cache().folder) / key, _start_s()
     with turn(bytes.fromhex(key), _TURN_S, "answer"):
         with suppress(OSError, ValueError):
             checksum, content = path.read_bytes().split(b" ", 1)
             their_start, began, ended, answer = content.split(b" ", 3)
-            is_fresh = float(began) > started + 1 and 0 <= time.time() - float(ended) < _FRESH_S  # starts are rounded
+            is_fresh = float(began) > started and 0 <= time.time() - float(ended) < _FRESH_S
             if is_fresh and abs(float(their_start) - started) < _TOGETHER_S and checksum == _checksum(content):
                 return answer
         now, answer = time.time(), ask()
@@ -43,6 +43,13 @@ def answer_once(question: str, ask: Callable[[], bytes]) -> bytes:
         with suppress(OSError):  # each rank then asks for itself
             write_atomically(path, _checksum(content), b" ", content, by_way_of=path.with_suffix(".partial"))
         return answer
+
+
+def _start_s() -> float:
+    """On Linux, psutil counts from a boot time that is cut to whole seconds, and a rank's start must not seem early."""
+    uptime_s = time.clock_gettime(time.CLOCK_BOOTTIME) if hasattr(time, "CLOCK_BOOTTIME") else None
+    lost_s = 0.0 if uptime_s is None else time.time() - uptime_s - psutil.boot_time()
+    return float(psutil.Process().create_time() + lost_s)
 
 
 @cache

@@ -12,6 +12,7 @@ from cotrain.formats.clips.cuts import named_column, read_cuts
 from cotrain.formats.clips.files import Files, is_picture, is_video
 from cotrain.formats.clips.options import ClipOptions
 from cotrain.formats.clips.sheet import PATH_NAMES, TEXT_NAMES, Sheet, column_like, squashed
+from cotrain.storage.folder import stays_inside
 
 MOST_WORDINGS = 16
 _ELSEWHERE = re.compile(r"[A-Za-z]:/|[A-Za-z][\w+]*://")
@@ -95,9 +96,15 @@ class _Paths:
 
     def _find(self, row: int, path: str) -> str:
         files = self._files
+        inside = path.removeprefix(f"{files.storage.location}/")
+        if files.storage.is_remote and inside != path and stays_inside(inside):
+            return inside
         if _ELSEWHERE.match(path):
             raise self._sheet.error(row, f"{path} is not on this machine.", "Give paths from the list's folder.")
-        name = files.name_of(posixpath.normpath(posixpath.join(self._folder, path) if self._folder else path))
+        name = files.name_of(given := posixpath.normpath(posixpath.join(self._folder, path) if self._folder else path))
+        if files.storage.is_remote and name.startswith("/") and not given.startswith("/"):
+            advice = "At an address, the list must be in a folder that holds its videos: move it up."
+            raise self._sheet.error(row, f"{path} is outside the list's folder.", advice)
         if name.startswith("/"):
             if self._options.allow_outside or posixpath.normpath(name).startswith(
                 posixpath.normpath(self._allowed) + "/"
