@@ -10,8 +10,8 @@
 - `register_transform`: a transform of your own, for recipes to name.
 - `CotrainError`: every error that a user can fix.
 
-`cotrain.steps` has what it takes to write a step, and `cotrain.formats` a dataset format. Every
-other module is internal.
+`cotrain.steps` has what it takes to write a step, and `cotrain.formats` a dataset format. `cotrain.precompute` stores
+text embeddings and latents, and `cotrain.integrations.dreamzero` trains and serves DreamZero. The rest is internal.
 """
 
 from importlib import import_module

@@ -25,19 +25,19 @@ class ShardWriter:
         for _, tensors in filter(lambda entry: entry[1], entries):
             form: dict[str, object] = {name: (tensor.dtype, tensor.shape[1:]) for name, tensor in tensors.items()}
             if form != self._form:  # a shard's rows are all alike
-                self._flush()
+                self.flush()
             self._bytes, self._form = self._bytes + size_of(tensors), form
         self._waiting += entries
         now = time.monotonic()
         if self._bytes >= _SHARD_BYTES or now - self._flushed > max(_LEAST_WAIT_S, _MOST_LOST * (now - self._began)):
-            self._flush()
+            self.flush()
 
     def close(self) -> None:
-        self._flush()
+        self.flush()
         if self._tables:
             self._write("index", index_file(self._tables))
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._waiting:
             content, table = packed(self._waiting)
             self._tables[self._write("shards", content)] = table

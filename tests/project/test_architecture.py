@@ -82,6 +82,13 @@ def test_everything_public_is_documented():
         assert getattr(cotrain, name).__doc__
 
 
+@pytest.mark.parametrize("module", ["", ".steps", ".formats", ".precompute", ".integrations.dreamzero"])
+def test_the_reference_has_every_public_name(module):
+    reference = (PACKAGE.parent / "docs/api.md").read_text(encoding="utf-8")
+    section = reference.split(f"\n## `cotrain{module}`\n")[1].split("\n## ")[0]
+    assert [name for name in import_module(f"cotrain{module}").__all__ if f"`{name}`" not in section] == []
+
+
 RELEASED = {
     "cotrain": "CotrainCollator CotrainDataModule CotrainDataset CotrainError DreamTransform MixtureMonitor Processor "
     "StepCheckpoint",
