@@ -2,23 +2,41 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from cotrain.storage.file import Storage
 from cotrain.storage.folder import Folder
 
 _FOLDERS_ENTERED = (16, 4, 2, 1, 1, 1, 1)  # at each depth
 _DEEPEST = 32
-_LEFT_ABOUT = ("__MACOSX", "lost+found")
+_LEFT_ABOUT = ("__MACOSX", "lost+found", "@eaDir")
 # A link that ends so is taken for a file unseen, as there may be a million of them.
 _FILES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".txt", ".json", ".jpg", ".png", ".parquet", ".hdf5", ".h5")
 
+_glances: ContextVar[dict[str, list[str]] | None] = ContextVar("glances", default=None)
 
-def glance(storage: Storage) -> Iterator[str]:
+
+@contextmanager
+def glancing_once() -> Iterator[None]:
+    """Inside the block, all formats share one glance at a folder, which may hold a million files."""
+    token = _glances.set({})
+    try:
+        yield
+    finally:
+        _glances.reset(token)
+
+
+def glance(storage: Storage) -> list[str]:
     """The names of the files at the top, and in the first few folders at each depth."""
-    return _visible(storage, _FOLDERS_ENTERED)
+    if (seen := _glances.get()) is None:
+        seen = {}
+    if storage.location not in seen:
+        seen[storage.location] = _visible(storage, _FOLDERS_ENTERED)
+    return seen[storage.location]
 
 
-def walk(storage: Storage) -> Iterator[str]:
+def walk(storage: Storage) -> list[str]:
     """The names of all files. Links to folders are followed, but not round in a circle."""
     return _visible(storage, (None,) * _DEEPEST)
 
@@ -28,24 +46,24 @@ def is_visible(name: str) -> bool:
     return not any(part.startswith(".") or part in _LEFT_ABOUT for part in name.split("/"))
 
 
-def _visible(storage: Storage, most: tuple[int | None, ...]) -> Iterator[str]:
+def _visible(storage: Storage, most: tuple[int | None, ...]) -> list[str]:
     if not isinstance(storage, Folder) or "://" in storage.location:  # its names are listed already
-        yield from filter(is_visible, storage.names())
-    elif storage.is_folder(""):
-        yield from _below(storage, "", most, ())
+        return list(filter(is_visible, storage.names()))
+    return _below(storage, "", most, ()) if storage.is_folder("") else []
 
 
-def _below(storage: Folder, folder: str, most: tuple[int | None, ...], above: tuple[str, ...]) -> Iterator[str]:
+def _below(storage: Folder, folder: str, most: tuple[int | None, ...], above: tuple[str, ...]) -> list[str]:
     real = os.path.realpath(f"{storage.root}/{folder}").rstrip("/") + "/"
     if any(one.startswith(real) for one in above):
-        return
-    inner, entries = [], storage.entries(folder)
-    for entry in sorted(entries):
-        if not entry.startswith(".") and entry not in _LEFT_ABOUT:
-            kind, name = entries[entry], folder + entry
-            if kind == "folder" or (kind == "link" and not entry.lower().endswith(_FILES) and storage.is_folder(name)):
-                inner.append(f"{name}/")
-            else:
-                yield name
-    for one in inner[: most[0]] if most else ():
-        yield from _below(storage, one, most[1:], (*above, real))
+        return []
+    kinds = storage.entries(folder)
+    entries = sorted([entry for entry in kinds if entry[0] != "." and entry not in _LEFT_ABOUT])
+
+    def is_folder(entry: str) -> bool:
+        return kinds[entry] == "folder" or (not entry.lower().endswith(_FILES) and storage.is_folder(folder + entry))
+
+    inner = dict.fromkeys([entry for entry in entries if kinds[entry] != "file" and is_folder(entry)])
+    names = [folder + entry for entry in entries if entry not in inner]
+    for entry in list(inner)[: most[0]] if most else ():
+        names += _below(storage, f"{folder}{entry}/", most[1:], (*above, real))
+    return names

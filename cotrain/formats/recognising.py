@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from cotrain.errors import CotrainError, Outage, listing
-from cotrain.formats.glancing import glance
+from cotrain.formats.clips.files import is_video
+from cotrain.formats.glancing import glance, glancing_once
 from cotrain.formats.protocol import Format
 from cotrain.formats.registry import known_formats
-from cotrain.storage.file import Storage
+from cotrain.storage.file import File, Storage
 
 # By the ends of their files' names.
 _UNREAD = {
@@ -16,22 +17,29 @@ _UNREAD = {
 _MOST_NEIGHBOURS = 200
 
 
+@glancing_once()
 def recognised(storage: Storage, file: str | None) -> type[Format]:
     """Of a folder, or of one file in it."""
     if file is not None:
         return _format_of_file(storage, file)
-    if format_ := _format_of(storage):
+    format_, videos = _format_of(storage), known_formats()["videos"]
+    if format_ and format_ is not videos:
         return format_
-    neighbours = storage.neighbours()[:_MOST_NEIGHBOURS]
-    names = list(glance(storage))
-    # Zarr's own files are hidden, so they are asked for by name.
+    neighbours = [] if format_ else storage.neighbours()[:_MOST_NEIGHBOURS]
+    names = glance(storage)
+    # Zarr's own files are hidden, so they are asked for by name. Videos may lie beside either.
     stores = [name for name in (".zgroup", ".zarray", "data/.zgroup") if storage.has(name)]
     _refuse_unread([storage.location.rpartition("/")[2], *stores, *names], storage.location)
+    if format_:
+        return format_
     near = [one.location for one in neighbours if _has_marker(one)] or _nested_datasets(storage, names)
     sought = "; ".join(f"no {one.sought()} ({name})" for name, one in known_formats().items())
+    advice = "Give the folder that holds one of those, or set `format`."
+    if any(map(is_video, names)):
+        advice += " To read its videos and leave the rest, set `format: videos`."
     raise CotrainError(
         f"this is not a dataset in a known format: it has {sought}.",
-        f"Did you mean {listing(near, 5)}?" if near else "Give the folder that holds one of those, or set `format`.",
+        f"Did you mean {listing(near, 5)}?" if near else advice,
         file=storage.location,
     )
 
@@ -60,8 +68,9 @@ def _format_of_file(storage: Storage, name: str) -> type[Format]:
 
 
 def _nested_datasets(storage: Storage, names: Iterable[str]) -> list[str]:
-    markers = [f"/{one.marker}" for one in known_formats().values() if one.marker]
-    return [str(storage.file(name.removesuffix(end))) for name in names for end in markers if name.endswith(end)]
+    markers = tuple(f"/{one.marker}" for one in known_formats().values() if one.marker)
+    marked = [name for name in names if name.endswith(markers)]
+    return [str(File(storage, name.removesuffix(end))) for name in marked for end in markers if name.endswith(end)]
 
 
 def _has_marker(neighbour: Storage) -> bool:
@@ -72,9 +81,9 @@ def _has_marker(neighbour: Storage) -> bool:
 
 
 def _refuse_unread(names: Iterable[str], where: object) -> None:
-    parts = {part for name in names for part in name.lower().split("/")}
+    parts = "/".join([*names, ""]).lower()
     for kind, ends in _UNREAD.items():
-        if any(part.endswith(ends) for part in parts):
+        if any(f"{end}/" in parts for end in ends):
             raise CotrainError(
                 f"this is {kind}, which cotrain does not read. It reads {listing(known_formats())}.",
                 "Convert it to one of those, or write a reader for it and give that to `register_format`.",

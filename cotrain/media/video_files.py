@@ -86,7 +86,7 @@ class OpenVideo:
 
 
 @contextmanager
-def open_video(file: File, *, is_plain_mp4: bool = False) -> Iterator[OpenVideo]:
+def open_video(file: File, *, is_plain_mp4: bool = False, decodes: bool = True) -> Iterator[OpenVideo]:
     """FFmpeg probes the container, and decodes the first frames to learn how far they are reordered.
 
     That is most of the cost, and is left out for a file known to be a plain MP4, whose frames are stored in order.
@@ -96,7 +96,9 @@ def open_video(file: File, *, is_plain_mp4: bool = False) -> Iterator[OpenVideo]
     pixels = 0
     with file.open(av.FFmpegError, UnicodeDecodeError) as content:
         try:
-            with _container(content, "mp4" if is_plain_mp4 else None, decodes=not is_plain_mp4) as container:
+            with _container(
+                content, "mp4" if is_plain_mp4 else None, decodes=decodes and not is_plain_mp4
+            ) as container:
                 stream = next(iter(container.streams.video), None)
                 if stream is None or stream.codec_context is None or not stream.time_base:
                     raise DataFault("holds no video that FFmpeg can decode.", RESTORE, file=file)

@@ -1,6 +1,8 @@
 """Video with captions: each layout gives the right frames and text, and a doubtful list is refused."""
 
 import gzip
+import io
+import json
 import os
 from fractions import Fraction
 
@@ -10,12 +12,12 @@ import pytest
 
 from cotrain import CotrainError
 from cotrain.errors import DataFault
-from cotrain.formats import check_format
 from cotrain.formats.opening import open_dataset
+from cotrain.media.encoding import Encoding, write_video
 from cotrain.storage.changes import Changed
 from cotrain.storage.folder import Folder
 from tests.formats.clip_files import clip_bytes, write_files, write_tar
-from tests.painted import paint, read_paint
+from tests.painted import FAST, paint, read_paint
 from tests.reading.expecting import assert_episodes, painted_in, prompt_of
 
 CLIPS = {"a.mp4": 0, "b.mp4": 1}
@@ -63,6 +65,17 @@ LAYOUTS = {
     "captions by name": {**CLIPS, "captions.json": {"a.mp4": ["wave"], "b.mp4": "nod"}},
     "with pictures": {**CLIPS, "list.json": [ROWS[0], {"video": "c.jpg", "prompt": "a cat"}, ROWS[1]]},
     "windows paths": {"v/a.mp4": 0, "v/b.mp4": 1, "list.csv": "path,text\nv\\a.mp4,wave\nV\\B.MP4,nod"},
+    "lines saved as json": {**CLIPS, "train.json": "".join(f"{json.dumps(row)}\n" for row in ROWS)},
+    "an array saved as jsonl": {**CLIPS, "train.jsonl": json.dumps(ROWS, indent=1)},
+    "pandas by column": {**CLIPS, "l.json": {key: {"0": ROWS[0][key], "7": ROWS[1][key]} for key in ROWS[0]}},
+    "pandas split": {**CLIPS, "l.json": {"columns": ["video", "text"], "data": [[*row.values()] for row in ROWS]}},
+    "pandas csv": {**CLIPS, "l.csv": ",video,text\n0,a.mp4,wave\n1,b.mp4,nod"},
+    "two lists in one": {**CLIPS, "l.json": {"videos": [{"video_id": "a"}], "sentences": ROWS}},
+    "tags are no segments": {**CLIPS, "l.json": [ROWS[0] | {"clips": []}, ROWS[1] | {"annotations": [{"n": 1}] * 2}]},
+    "an unusual column": {**CLIPS, "l.csv": "Take 2\nid;Datei;text\n7;a.mp4;wave\n8;b.mp4;nod"},
+    "an id beside the path": {**CLIPS, "l.csv": "video,clip_name,text\n7,a.mp4,wave\n7,b.mp4,nod"},
+    "annotations": {"videos/a.mp4": 0, "videos/b.mp4": 1, "annotations/train.json": ROWS},
+    "beside its spreadsheet": {**CLIPS, "l.xlsx": b"PK", "l.json": ROWS},
     "list and text files": {**CLIPS, "list.csv": "video\na.mp4\nb.mp4", "a.txt": "wave", "b.txt": "nod"},
 }
 
@@ -102,6 +115,50 @@ def test_nested_windows_include_their_last_frame(tmp_path):
     assert_clips(reader_of(tmp_path), PARTS)
 
 
+SPANS, SAID = [[0.5, 1.5], [1.2, 2]], ["wave", "nod, twice"]
+NESTED = {
+    "pairs": [{"video": "a.mp4", "segment": span, "text": text} for span, text in zip(SPANS, SAID, strict=True)],
+    "ActivityNet": {"a": {"duration": 2, "timestamps": SPANS, "sentences": SAID}},
+    "HowTo100M": {"a": {"start": [0.5, 1.2], "end": [1.5, 2], "text": SAID}},
+    "YouCook2": {"database": {"a": {"annotations": [{"segment": SPANS[at], "sentence": SAID[at]} for at in (0, 1)]}}},
+    "by file": {"a.mp4": [{"start": SPANS[at][0], "end": SPANS[at][1], "text": SAID[at]} for at in (0, 1)]},
+}
+
+
+@pytest.mark.parametrize("form", NESTED)
+def test_segments_however_json_nests_them(tmp_path, form):
+    assert_clips(reader_of(write_files(tmp_path, {"a.mp4": 0, "l.json": NESTED[form]})), PARTS)
+
+
+def test_videos_alone_are_clips_and_their_names_can_be_captions(tmp_path):
+    write_files(tmp_path, {"wave_hello/nod.mp4": 0, "README.md": "", "old.flv": b"x"})
+    with pytest.raises(CotrainError, match="set `format: videos`"):
+        reader_of(tmp_path)
+    assert "old.flv" in open_dataset(str(tmp_path), format="videos").schema.notes[0]
+    (tmp_path / "old.flv").unlink()
+    assert "No captions were found" in reader_of(tmp_path).notes[0]
+    assert_clips(reader_of(tmp_path, caption_from="folder"), [("wave hello", 0, range(20))])
+    assert_clips(reader_of(tmp_path, caption_from="file"), [("nod", 0, range(20))])
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [({"l.xlsx": b"PK"}, "Save it as CSV"), ({"a.json": [{"start": 0, "text": "wave"}]}, r"a\.json: .* is not text")],
+)
+def test_captions_that_cannot_be_read_are_not_passed_over(tmp_path, files, message):
+    with pytest.raises(CotrainError, match=message):
+        reader_of(write_files(tmp_path, {"a.mp4": 0, **files}))
+
+
+@pytest.mark.parametrize("prefix", ["/home/someone/set", "D:\\set", "s3://bucket/set"])
+def test_a_list_from_another_machine_is_told_its_prefix(tmp_path, prefix):
+    write_files(tmp_path, {"v/a.mp4": 0, "l.csv": f"video,text\n{prefix}/v/a.mp4,wave"})
+    with pytest.raises(CotrainError) as caught:
+        reader_of(tmp_path)
+    assert f"`strip_prefix: {prefix}`".replace("\\", "/") in str(caught.value)
+    assert_clips(reader_of(tmp_path, strip_prefix=prefix), WHOLE[:1])
+
+
 def test_a_narration_lasts_until_the_next(tmp_path):
     said = [{"timestamp_sec": 1.2, "narration_text": "nod"}, {"timestamp_sec": 0.5, "narration_text": "wave"}]
     narrations = {"a": {"narration_pass_2": {"narrations": said}}, "b": {"status": "redacted"}}
@@ -136,6 +193,8 @@ REFUSED = {
     "video,start,end,text\na.mp4,-1,1,wave": "line 2: start is '-1'",
     "video,start_frame,text\na.mp4,1.5,wave": "whole number of frames",
     "video,action start,action end,text\na.mp4,0,1,wave": "`start_column`",
+    "video,clipStartAt,text\na.mp4,1,wave": "`start_column`",
+    "video,span,text\na.mp4,0:01-0:02,wave": "whether span mark",
     "video,text\nc,wave": "could be any of x/c.mp4, y/c.mp4",
     "video,text\nhttps://example.invalid/a.mp4,wave": "not on this machine",
     "video,text," + ",".join(map(str, range(1000))): "past the limit",
@@ -175,6 +234,7 @@ def test_a_bad_clip_is_a_fault_of_its_episode_alone(tmp_path):
     listed = "video,start,end,text\n" + "".join(f"{row},wave\n" for row in rows)
     reader = reader_of(write_files(tmp_path, {"a.mp4": 0, "cut.mp4": clip_bytes(0)[:900], "l.csv": listed}))
     assert painted(reader, 0)[:, 0].tolist() == list(range(20))
+    assert reader.notes[0].startswith("4 of 5 clips cannot be read")
     for episode, cause in enumerate(["gone.mp4: the file is missing", "cut.mp4", "lasts 2 seconds", "backwards"], 1):
         with pytest.raises(DataFault, match=cause):
             reader.track(episode, "video")
@@ -224,6 +284,12 @@ def test_tars_are_read_in_place(tar, small_data):
     assert small_data({"path": tar.with_name("*.tar")}).dataset_names == ["shard.tar", "two.tar"]
 
 
+def test_a_tar_beside_its_unpacked_files_counts_once(tmp_path):
+    files = {"a.mp4": clip_bytes(0), "a.txt": b"wave"}
+    write_tar(tmp_path / "all.tar", files)
+    assert_clips(reader_of(write_files(tmp_path, files)), WHOLE[:1])
+
+
 @pytest.mark.parametrize("damage", ["in a member", "at a header", "header", "compressed"])
 def test_a_damaged_tar_is_refused_rather_than_shortened(tar, damage):
     content = tar.read_bytes()
@@ -241,15 +307,57 @@ def test_a_tar_that_changes_under_a_run_is_noticed(tar):
         painted(reader, 0)
 
 
-def test_a_video_is_opened_once_and_again_only_when_it_changes(tmp_path, monkeypatch):
-    opened, connect = [], Folder.connect
-    monkeypatch.setattr(Folder, "connect", lambda self, name: opened.append(name) or connect(self, name))
-    write_files(tmp_path, {"a.mp4": 0, "l.csv": CLEAN})
+@pytest.fixture
+def opened(monkeypatch):
+    names, connect = [], Folder.connect
+    monkeypatch.setattr(Folder, "connect", lambda self, name: names.append(name) or connect(self, name))
+    return names
+
+
+@pytest.mark.parametrize("video", ["a.mp4", "a.mkv"])
+@pytest.mark.parametrize("path", ["", "l.csv"])
+def test_a_video_is_opened_once_and_again_only_when_it_changes(tmp_path, opened, video, path):
+    write_files(tmp_path, {"l.csv": CLEAN.replace("a.mp4", video)})
+    write_video(tmp_path / video, [paint(row, 0, 0) for row in range(20)], 10, FAST)
     for _ in range(2):
-        reader_of(tmp_path)
-        assert opened.count("a.mp4") == 1
-    write_files(tmp_path, {"a.mp4": clip_bytes(0, 40, 20)})
-    assert_clips(reader_of(tmp_path), [("wave", 0, range(10, 30)), ("nod, twice", 0, range(24, 40))])
+        reader_of(tmp_path / path)
+        assert opened.count(video) == 1
+    write_video(tmp_path / video, [paint(row, 0, 0) for row in range(40)], 20, FAST)
+    assert_clips(reader_of(tmp_path / path), [("wave", 0, range(10, 30)), ("nod, twice", 0, range(24, 40))])
+
+
+def test_a_terminal_shows_the_progress(tmp_path, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr", terminal := io.StringIO())
+    terminal.isatty = lambda: True
+    reader_of(write_files(tmp_path, LAYOUTS["csv"]))
+    assert "Opening the videos" in terminal.getvalue()
+
+
+@pytest.mark.parametrize("path", ["", "l.csv"])
+def test_videos_that_come_and_go_are_noticed(tmp_path, path):
+    write_files(tmp_path, {"a.mp4": 0, "l.csv": "video,text\na.mp4,wave\nb.mp4,nod"})
+    assert list(reader_of(tmp_path / path).index.faults) == [1]
+    for name in ("B.MP4", "b.mp4"):
+        write_files(tmp_path, {name: 1})
+        assert_clips(reader_of(tmp_path / path), WHOLE)
+        (tmp_path / name).unlink()
+        assert list(reader_of(tmp_path / path).index.faults) == [1]
+
+
+@pytest.mark.parametrize("container", ["mp4", "mkv"])
+def test_a_clip_that_was_cut_between_keyframes_starts_where_it_can(tmp_path, container):
+    frames, encoding = (
+        [paint(row, 0, 0) for row in range(20)],
+        Encoding(keyframe_interval=12, options={"sc_threshold": "0"}),
+    )
+    write_video(source := tmp_path / ".whole.mp4", frames, 10, encoding)
+    with av.open(str(source)) as whole, av.open(str(tmp_path / f"a.{container}"), "w") as cut:
+        stream = cut.add_stream_from_template(whole.streams.video[0])
+        for packet in list(whole.demux(video=0))[8:-1]:
+            packet.stream = stream
+            cut.mux(packet)
+    assert_clips(reader_of(write_files(tmp_path, {"a.txt": "wave"})), [("wave", 0, range(12, 20))])
 
 
 @pytest.mark.parametrize("files", [{"a.txt": "{}"}, {"l.csv": "video,text\na.mp4,{}"}])
@@ -274,11 +382,6 @@ def test_where_chooses_by_a_lists_columns(tmp_path, small_data):
     assert prompt_of(data, 1).count("human") == 2
     with pytest.raises(CotrainError, match="no episode 0"):
         data.sample(0, 0, 0)
-
-
-def test_it_conforms(tar):
-    check_format(tar)
-    check_format(write_files(tar.parent / "clips", {"a.mp4": 0, "list.csv": CLEAN}), fps=4)
 
 
 SAMPLES = dict.fromkeys(

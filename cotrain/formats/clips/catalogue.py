@@ -1,9 +1,11 @@
 """What a video folder says of its clips, before any video is opened."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
 
-from cotrain.formats.clips.sheet import Sheet
+import numpy as np
+
+from cotrain.cache import Arrays, from_array, to_array
 
 Unit = Literal["seconds", "frames"]
 
@@ -16,11 +18,30 @@ class Cut(NamedTuple):
     unit: Unit = "frames"
 
 
-class Entry(NamedTuple):
-    """One clip."""
+@dataclass(frozen=True)
+class Catalogue:
+    """A list here has a value for each of C clips, or is empty. Files are named as `Files` names them."""
 
-    video: str  # as `Files` names it
-    cut: Cut = Cut()
-    captions: Sequence[str] = ()  # wordings of one caption
-    sheet: Sheet | None = None  # the list that has it
-    row: int = 0
+    videos: list[str]
+    cuts: np.ndarray  # float64 [C, 3]: start, stop or NaN, and 1 where those are frames
+    captions: list[list[str]]  # the wordings that a list gives
+    sidecars: list[str | None]  # or else the file that holds the caption
+    records: list[str | None]  # the JSON file that holds its fields, where there is no list
+    lists: list[str]  # not by clip, and nor are the rest
+    columns: list[str]
+    notes: list[str]
+
+    def cut(self, clip: int) -> Cut:
+        start, stop, is_frames = self.cuts[clip].tolist()
+        return Cut(start, None if np.isnan(stop) else stop, "frames" if is_frames else "seconds")
+
+    def arrays(self) -> Arrays:
+        return {"cuts": self.cuts, "rest": to_array({key: one for key, one in vars(self).items() if key != "cuts"})}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        return cls(cuts=arrays["cuts"], **from_array(arrays["rest"]))
+
+
+def cut_array(cuts: list[Cut]) -> np.ndarray:
+    return np.array([(start, stop, unit == "frames") for start, stop, unit in cuts], np.float64).reshape(-1, 3)

@@ -11,6 +11,7 @@ from cotrain.errors import CotrainError, listing
 from cotrain.formats.clips.catalogue import Cut
 from cotrain.formats.clips.options import ClipOptions
 from cotrain.formats.clips.sheet import Sheet, column_like, exactly, squashed
+from cotrain.formats.words import words_of
 
 _OF = "(clip|segment)?"
 _START, _STOP, _LENGTH = f"{_OF}(start|begin|first|from)", f"{_OF}(stop|end|last|to)", f"{_OF}(duration|length)"
@@ -21,10 +22,20 @@ _UNITS = {
     "frames": "(in)?frames?(index|idx|number|no|id)?",
 }
 _MOMENT = "timestamp(s|sec|seconds)"  # Ego4D's narrations
+_SPAN = "(time)?(segment|span|interval|range|window|stamp)s?|times?"
+_TWO_TIMES = r"(?!\d{4}-\d\d-)\W*\d[\d:.]*\W*([-,;\u2013] *|to )\W*\d.*"  # not a date
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 _CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):([0-5]?\d(?:[.,]\d+)?)")
 _FARTHEST = 1e12
+
+
+def is_start(name: str) -> bool:
+    return not {"start", "begin", "onset"}.isdisjoint(words_of(name))
+
+
+def is_stop(name: str) -> bool:
+    return not {"stop", "end"}.isdisjoint(words_of(name))
 
 
 def named_column(sheet: Sheet, option: str, name: str) -> str:
@@ -78,8 +89,13 @@ def _columns(sheet: Sheet, options: ClipOptions) -> tuple[str | None, str | None
 
 def _refuse_unknown(sheet: Sheet, known: set[str | None]) -> None:
     """Whole videos in place of their segments would give every caption the wrong frames."""
-    word = re.compile(r"(?<![a-z])(start|begin|stop|end)(?![a-z])", re.IGNORECASE)
-    if doubtful := [column for column in sheet.columns if column not in known and word.search(column)]:
+
+    def holds_both(column: str) -> bool:
+        cell = str(sheet.rows[0].get(column))[:200] if sheet.rows and not any(known) else ""
+        return bool(re.fullmatch(_SPAN, squashed(column)) and re.fullmatch(_TWO_TIMES, cell))
+
+    others = [column for column in sheet.columns if column not in known]
+    if doubtful := [column for column in others if is_start(column) or is_stop(column) or holds_both(column)]:
         raise CotrainError(
             f"it is not clear whether {listing(doubtful)} mark a part of each video.",
             "Set the options `start_column`, `stop_column` and `unit`, or `start_column: false` for whole videos.",

@@ -5,9 +5,10 @@ import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 
 from cotrain.errors import CotrainError
+from cotrain.formats.clips.files import is_video
 from cotrain.formats.clips.sheet import TEXT_NAMES, Sheet, check_extent, column_like, squashed
 from cotrain.storage.file import File
 
@@ -17,7 +18,7 @@ _HEAD_CHARACTERS = 1 << 16
 
 
 def parse_delimited(text: str, file: File, path_names: Sequence[str]) -> Sheet:
-    """The header is the row that names the column of paths. What stands above it is a title."""
+    """The header names a column of paths, or else stands above the first video. What comes before it is a title."""
     separator, header_line = _header(text[:_HEAD_CHARACTERS], file, path_names)
     table = (row for row in _rows(text, separator, file) if row[0] >= header_line)
     _, columns = next(table)
@@ -44,11 +45,16 @@ def _header(head: str, file: File, path_names: Sequence[str]) -> tuple[str, int]
     """Its separator and its line. A title may be called `Videos`, so the row with the most to show for it wins."""
     found = []
     for separator in _SEPARATORS:
+        rows: list[tuple[int, list[str]]] = []
         with suppress(CotrainError):  # under the wrong separator, the quotes make no sense
-            for line, cells in islice(_rows(head, separator, file), _ROWS_ABOVE_HEADER):
-                if column_like(cells, path_names) and not any(cell.lower().endswith(".mp4") for cell in cells):
-                    score = column_like(cells, TEXT_NAMES) is not None, sum(map(bool, cells))
-                    found.append((score, -line, separator))
+            for row in islice(_rows(head, separator, file), _ROWS_ABOVE_HEADER):
+                rows.append(row)
+        for (line, cells), (_, below) in pairwise([*rows, (0, [])]):
+            if any(map(is_video, cells)):
+                break
+            is_named, filled = column_like(cells, path_names) is not None, sum(map(bool, cells))
+            if is_named or (filled > 1 and any(map(is_video, below))):
+                found.append(((is_named and column_like(cells, TEXT_NAMES) is not None, filled), -line, separator))
     if not found:
         first = next((line for line in head.splitlines() if line.strip()), None)
         raise CotrainError(

@@ -3,25 +3,40 @@
 import posixpath
 import re
 from collections.abc import Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from cotrain import limits
 from cotrain.errors import CotrainError, listing
-from cotrain.formats.clips.catalogue import Entry
+from cotrain.formats.clips.catalogue import Cut
 from cotrain.formats.clips.cuts import named_column, read_cuts
 from cotrain.formats.clips.files import Files, is_picture, is_video
 from cotrain.formats.clips.options import ClipOptions
-from cotrain.formats.clips.sheet import PATH_NAMES, TEXT_NAMES, Sheet, column_like, squashed
+from cotrain.formats.clips.sheet import PATH_NAMES, TEXT_NAMES, Row, Sheet, column_like, squashed
 from cotrain.storage.folder import stays_inside
 
 MOST_WORDINGS = 16
+_ROWS_LOOKED_AT = 8
+_DEEPEST_PREFIX = 32
 _ELSEWHERE = re.compile(r"[A-Za-z]:/|[A-Za-z][\w+]*://")
 
 
+class Entry(NamedTuple):
+    """One clip."""
+
+    video: str  # as `Files` names it
+    cut: Cut = Cut()
+    captions: Sequence[str] = ()  # wordings of one caption
+
+
 def path_column(sheet: Sheet, options: ClipOptions) -> str:
+    """By its name, or else the only one whose cells name videos."""
     if options.path_column:
         return named_column(sheet, "path_column", options.path_column)
-    if (column := column_like(sheet.columns, PATH_NAMES)) is None:
+    first = sheet.rows[:_ROWS_LOOKED_AT]
+    videos = [column for column in sheet.columns if any(is_video(str(row.get(column))) for row in first)]
+    column = column_like(videos, PATH_NAMES) or column_like(sheet.columns, PATH_NAMES)
+    if (column := column or (videos[0] if len(videos) == 1 else None)) is None:
         raise CotrainError(
             f"none of its columns ({listing(sheet.columns)}) is known to name video files."
             if sheet.rows
@@ -43,16 +58,22 @@ def text_columns(sheet: Sheet, options: ClipOptions) -> list[str]:
     return [column for column in sheet.columns if first and squashed(column).rstrip("0123456789") == stem]
 
 
-def entries_of(sheet: Sheet, files: Files, options: ClipOptions) -> list[Entry]:
-    """Rows that name a picture are left out."""
+def entries_of(sheet: Sheet, files: Files, options: ClipOptions, *, searches: bool) -> list[Entry]:
+    """Of `clip_rows`. With `searches`, a video that is not where the list says is looked for among the files."""
     column, texts = path_column(sheet, options), text_columns(sheet, options)
-    paths = _Paths(sheet, files, options)
+    paths = _Paths(sheet, files, options, searches=searches)
     videos = [paths.video(at, column, row.get(column)) for at, row in enumerate(sheet.rows)]
     return [
-        Entry(video, cut, _captions(sheet, at, texts), sheet, at)
+        Entry(video, cut, _captions(sheet, at, texts))
         for at, (video, cut) in enumerate(zip(videos, read_cuts(sheet, videos, options), strict=True))
         if video is not None
     ]
+
+
+def clip_rows(sheet: Sheet, options: ClipOptions) -> list[Row]:
+    """Those that do not name a picture."""
+    column = path_column(sheet, options)
+    return [row for row in sheet.rows if not is_picture(str(row.get(column)).strip())]
 
 
 def wordings(cell: Any) -> list[str] | None:
@@ -74,8 +95,8 @@ def _captions(sheet: Sheet, row: int, columns: Sequence[str]) -> list[str]:
 
 
 class _Paths:
-    def __init__(self, sheet: Sheet, files: Files, options: ClipOptions) -> None:
-        self._sheet, self._files, self._options = sheet, files, options
+    def __init__(self, sheet: Sheet, files: Files, options: ClipOptions, *, searches: bool) -> None:
+        self._sheet, self._files, self._options, self._searches = sheet, files, options, searches
         own = posixpath.dirname(sheet.file.name)
         self._folder = own if options.video_folder is None else options.video_folder
         # The recipe itself has named this folder.
@@ -96,23 +117,24 @@ class _Paths:
 
     def _find(self, row: int, path: str) -> str:
         files = self._files
+        if prefix := self._options.strip_prefix:
+            path = path.removeprefix(prefix.replace("\\", "/").rstrip("/") + "/")
         inside = path.removeprefix(f"{files.storage.location}/")
         if files.storage.is_remote and inside != path and stays_inside(inside):
             return inside
         if _ELSEWHERE.match(path):
-            raise self._sheet.error(row, f"{path} is not on this machine.", "Give paths from the list's folder.")
+            raise self._unreachable(row, path, "is not on this machine", "Give paths from the list's folder.")
         name = files.name_of(given := posixpath.normpath(posixpath.join(self._folder, path) if self._folder else path))
         if files.storage.is_remote and name.startswith("/") and not given.startswith("/"):
             advice = "At an address, the list must be in a folder that holds its videos: move it up."
             raise self._sheet.error(row, f"{path} is outside the list's folder.", advice)
         if name.startswith("/"):
-            if self._options.allow_outside or posixpath.normpath(name).startswith(
-                posixpath.normpath(self._allowed) + "/"
-            ):
+            is_named = posixpath.normpath(name).startswith(posixpath.normpath(self._allowed) + "/")
+            if self._options.allow_outside or is_named:
                 return name
             advice = "Move the file into the dataset or, if you trust the list, set the option `allow_outside: true`."
-            raise self._sheet.error(row, f"{path} is outside the dataset.", advice)
-        if is_video(name) and files.has(name):
+            raise self._unreachable(row, path, "is outside the dataset", advice)
+        if not self._searches or (is_video(name) and files.is_listed(name)):
             return name
         # A list in a folder of its own may count from the top, and an id names no folder and no suffix.
         found = files.videos_called(name) or files.videos_called(posixpath.normpath(path))
@@ -122,3 +144,12 @@ class _Paths:
             advice = "Give its whole path, or set the option `video_folder`."
             raise self._sheet.error(row, f"{path} could be any of {listing(found, 4)}.", advice)
         return found[0] if found else name
+
+    def _unreachable(self, row: int, path: str, cause: str, advice: str) -> CotrainError:
+        """Lists often keep the whole paths of the machine that they were made on."""
+        for at in (slash.start() for slash in islice(re.finditer("(?<=[^/])/(?=[^/])", path), _DEEPEST_PREFIX)):
+            tail = posixpath.join(self._folder, path[at + 1 :])
+            if stays_inside(tail) and self._files.storage.has(tail):
+                advice = f"If the dataset was moved, set the option `strip_prefix: {path[:at]}`. {advice}"
+                break
+        return self._sheet.error(row, f"{path} {cause}.", advice)

@@ -5,7 +5,7 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -44,20 +44,36 @@ class Files:
 
     def __init__(self, storage: Storage, only: str | None = None) -> None:
         self.storage, self._only = storage, only
-        self._identities: dict[str, Identity | None] = {}
+        self.location = str(File(storage, only)) if only else storage.location
+        self.is_remote = "://" in storage.location
+        self._tars: dict[str, Identity | None] = {}  # as they were when the folder was walked
         self._members: dict[str, dict[str, list[int]]] = {}
+        self._loose: list[str] | None = None
 
-    @cached_property
+    def __getstate__(self) -> dict[str, object]:
+        """What only set-up needs would be most of it."""
+        kept = {key: vars(self)[key] for key in ("storage", "_only", "location", "is_remote", "_tars")}
+        return kept | {"_members": {}, "_loose": None}
+
+    @property
     def loose(self) -> list[str]:
-        return [self._only] if self._only else list(walk(self.storage))
+        if self._loose is None:
+            self._loose = [self._only] if self._only else walk(self.storage)
+            self.storage.fetch(tars := [name for name in self._loose if name[-4:].lower() == ".tar"])
+            self._tars = {tar: self._identity(tar) for tar in tars}
+        return self._loose
+
+    def listing_key(self) -> str:
+        """Changes whenever `names` would."""
+        return digest("\0".join(self.loose), self._tars)
 
     @cached_property
     def names(self) -> list[str]:
         """The loose files, and then the members of the tars."""
-        tars = [name for name in self.loose if name.lower().endswith(".tar")]
-        self.storage.fetch(tars)
+        loose, tars = self.loose, list(self._tars)
         listed = tracked(map_ahead(self._members_of, tars, _TARS_AT_ONCE), "Listing tars", len(tars)) if tars else []
-        return self.loose + [f"{tar}/{name}" for members, tar in zip(listed, tars, strict=True) for name in members]
+        members = [(tar, name) for members, tar in zip(listed, tars, strict=True) for name in members]
+        return loose + [f"{tar}/{name}" for tar, name in members if not self._is_unpacked(tar, name)]
 
     @cached_property
     def videos(self) -> list[str]:
@@ -71,23 +87,29 @@ class Files:
             return TarMember(self.storage.file(tar), member, *place).file(member)
         return self.storage.file(name)
 
-    def identity(self, name: str) -> Identity | None:
-        """As it was when first asked for. A member has that of its tar."""
-        if name not in self._identities:
-            tar, member = self._in_tar(name)
-            if tar:
-                return self._identities[tar] if member in self._members_of(tar) else None
-            self._identities[name] = self.file(name).identity()
-        return self._identities[name]
+    def exists(self, name: str) -> bool:
+        return self._identity(name) is not None
 
-    def has(self, name: str) -> bool:
-        """This downloads nothing."""
-        is_listed = "://" in self.storage.location and self.storage.has(name)
-        return is_listed or self.identity(name) is not None
+    def is_listed(self, name: str) -> bool:
+        """This looks at no file, so it downloads nothing."""
+        tar, member = (None, name) if name in self._loose_set else self._in_tar(name)
+        return member in (self._members_of(tar) if tar else self._loose_set)
 
-    def versions(self, names: Iterable[str]) -> str:
-        """A digest that changes when one of these files is written, replaced or removed."""
-        return digest([(name, self.identity(name)) for name in names])
+    def versions(self, names: Sequence[str]) -> str:
+        """A digest that changes when one of these files is written, replaced or removed. A member's is its tar's."""
+        holders = dict.fromkeys([self._in_tar(name)[0] or name for name in names] if self._tars else names)
+        if self.is_remote:
+            self.storage.fetch(holders)
+        return digest([self._tars.get(name) or self._identity(name) for name in holders])
+
+    def _identity(self, name: str) -> Identity | None:
+        if not self.is_remote and name[0] != "/":
+            try:
+                return self.storage.identify(name)  # at a third of the cost of `File.identity`
+            except OSError:
+                if self._loose is not None and name not in self._loose_set and is_visible(name):
+                    return None  # a list may name a million videos that were never downloaded
+        return self.file(name).identity()
 
     def videos_called(self, name: str) -> list[str]:
         """Those whose path, or if `name` has no folder whose own name, is `name` but for case and suffix."""
@@ -97,18 +119,20 @@ class Files:
     def _videos_by_name(self) -> dict[str, list[str]]:
         found = defaultdict(list)
         for video in self.videos:
-            path = _folded(video)
-            forms = {path, posixpath.basename(path), self._in_tar(path, must_exist=False)[1]}
+            forms = {_folded(form) for form in (video, posixpath.basename(video), self._in_tar(video)[1])}
             for form in forms | {form.rpartition(".")[0] for form in forms}:
                 found[form].append(video)
         return dict(found)
 
-    def _in_tar(self, name: str, *, must_exist: bool = True) -> tuple[str | None, str]:
-        if (at := name.lower().find(".tar/")) < 0 or name.startswith("/"):
-            return None, name
-        tar = name[: at + len(".tar")]
-        is_tar = not must_exist or tar in self._members or tar in self._loose_set  # a folder may be called so too
-        return (tar, name[len(tar) + 1 :]) if is_tar and (not must_exist or self.identity(tar)) else (None, name)
+    def _in_tar(self, name: str) -> tuple[str | None, str]:
+        """The tar and the member's name in it, or None and the name. A folder may be called `x.tar` too."""
+        at = name.lower().find(".tar/") + len(".tar")
+        return (name[:at], name[at + 1 :]) if name[:at] in self._tars else (None, name)
+
+    def _is_unpacked(self, tar: str, member: str) -> bool:
+        """Whether the member lies beside its tar too, or in a folder of the tar's name."""
+        folders = posixpath.dirname(tar), tar[: -len(".tar")]
+        return is_video(member) and any(posixpath.join(folder, member) in self._loose_set for folder in folders)
 
     @cached_property
     def _loose_set(self) -> frozenset[str]:
@@ -117,7 +141,7 @@ class Files:
     def _members_of(self, tar: str) -> dict[str, list[int]]:
         if tar not in self._members:
             file = self.storage.file(tar)
-            key = digest(str(file), self.identity(tar))
+            key = digest(str(file), self._tars[tar])
             members = from_array(cached("tars", key, lambda: {"members": to_array(list_members(file))})["members"])
             self._members[tar] = {name: place for name, place in members.items() if is_visible(name)}
         return self._members[tar]

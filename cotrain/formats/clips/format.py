@@ -1,6 +1,5 @@
 """Video with captions behind the format protocol. Each clip is an episode with one camera and no numbers."""
 
-import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -12,7 +11,7 @@ from cotrain.cache import digest
 from cotrain.errors import DataFault, listing
 from cotrain.formats.clips.collection import Collection
 from cotrain.formats.clips.files import COMPRESSED_TARS
-from cotrain.formats.clips.finding import has_captions
+from cotrain.formats.clips.finding import are_clips
 from cotrain.formats.clips.lists import TABLE_SUFFIXES
 from cotrain.formats.clips.measuring import measure
 from cotrain.formats.clips.options import ClipOptions
@@ -21,11 +20,13 @@ from cotrain.formats.protocol import Format, Listing, Settings, Table
 from cotrain.formats.schema import Schema
 from cotrain.media.footage import Footage
 from cotrain.media.video_range import TIE_S, VideoRange
+from cotrain.parallel import map_ahead
 from cotrain.storage.file import RESTORE, Storage
 
 _CAMERA = "video"
 _SAME_RATE = 0.002  # 29.97 is 30
 _MOST_ROWS_A_FRAME = 1000
+_CAPTIONS_AT_ONCE = 16
 _EVALUATION_FOLDERS = ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation")
 
 
@@ -40,21 +41,19 @@ class Videos(Format):
 
     @classmethod
     def recognises(cls, storage: Storage) -> bool:
-        """Videos alone are not enough: they may be part of a robot's dataset, whose numbers would be lost."""
-        names = list(glance(storage))
-        return has_captions(names) or any(name.lower().endswith((".tar", *COMPRESSED_TARS)) for name in names)
+        names = glance(storage)
+        return are_clips(names) or any(name.lower().endswith((".tar", *COMPRESSED_TARS)) for name in names)
 
     @classmethod
     def sought(cls) -> str:
-        return "tars, nor videos with a list or a text file each"
+        return "tars, nor videos alone or with their captions"
 
     def episodes(self) -> Listing:
-        return Listing(np.arange(len(self._clips.entries)))
+        return Listing(np.arange(len(self._clips.catalogue.videos)))
 
     def schema(self, episodes: np.ndarray) -> Schema:
         clips, self._numbers = self._clips, episodes
-        entries = [clips.entries[number] for number in episodes.tolist()]
-        self._measures = measure(clips.files, [entry.video for entry in entries], [entry.cut for entry in entries])
+        self._measures = measure(clips.files, clips.catalogue, clips.key, episodes)
         rates = np.sort(self._measures.rates[np.isfinite(self._measures.rates)])
         usual = float(f"{rates[len(rates) // 2]:.5g}") if len(rates) else None
         rates_differ = bool(usual and (np.abs(rates / usual - 1) > _SAME_RATE).any())
@@ -64,9 +63,9 @@ class Videos(Format):
         self._fps = self.frame_rate(wanted if wanted and (rates_differ or not usual) else usual)
         self._is_by_time = bool(wanted or self.settings.fps)
         self._texts = ["caption", *(f"caption_{at}" for at in range(2, clips.wordings + 1))][: clips.wordings]
-        self._key = digest(self._measures.key, clips.captions_key(episodes.tolist()))
+        self._key = digest(self._measures.key, clips.sidecars_key(episodes.tolist()))
 
-        notes = [*clips.notes, *self._caption_notes(episodes.tolist())]
+        notes = [*clips.catalogue.notes, *self._notes(episodes.tolist())]
         if rates_differ and not self._is_by_time:
             notes.append(
                 f"Its videos run at {rates[0]:.4g} to {rates[-1]:.4g} fps, and each is read frame by frame. "
@@ -82,9 +81,17 @@ class Videos(Format):
             length, texts={name: np.broadcast_to(np.array(captions.get(name), object), length) for name in texts}
         )
 
+    def tables(
+        self, episodes: np.ndarray, columns: Sequence[str], texts: Sequence[str]
+    ) -> Iterator[tuple[int, Table | DataFault]]:
+        in_turn = super().tables
+        if not (self._clips.files.is_remote and self._clips.catalogue.sidecars):
+            return in_turn(episodes, columns, texts)
+        return map_ahead(lambda one: next(in_turn(one, columns, texts)), episodes[:, None], _CAPTIONS_AT_ONCE)
+
     def footage(self, episode: int, camera: str) -> Footage:
         at, measures = self._position(episode), self._measures
-        file = self._clips.files.file(self._clips.entries[episode].video)
+        file = self._clips.files.file(self._clips.catalogue.videos[episode])
         return VideoRange(file, int(measures.firsts[at]), int(measures.stops[at]), self._row_s(at))
 
     def files(self, episodes: np.ndarray) -> Iterable[str]:
@@ -94,7 +101,7 @@ class Videos(Format):
         return self._key
 
     def table_file(self, episode: int) -> str:
-        return str(self._clips.files.file(self._clips.entries[episode].video))
+        return str(self._clips.files.file(self._clips.catalogue.videos[episode]))
 
     def episode_field_names(self) -> list[str]:
         return self._clips.field_names()
@@ -105,7 +112,7 @@ class Videos(Format):
     def _position(self, episode: int) -> int:
         at = int(self._numbers.searchsorted(episode))
         if fault := self._measures.faults.get(at):
-            raise fault.about()
+            raise DataFault().about(**fault)
         return at
 
     def _row_s(self, at: int) -> float | None:
@@ -124,17 +131,25 @@ class Videos(Format):
             raise DataFault(cause, RESTORE, file=self.table_file(episode))
         return length
 
-    def _caption_notes(self, episodes: list[int]) -> Iterator[str]:
-        clips = self._clips
-        bare = [at for at in episodes if not (clips.sidecars[at] if clips.sidecars else clips.entries[at].captions)]
-        if bare and self._texts:
-            yield f"Episode(s) {listing(bare, 8)} have no caption, such as {clips.entries[bare[0]].video}."
+    def _notes(self, episodes: list[int]) -> Iterator[str]:
+        catalogue, faults = self._clips.catalogue, self._measures.faults
+        if faults:
+            first = faults[min(faults)]
+            yield (
+                f"{len(faults):,} of {len(episodes):,} clips cannot be read, and give no samples. "
+                f"The first: {first['cause']} {first['advice']}"
+            )
+        if not self._texts:
+            if self.settings.options.text_column is not False:
+                yield "No captions were found. Set one of the options `list`, `text_column` and `caption_from`."
+        elif bare := [at for at in episodes if not (catalogue.sidecars or catalogue.captions)[at]]:
+            yield f"Episode(s) {listing(bare, 8)} have no caption, such as {catalogue.videos[bare[0]]}."
 
     def _evaluation_splits(self) -> dict[str, tuple[range, ...]]:
         """Hugging Face's video folders keep each split in a folder of its name."""
         found: dict[str, tuple[range, ...]] = {}
         start = 0
-        for folder, run in groupby(entry.video.partition(posixpath.sep)[0] for entry in self._clips.entries):
+        for folder, run in groupby(video.partition("/")[0] for video in self._clips.catalogue.videos):
             stop = start + len(list(run))
             if folder.lower() in _EVALUATION_FOLDERS:
                 found[folder] = (*found.get(folder, ()), range(start, stop))

@@ -2,25 +2,23 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import chain, zip_longest
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cotrain.errors import CotrainError, DataFault, brief
 from cotrain.formats.clips.delimited import parse_delimited
-from cotrain.formats.clips.files import is_picture, is_video
+from cotrain.formats.clips.files import is_video
 from cotrain.formats.clips.options import ClipOptions
+from cotrain.formats.clips.records import records_of, segments_of
 from cotrain.formats.clips.sheet import (
     LIST_BYTES,
-    LIST_COLUMNS,
     PATH_NAMES,
     Row,
     Sheet,
     check_extent,
-    column_like,
     exactly,
     fatal,
     parse_json,
@@ -30,9 +28,10 @@ from cotrain.formats.parquet import with_table
 from cotrain.storage.file import File, Storage
 from cotrain.storage.json_files import check_size, read_json_lines
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
-_SEGMENT_KEYS = ("t2w_windows", "segments", "clips", "windows", "narrations", "annotations")
-_NARRATION_PASSES = ("narration_pass_1", "narration_pass_2")  # Ego4D's
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+SPREADSHEETS = (".xlsx", ".xls", ".ods")
+# Tools save JSON lines as .json, and arrays as .jsonl.
+_TWO_OBJECTS = re.compile(r"\s*\{.*\}\s*\n[\s\ufeff]*\{")
 
 
 def read_list(storage: Storage, name: str, options: ClipOptions) -> Sheet:
@@ -41,11 +40,13 @@ def read_list(storage: Storage, name: str, options: ClipOptions) -> Sheet:
         check_size(file, LIST_BYTES)
         if suffix == ".parquet":
             return _of_records(file, enumerate(_parquet_rows(file)))
-        if suffix == ".jsonl":
-            return _of_records(file, read_json_lines(file), has_lines=True)
+        if suffix in SPREADSHEETS:
+            raise CotrainError("a spreadsheet's own file is not read.", "Save it as CSV in UTF-8.", file=file)
         text = read_text(file)
-        if suffix == ".json":
-            return _of_records(file, enumerate(_json_rows(parse_json(text, file), file)))
+        if suffix in (".json", ".jsonl", ".ndjson"):
+            if _TWO_OBJECTS.match(text) or (suffix != ".json" and not re.match(r"\s*\[", text)):
+                return _of_records(file, read_json_lines(file), has_lines=True)
+            return _of_records(file, enumerate(records_of(parse_json(text, file), file)))
         if suffix == ".txt" and (options.captions or is_video(_lines(text.lstrip()[:5000] or ".")[0])):
             return _of_lines(storage, name, _lines(text), options)
         return parse_delimited(text, file, exactly(options.path_column) if options.path_column else PATH_NAMES)
@@ -53,64 +54,24 @@ def read_list(storage: Storage, name: str, options: ClipOptions) -> Sheet:
         raise fatal(fault) from None
 
 
+def captions_beside(storage: Storage, name: str, options: ClipOptions) -> str | None:
+    """videos.txt goes with prompts.txt, and videos_test.txt with prompts_test.txt."""
+    if not name.lower().endswith(".txt"):
+        return None
+    folder, own = posixpath.split(name)
+    words = ("prompts", "prompt", "captions", "caption")
+    beside = (posixpath.join(folder, re.sub("(?i)videos?", word, own, count=1)) for word in words)
+    return options.captions or next((one for one in beside if one != name and storage.has(one)), None)
+
+
 def _of_records(file: File, numbered: Iterable[tuple[int, Row]], *, has_lines: bool = False) -> Sheet:
     rows: list[Row] = []
     lines = []
     for line, record in numbered:
-        for row in _segments(record):
+        for row in segments_of(record):
             rows.append(row)
             lines.append(line)
     return Sheet(file, list(dict.fromkeys(chain.from_iterable(rows))), rows, lines if has_lines else None)
-
-
-def _segments(record: Row) -> Iterator[Row]:
-    """A row for each segment that a video's record holds, or else the record itself."""
-    if all(value in (None, "") for value in record.values()):
-        return
-    key = next((key for key in _SEGMENT_KEYS if _are_records(record.get(key))), None)
-    if key is None or len(record) > LIST_COLUMNS:
-        yield record
-        return
-    # The video's own duration is not a segment's.
-    shared = {name: value for name, value in record.items() if name not in (key, "duration")}
-    for segment in record[key]:
-        is_inclusive = key == "t2w_windows"  # Cosmos 3
-        yield shared | {
-            "last_frame" if is_inclusive and name == "end_frame" else name: segment[name] for name in segment
-        }
-
-
-def _are_records(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
-
-
-def _json_rows(value: Any, file: File) -> list[Row]:
-    if _are_records(value):
-        return list(value)
-    if isinstance(value, dict):
-        if column_like(value, PATH_NAMES) and any(isinstance(one, str) and is_video(one) for one in value.values()):
-            return [value]
-        if len(lists := [one for one in value.values() if one and _are_records(one)]) == 1:
-            return list(lists[0])
-        if all(isinstance(one, dict) for one in value.values()):
-            return [_keyed_record(name, one) for name, one in value.items()]
-        if all(is_video(name) or is_picture(name) for name in value):
-            return [{"video": name, "caption": one} for name, one in value.items()]
-    raise CotrainError(
-        "it holds neither a list of objects nor captions by file name.",
-        'Write it as [{"video": "a.mp4", "caption": "..."}].',
-        file=file,
-    )
-
-
-def _keyed_record(name: str, record: Row) -> Row:
-    if "status" in record or any(key in record for key in _NARRATION_PASSES):
-        passes = (record[key].get("narrations") for key in _NARRATION_PASSES if isinstance(record.get(key), dict))
-        if narrations := next(filter(None, passes), None):
-            return {"video_id": name, "narrations": narrations}
-        if record.keys() <= {"status", *_NARRATION_PASSES}:  # nothing of it was narrated
-            return {}
-    return {"video" if is_video(name) else "video_id": name} | record
 
 
 def _parquet_rows(file: File) -> list[Row]:
@@ -136,11 +97,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _of_lines(storage: Storage, name: str, paths: list[str], options: ClipOptions) -> Sheet:
-    """videos.txt goes with prompts.txt, and videos_test.txt with prompts_test.txt."""
-    folder, own = posixpath.split(name)
-    words = ("prompts", "prompt", "captions", "caption")
-    beside = (posixpath.join(folder, re.sub("(?i)videos?", word, own, count=1)) for word in words)
-    other = options.captions or next((one for one in beside if one != name and storage.has(one)), None)
+    other = captions_beside(storage, name, options)
     captions = _lines(read_text(storage.file(other))) if other else []
     if other and [bool(path) for path in paths] != [bool(caption) for caption in captions]:
         if sum(map(bool, paths)) == sum(map(bool, captions)):  # they differ only in their empty lines

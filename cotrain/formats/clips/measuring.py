@@ -5,25 +5,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import Any
 
-import av
 import numpy as np
 
 from cotrain.cache import Arrays, cached, digest, from_array, to_array
 from cotrain.errors import DataFault
-from cotrain.formats.clips.catalogue import Cut
+from cotrain.formats.clips.catalogue import Catalogue, Cut
 from cotrain.formats.clips.files import Files
-from cotrain.media.survey import surveyed
+from cotrain.media.first_look import first_look
 from cotrain.media.timeline import Timeline
 from cotrain.parallel import map_ahead
 from cotrain.progress import tracked
 from cotrain.storage.file import File, LfsPointer
 
-_VERSION = 1
+_VERSION = 2
 _GROUP = 512  # videos in an entry of the cache, on average
-_VIDEOS_AT_ONCE = 4
+_VIDEOS_AT_ONCE, _REMOTE_AT_ONCE = 4, 16
 _OVERRUN_S = 1.0  # annotations often end a little after their video
-_FIX = "Correct the list or the option `unit`, or leave the episode out with `exclude_episodes`."
+_FIX = (
+    "Correct the list or the option `unit`, or leave the episode out with `exclude_episodes`. "
+    "If the videos are already cut, set the option `start_column: false`."
+)
 
 Measure = tuple[float, float, float, float]
 
@@ -36,30 +39,38 @@ class Measures:
     stops: np.ndarray  # int64 [C]
     spans_s: np.ndarray  # float64 [C]: from the first frame to the last
     rates: np.ndarray  # float64 [C]: the video's frames a second; NaN if it has one frame, or a fault
-    faults: Mapping[int, DataFault]
+    faults: Mapping[int, Mapping[str, Any]]  # the attributes of a `DataFault`
     key: str  # changes when a video or a cut does
 
 
-def measure(files: Files, videos: Sequence[str], cuts: Sequence[Cut]) -> Measures:
-    """Cached in groups, so that an interrupted run goes on where it was, and a new video costs only its group."""
+def measure(files: Files, catalogue: Catalogue, catalogue_key: str, clips: np.ndarray) -> Measures:
+    """Of these clips of the catalogue."""
+    videos = [catalogue.videos[clip] for clip in clips.tolist()]
+    key = digest(_VERSION, catalogue_key, clips, files.versions(videos))
+    stored = cached("measures", key, lambda: _measure_all(files, videos, list(map(catalogue.cut, clips.tolist()))))
+    firsts, stops = stored["values"][:, :2].T.astype(np.int64)
+    faults = {int(at): fields for at, fields in from_array(stored["faults"]).items()}
+    return Measures(firsts, stops, stored["values"][:, 2], stored["values"][:, 3], faults, key)
+
+
+def _measure_all(files: Files, videos: Sequence[str], cuts: Sequence[Cut]) -> Arrays:
+    """Cached in groups too, so that an interrupted run goes on where it was, and a new video costs only its group."""
     clips: dict[str, list[int]] = {}
     for clip, video in enumerate(videos):
         clips.setdefault(video, []).append(clip)
-    files.storage.fetch(clips)
-    progress = tracked(range(len(clips)), f"Opening the videos of {files.storage.location}", len(clips))
-    values, faults, keys = np.empty((len(videos), 4)), {}, []
+    progress = tracked(range(len(clips)), f"Opening the videos of {files.location}", len(clips))
+    values, faults = np.empty((len(videos), 4)), {}
     for group in _groups(list(clips)):
         members = [clip for video in group for clip in clips[video]]
         wanted = [[cuts[clip] for clip in clips[video]] for video in group]
-        keys.append(digest(_VERSION, files.storage.location, files.versions(group), wanted))
+        key = digest(_VERSION, files.storage.location, group, files.versions(group), wanted)
         steps = islice(progress, len(group))
-        stored = cached("clips", keys[-1], partial(_measure_group, files, group, wanted, steps))
+        stored = cached("clips", key, partial(_measure_group, files, group, wanted, steps))
         list(steps)
         values[members] = stored["values"]
-        faults |= {members[int(at)]: DataFault().about(**one) for at, one in from_array(stored["faults"]).items()}
+        faults |= {members[int(at)]: fields for at, fields in from_array(stored["faults"]).items()}
     list(progress)
-    firsts, stops = values[:, :2].T.astype(np.int64)
-    return Measures(firsts, stops, values[:, 2], values[:, 3], faults, digest(keys, videos))
+    return {"values": values, "faults": to_array(faults)}
 
 
 def _groups(videos: list[str]) -> Iterator[list[str]]:
@@ -74,7 +85,9 @@ def _groups(videos: list[str]) -> Iterator[list[str]]:
 def _measure_group(files: Files, videos: list[str], cuts: list[list[Cut]], steps: Iterator[int]) -> Arrays:
     jobs = zip(map(files.file, videos), cuts, strict=True)
     found: list[Measure | DataFault] = []
-    for measures in map_ahead(lambda job: _measure_video(*job), jobs, _VIDEOS_AT_ONCE):
+    for measures in map_ahead(
+        lambda job: _measure_video(*job), jobs, _REMOTE_AT_ONCE if files.is_remote else _VIDEOS_AT_ONCE
+    ):
         found += measures
         next(steps)
     return {
@@ -84,21 +97,14 @@ def _measure_group(files: Files, videos: list[str], cuts: list[list[Cut]], steps
 
 
 def _measure_video(file: File, cuts: list[Cut]) -> list[Measure | DataFault]:
-    def read() -> tuple[Timeline, float]:
-        with surveyed(file) as (video, survey):
-            timeline, start = survey.timeline, video.container.start_time
-            # Times count as a player's do, from the start of the file, whose sound may come before its pictures.
-            has_others = start is not None and len(video.container.streams) > 1
-            return timeline, timeline.ticks[0] * timeline.tick_s - (start or 0) / av.time_base if has_others else 0.0
-
     try:
-        timeline, late_s = file.reading(read)
+        timeline, late_s = file.reading(partial(first_look, file))
     except LfsPointer:  # not a property of the data, so not to be cached
         raise
     except DataFault as fault:
         return [fault] * len(cuts)
     rate = _rate(timeline)
-    return [_measure_cut(file, timeline, cut, rate, max(late_s, 0.0)) for cut in cuts]
+    return [_measure_cut(file, timeline, cut, rate, late_s) for cut in cuts]
 
 
 def _rate(timeline: Timeline) -> float:
@@ -123,4 +129,5 @@ def _measure_cut(file: File, timeline: Timeline, cut: Cut, rate: float, late_s: 
     if first >= count or (cut.stop or 0) > end + overrun:
         cause = f"it lasts {end:.6g} {cut.unit}, and the list has a clip from {cut.start:.10g} to {until}."
         return DataFault(cause, _FIX, file=file)
+    first = min(max(first, timeline.lead_in), count - 1)  # a cut may have left frames that cannot be decoded
     return first, stop, float(timeline.seconds(max(first, stop - 1)) - timeline.seconds(first)), rate

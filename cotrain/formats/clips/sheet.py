@@ -33,7 +33,7 @@ TEXT_NAMES = (
     "narration(text)?",
     "(language)?instruction",
     "(task|video)?description",
-    "sentence|task|actiontext|cap",
+    "sentences?|task|actiontext|cap",
 )
 
 

@@ -1,0 +1,125 @@
+"""The shapes in which JSON holds a list of clips, each brought to one row for a clip."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from cotrain.errors import CotrainError
+from cotrain.formats.clips.cuts import is_start, is_stop
+from cotrain.formats.clips.files import is_picture, is_video
+from cotrain.formats.clips.sheet import LIST_COLUMNS, PATH_NAMES, TEXT_NAMES, Row, column_like
+from cotrain.storage.file import File
+
+_SEGMENT_KEYS = ("t2w_windows", "segments", "clips", "windows", "narrations", "annotations", "events", "actions")
+_PAIR_NAMES = ("(time)?(segment|span|interval|range|window)s?", "timestamps?")  # of [start, stop], in seconds
+_NARRATION_PASSES = ("narration_pass_1", "narration_pass_2")  # Ego4D's
+
+
+def records_of(value: Any, file: File) -> list[Row]:
+    """A whole JSON file as a record for each video or clip."""
+    if _are_records(value):
+        return list(value)
+    if isinstance(value, list) and all(isinstance(one, str) and is_video(one) for one in value):
+        return [{"video": one} for one in value]
+    if isinstance(value, dict):
+        if any(isinstance(one, str) and is_video(one) and column_like([key], PATH_NAMES) for key, one in value.items()):
+            return [value]
+        if (rows := _from_columns(value) or _wrapped(value)) is not None:
+            return rows
+        keyed = value["database"] if isinstance(value.get("database"), dict) else value  # as in YouCook2
+        if all(isinstance(one, dict) for one in keyed.values()):
+            return [_keyed_record(name, one) for name, one in keyed.items()]
+        if all(is_video(name) or is_picture(name) for name in value):
+            return [
+                {"video": name, "segments" if one and _are_records(one) else "caption": one}
+                for name, one in value.items()
+            ]
+    raise CotrainError(
+        "it holds neither a list of objects nor captions by file name.",
+        'Write it as [{"video": "a.mp4", "caption": "..."}].',
+        file=file,
+    )
+
+
+def segments_of(record: Row) -> Iterator[Row]:
+    """A row for each segment that a video's record holds, or else the record itself."""
+    if all(value in (None, "") for value in record.values()):
+        return
+    if len(record) > LIST_COLUMNS or not any(isinstance(value, list) for value in record.values()):
+        yield record
+    elif key := next((key for key in _SEGMENT_KEYS if _are_segments(record, key)), None):
+        renamed = {"end_frame": "last_frame"} if key == "t2w_windows" else {}  # Cosmos 3 counts its last frame in
+        for segment in record[key]:
+            yield _unpaired(_shared(record, key) | {renamed.get(name, name): segment[name] for name in segment})
+    elif keys := _parallel_lists(record):
+        for cells in zip(*(record[key] for key in keys), strict=True):
+            yield _unpaired(_shared(record, *keys) | dict(zip(keys, cells, strict=True)))
+    else:
+        yield _unpaired(record)
+
+
+def _are_records(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _are_segments(record: Row, key: str) -> bool:
+    """Boxes and tags are lists of records too. A video with no segments is a clip only if it has a caption."""
+    if not _are_records(segments := record.get(key)):
+        return False
+    if not segments:
+        return not column_like(record, TEXT_NAMES)
+    return bool(column_like(segments[0], (*TEXT_NAMES, *PATH_NAMES, *_PAIR_NAMES))) or any(map(is_start, segments[0]))
+
+
+def _shared(record: Row, *keys: str) -> Row:
+    """The video's own duration is not a segment's."""
+    return {name: value for name, value in record.items() if name not in (*keys, "duration")}
+
+
+def _parallel_lists(record: Row) -> list[str]:
+    """The keys of lists with an item for each segment, as in ActivityNet Captions and HowTo100M."""
+    lists = {key: value for key, value in record.items() if isinstance(value, list) and value}
+    pairs = column_like([key for key, value in lists.items() if isinstance(value[0], list)], _PAIR_NAMES)
+    times = pairs or next((key for key in lists if is_start(key)), None)
+    alike = [key for key, value in lists.items() if len(value) == len(lists[times])] if times else []
+    return alike if column_like(alike, TEXT_NAMES) else []
+
+
+def _unpaired(row: Row) -> Row:
+    key = column_like([key for key, value in row.items() if isinstance(value, list) and len(value) == 2], _PAIR_NAMES)
+    if key is None or any(is_start(name) or is_stop(name) for name in row):
+        return row
+    return {name: value for name, value in row.items() if name != key} | {"start": row[key][0], "end": row[key][1]}
+
+
+def _from_columns(value: Row) -> list[Row] | None:
+    """As pandas saves a table: by column, or as names and rows."""
+    names, rows = value.get("columns"), value.get("data")
+    if isinstance(names, list) and isinstance(rows, list) and all(isinstance(row, list) for row in rows):
+        return [dict(zip(map(str, names), row, strict=False)) for row in rows]
+    if len(value) > LIST_COLUMNS or not (paths := column_like(value, PATH_NAMES)):
+        return None
+    columns = {key: dict(enumerate(one)) if isinstance(one, list) else one for key, one in value.items()}
+    if not all(
+        isinstance(one, dict) and one.keys() == columns[paths].keys() for one in (columns[paths], *columns.values())
+    ):
+        return None
+    if any(isinstance(cell, dict) for cell in columns[paths].values()):
+        return None
+    return [{key: one[row] for key, one in columns.items()} for row in columns[paths]]
+
+
+def _wrapped(value: Row) -> list[Row] | None:
+    """The only list of records among other keys, or the only one with captions."""
+    lists = [one for key, one in value.items() if one and _are_records(one) and not is_video(key)]
+    lists = [one for one in lists if column_like(one[0], TEXT_NAMES)] or lists
+    return list(lists[0]) if len(lists) == 1 else None
+
+
+def _keyed_record(name: str, record: Row) -> Row:
+    if "status" in record or any(key in record for key in _NARRATION_PASSES):
+        passes = (record[key].get("narrations") for key in _NARRATION_PASSES if isinstance(record.get(key), dict))
+        if narrations := next(filter(None, passes), None):
+            return {"video_id": name, "narrations": narrations}
+        if record.keys() <= {"status", *_NARRATION_PASSES}:  # nothing of it was narrated
+            return {}
+    return {"video" if is_video(name) else "video_id": name} | record
