@@ -1,4 +1,4 @@
-"""Corrupt small datasets at random. Loading must work or raise CotrainError: never hang, crash or raise another.
+"""Corrupt small datasets of each format. Loading must work or raise CotrainError: never hang, crash or raise another.
 
 python scripts/corrupt.py                        # 500 cases
 python scripts/corrupt.py 1 --first 137 --keep   # case 137 again, leaving its files to look at
@@ -23,16 +23,19 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
 from cotrain.demo.tokenizer import build_tokenizer
-from cotrain.demo.writing import Encoding, Episode, write_dataset
+from cotrain.demo.writing import Encoding, Episode, write_clips, write_dataset
 from cotrain.errors import CotrainError, Outage
 
-EPISODES, ROWS = 4, 24
+sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' writers
+
+EPISODES, ROWS, FPS = 4, 24, 15
 START_UP_S = 300
 WRONG_VALUES = [None, True, -1, 0, 1.5, 2**62, 1e300, float("nan"), "", "text", [], [[1]], [None], ["a"], {}, {"a": 1}]
 
@@ -65,7 +68,38 @@ def write_originals(folder: Path) -> list[Path]:
     move_into_table(
         mixed, "observation.images.top", np.concatenate([next(iter(one.videos.values())) for one in episodes])
     )
-    return [v2, v3, mixed]
+    return [v2, v3, mixed, *write_clip_originals(folder, episodes, h264), *write_robot_originals(folder, episodes)]
+
+
+def write_clip_originals(folder: Path, episodes: list[Episode], encoding: Encoding) -> list[Path]:
+    """With sidecars, in a tar, and as segments in three kinds of list."""
+    from tests.formats.clip_files import write_files, write_tar
+
+    clips = [(next(iter(one.videos.values())), one.tasks[-1]) for one in episodes]
+    sidecars = write_clips(folder / "sidecars", clips, FPS, encoding)
+    write_tar(folder / "tar/shard.tar", {path.name: path.read_bytes() for path in sorted(sidecars.iterdir())})
+    video, row = (sidecars / "0.mp4").read_bytes(), {"video": "0.mp4", "start": 0.0, "end": ROWS / FPS, "text": "reach"}
+    lists = {"a/metadata.csv": "video,start_frame,end_frame,text\n" + f"0.mp4,0,{ROWS},reach\n" * 2}
+    lists |= {"b/metadata.jsonl": [row], "c/metadata.parquet": [row]}
+    write_files(folder / "lists", lists | {f"{name}/0.mp4": video for name in "abc"})
+    return [sidecars, folder / "tar", folder / "lists"]
+
+
+def write_robot_originals(folder: Path, episodes: list[Episode]) -> list[Path]:
+    """Each with one camera of JPEGs, and one of deflated chunks or PNGs."""
+    from tests.formats.hdf5_files import encoded, padded, write_hdf5
+    from tests.formats.rlds_writing import Pictures, simple_episode, write_rlds
+
+    records = []
+    for number, episode in enumerate(episodes):
+        (top, wrist), (state, action) = episode.videos.values(), episode.columns.values()
+        pictures = {"top": {"data": top, "compression": "gzip"}, "wrist": padded(encoded(wrist))}
+        arrays = {f"observations/images/{name}": values for name, values in pictures.items()}
+        arrays |= {"observations/qpos": state, "action": action}
+        write_hdf5(folder / f"hdf5/episode_{number}.hdf5", arrays, {"/": {"language_instruction": "reach"}})
+        records.append(simple_episode(top, state, action, episode.tasks))
+        records[-1]["steps"]["observation"]["wrist_image"] = Pictures(wrist, "jpeg")
+    return [folder / "hdf5", write_rlds(folder / "rlds", records)]
 
 
 def move_into_table(root: Path, camera: str, frames: np.ndarray) -> None:
@@ -137,9 +171,38 @@ def mistype_column(path: Path, rng: random.Random) -> str:
     return f"{name!r} set to {wrong!r} in {where}"
 
 
+def mistype_cell(path: Path, rng: random.Random) -> str:
+    rows = [line.split(",") for line in path.read_text().splitlines()]
+    row, column = rng.randrange(len(rows)), rng.randrange(len(rows[0]))
+    rows[row][column] = str(rng.choice(WRONG_VALUES))
+    path.write_text("".join(",".join(cells) + "\n" for cells in rows))
+    return f"cell {column} of row {row} set to {rows[row][column]!r}"
+
+
+def mistype_array(path: Path, rng: random.Random) -> str:
+    with h5py.File(path, "r+") as file:
+        name = rng.choice(["action", "observations/qpos", "observations/images/top", "observations/images/wrist"])
+        values = file[name][:]
+        wrong = rng.choice([values[:-3], values[:0], values[..., :1], values[:, None], values * np.nan, b"text", 1.5])
+        del file[name]
+        file[name] = wrong
+    return f"{name} set to {np.asarray(wrong).dtype} {list(np.shape(wrong))}"
+
+
+MISTYPES = {
+    ".parquet": mistype_column,
+    ".json": mistype_json,
+    ".jsonl": mistype_json,
+    ".csv": mistype_cell,
+    ".hdf5": mistype_array,
+}
+
+
 def corrupt(root: Path, rng: random.Random) -> str:
-    path = rng.choice(sorted(root.glob(rng.choice(["meta/**/*.*", "meta/**/*.*", "data/*/*", "videos/*/*/*"]))))
-    mistype = {".parquet": mistype_column, ".json": mistype_json, ".jsonl": mistype_json}.get(path.suffix, flip)
+    is_lerobot = (root / "meta").exists()
+    pattern = rng.choice(["meta/**/*.*", "meta/**/*.*", "data/*/*", "videos/*/*/*"]) if is_lerobot else "**/*.*"
+    path = rng.choice(sorted(root.glob(pattern)))
+    mistype = MISTYPES.get(path.suffix, flip)
     (damage,) = rng.choices([cut, empty, delete, flip, mistype], [2, 1, 1, 8, 8])
     return f"{path.relative_to(root)}: {damage(path, rng)}"
 
@@ -151,7 +214,7 @@ def load(root: Path, tokenizer: Path, workers: int = 0) -> str:
     outcome, batches = "refused at set-up", []
     with suppress_bad_data():
         stream = CotrainStream(
-            root,
+            datasets=[{"path": root, "fps": FPS if root.name.endswith(("hdf5", "rlds")) else None}],
             tokenizer=tokenizer,
             batch_size=2,
             num_workers=workers,
@@ -242,7 +305,7 @@ def run_cases(cases: range, folder: Path, timeout_s: float, keep: bool) -> Count
                 if (result := supervisor.run(original, tokenizer, timeout_s=START_UP_S)[1]) != "loaded":
                     sys.exit(f"The sound dataset {original.name} does not load: {result}")
             original = originals[case % len(originals)]
-            root = shutil.copytree(original, folder / f"case-{case}")
+            root = shutil.copytree(original, folder / f"case-{case}-{original.name}")
             damage = corrupt(root, random.Random(case))
             passed, result = supervisor.run(root, tokenizer, timeout_s=timeout_s)
             # A worker takes longer to start than ten cases to run, so it repeats only each dataset's first fault.

@@ -21,9 +21,14 @@ _MOST_VIDEOS_LOOKED_AT = 1000  # at set-up; past that, their times alone show a 
 
 
 class Dataset:
-    """`choose` takes the numbers of all listed episodes and returns a mask of those to use."""
+    """`choose` takes the numbers of all listed episodes and returns a mask of those to use.
 
-    def __init__(self, format_: Format, choose: Callable[[np.ndarray], np.ndarray]) -> None:
+    With `only_lists`, it has just `ids` and `format`, and no episode is looked into.
+    """
+
+    def __init__(
+        self, format_: Format, choose: Callable[[np.ndarray], np.ndarray], *, only_lists: bool = False
+    ) -> None:
         self.format, self.location = format_, format_.location
         self._set_up_ns = time.time_ns()
         listed = format_.episodes()
@@ -45,7 +50,8 @@ class Dataset:
         in_use = np.intersect1d(list(listed.barred_starts), self.ids).astype(np.int64).tolist()
         self._barred = {self._episode(number): np.unique(listed.barred_starts[number]) for number in in_use}
         self._barred_by = listed.barred_by
-        self.schema = format_.schema(self.ids)
+        if not only_lists:
+            self.schema = format_.schema(self.ids)
 
     def reader(self, *, cameras: Sequence[str] = (), columns: Sequence[str] = (), texts: Sequence[str] = ()) -> Reader:
         """Index the tables. `columns` go into the index's checksums, and `texts` divide episodes into spans."""

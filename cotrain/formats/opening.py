@@ -34,11 +34,12 @@ def open_dataset(
     options: Mapping[str, Any] | None = None,
     rate: float | None = None,
     needs_footage: bool = True,
+    only_lists: bool = False,
 ) -> Dataset:
     """`choose` takes the numbers of all episodes and returns a mask of those to use."""
     opened = open_format(path, revision, retry_seconds, format=format, fps=fps, options=options, rate=rate)
     opened.needs_footage = needs_footage
-    return Dataset(opened, choose)
+    return Dataset(opened, choose, only_lists=only_lists)
 
 
 def open_format(

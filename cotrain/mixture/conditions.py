@@ -15,6 +15,11 @@ _OWN_FIELDS = ("task", "length")
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}  # as a list of clips may spell them
 
 
+def needs_only_fields(where: Mapping[str, Condition]) -> bool:
+    """Whether the dataset's metadata decides it, with no table read."""
+    return bool(where) and where.keys().isdisjoint(_OWN_FIELDS)
+
+
 def failing_episodes(
     dataset: Dataset, ids: np.ndarray, where: Mapping[str, Condition], instructions: Sequence[str]
 ) -> dict[str, np.ndarray]:

@@ -10,7 +10,7 @@ from cotrain.errors import CotrainError, listing
 from cotrain.formats.dataset import Dataset
 from cotrain.formats.opening import open_dataset
 from cotrain.formats.reader import Reader
-from cotrain.mixture.conditions import failing_episodes
+from cotrain.mixture.conditions import failing_episodes, needs_only_fields
 from cotrain.mixture.entries import ResolvedEntry, chosen_episodes, held_out_episodes
 from cotrain.mixture.idle import idle_starts
 from cotrain.recipe.curation import SkipIdle
@@ -40,7 +40,8 @@ class Selection:
 
 def select(entry: ResolvedEntry, recipe: Mixture, instructions_of: Callable[[Dataset], Sequence[str]]) -> Selection:
     """`instructions_of` gives the sources of text that `where.task` looks at."""
-    dataset, listed, chosen = _opened(entry, recipe, without=np.empty(0, np.int64))
+    only_lists = needs_only_fields(entry.where or {})
+    dataset, listed, chosen = _opened(entry, recipe, without=np.empty(0, np.int64), only_lists=only_lists)
     ids = dataset.ids
     held_out = _held_out(entry, recipe, ids)
     keys = [f"`{key}`" for key in ("episodes", "exclude_episodes") if getattr(entry, key)]
@@ -53,13 +54,13 @@ def select(entry: ResolvedEntry, recipe: Mixture, instructions_of: Callable[[Dat
         return Selection(dataset, held_out, tuple(removals))
 
     try:
-        failing = failing_episodes(dataset, ids, entry.where, instructions_of(dataset))
+        failing = failing_episodes(dataset, ids, entry.where, () if only_lists else instructions_of(dataset))
     except CotrainError as error:
         raise error if error.file else error.within(entry.path) from None
     by_field = [Removal(f"`where.{name}`", int(fails.sum()), len(ids), "episodes") for name, fails in failing.items()]
     if (removed := np.logical_or.reduce(list(failing.values()))).all():
         raise CotrainError(f"no episode is left: {listing(by_field)}.", "Loosen `where`.", file=entry.path)
-    if removed.any():  # afresh, so that no table or video of the others is read
+    if removed.any() or only_lists:  # afresh, so that no table or video of the others is read
         dataset = _opened(entry, recipe, without=ids[removed])[0]
     return Selection(dataset, held_out[~removed], (*removals, *by_field))
 
@@ -78,7 +79,9 @@ def without_idle_starts(reader: Reader, robot: Robot, rule: SkipIdle, shape: Win
     )
 
 
-def _opened(entry: ResolvedEntry, recipe: Mixture, without: np.ndarray) -> tuple[Dataset, int, int]:
+def _opened(
+    entry: ResolvedEntry, recipe: Mixture, without: np.ndarray, *, only_lists: bool = False
+) -> tuple[Dataset, int, int]:
     """With how many episodes it lists, and how many of them the entry's lists choose."""
     counts: list[int] = []
 
@@ -98,6 +101,7 @@ def _opened(entry: ResolvedEntry, recipe: Mixture, without: np.ndarray) -> tuple
         options=entry.options,
         rate=None if rate == "native" else rate,
         needs_footage=not recipe.precomputed.latents,
+        only_lists=only_lists,
     )
     return dataset, counts[0], counts[1]
 

@@ -375,9 +375,10 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     assert_clips(reader_of(tmp_path / "in"), WHOLE)
 
 
-def test_where_chooses_by_a_lists_columns(tmp_path, small_data):
+def test_where_chooses_by_a_lists_columns(tmp_path, small_data, opened):
     write_files(tmp_path, {**CLIPS, "l.csv": "Video;Text;Motion Score\na.mp4;wave;0,2\nb.mp4;human;0,9"})
     data = small_data({"path": tmp_path, "where": {"motion_score": {"min": 0.5}}, "embodiment": "mecka_hands"})
+    assert "b.mp4" in opened and "a.mp4" not in opened
     assert_episodes(data, [1], numbers=False)
     assert prompt_of(data, 1).count("human") == 2
     with pytest.raises(CotrainError, match="no episode 0"):

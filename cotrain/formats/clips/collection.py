@@ -83,7 +83,7 @@ class Collection:
         return list(from_array(cached("fields", key, read)["values"])["values"])
 
     def _listed(self, field: str) -> list[Any]:
-        values = []
+        values: list[Any] = []
         for name in self.catalogue.lists:
             sheet = read_list(self.files.storage, name, self._options)
             column = next((column for column in sheet.columns if field_name(column) == field), "\0")

@@ -59,7 +59,8 @@ def _measure_all(files: Files, videos: Sequence[str], cuts: Sequence[Cut]) -> Ar
     for clip, video in enumerate(videos):
         clips.setdefault(video, []).append(clip)
     progress = tracked(range(len(clips)), f"Opening the videos of {files.location}", len(clips))
-    values, faults = np.empty((len(videos), 4)), {}
+    values = np.empty((len(videos), 4))
+    faults: dict[int, object] = {}
     for group in _groups(list(clips)):
         members = [clip for video in group for clip in clips[video]]
         wanted = [[cuts[clip] for clip in clips[video]] for video in group]
