@@ -84,7 +84,7 @@ class NalUnits:
         """The usual packet of H.264, which need not be taken apart: messages come before a picture's slices."""
         if self.is_hevc or not 0 < self.length_bytes < packet.size:
             return False
-        header = memoryview(packet)[self.length_bytes]  # type: ignore[arg-type]
+        header = memoryview(packet)[self.length_bytes]
         return header > 0x1F and header & 0x1F == _H264_SLICE  # the upper bits say that it is referred to
 
     def _split(self, packet: av.Packet) -> list[bytes]:
