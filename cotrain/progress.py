@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -11,17 +12,22 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 _LINE_EVERY_S = 60
 
+_terminal = threading.Lock()  # datasets are opened side by side, and two bars would overwrite each other
+
 
 def tracked(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
     """With a bar on a terminal's standard error, and nowhere else."""
-    if not _is_on_terminal():
+    if not _is_on_terminal() or not _terminal.acquire(blocking=False):
         yield from items
         return
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import track
 
-    yield from track(items, escape(description), total=total, console=Console(stderr=True), transient=True)
+    try:
+        yield from track(items, escape(description), total=total, console=Console(stderr=True), transient=True)
+    finally:
+        _terminal.release()
 
 
 def tracked_or_logged(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:

@@ -1,6 +1,7 @@
 """The stored state of a stream, which is also the data module's: plain values, with a version."""
 
 import base64
+import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from functools import lru_cache
 from typing import Any, Self, get_args
 
 from cotrain.artifacts.versions import check_version
-from cotrain.errors import CotrainError
+from cotrain.errors import CotrainError, brief
 from cotrain.recipe.mixture import Order
 
 STATE_KEY = "cotrain.data_module"
@@ -41,6 +42,14 @@ class Bookmark:
         ):
             raise CotrainError(f"{origin} lacks its position, lanes or fingerprint.", "Use another checkpoint.")
         return cls(position, state["order"], lanes, saved)
+
+
+def saved_commits(state: Mapping[str, Any]) -> dict[str, str]:
+    """By hub address. A state of the first release has none."""
+    commits = state.get("commits", {}) if isinstance(state, Mapping) else {}
+    if not isinstance(commits, Mapping) or not all(re.fullmatch("[0-9a-f]{40}", str(one)) for one in commits.values()):
+        raise CotrainError(f"The saved state has the commits {brief(commits)}.", "Use another checkpoint.")
+    return dict(commits)
 
 
 def migrated(state: Mapping[str, Any], origin: object) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def stats(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compute the statistics, cache them, and show them. Opens no video."""
+    """Compute the statistics, cache them, and show them. Fetches no video."""
     import numpy as np
 
     from cotrain.artifacts.statistics import holds_statistics, statistics_json
@@ -42,7 +42,7 @@ def stats(
     mixture = recipe_from(recipe, overrides, embodiment)
     if output and output_of(mixture, output).exists() and not holds_statistics(output):
         raise CotrainError("exists, and is not a file of statistics.", "Choose another --output.", file=output)
-    bound = BoundMixture.open(mixture)
+    bound = BoundMixture.open(mixture, videos=False)
     text = statistics_json(zip(map(owner_of, bound.datasets), bound.statistics, strict=True))
     if output:
         write_text(output, text)

@@ -2,18 +2,21 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from itertools import product
 
 import numpy as np
 
-from cotrain.cache import Arrays, cached, digest
+from cotrain.cache import Arrays, Draft, cached_resumably, digest, shared_cache
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.formats.index import EpisodeIndex, ScannedEpisode, index_arrays
+from cotrain.formats.index import EpisodeIndex, IndexBuilder, ScannedEpisode
+from cotrain.formats.portions import portion_size, portions, read_tables
 from cotrain.formats.protocol import Format
 from cotrain.formats.reader import Baseline, Reader, checked_columns
 from cotrain.formats.stamps import Stamps, stamp
 from cotrain.progress import tracked
+from cotrain.spreading import spread
 from cotrain.storage.changes import Identity, changed
 from cotrain.storage.file import File, LfsPointer, Missing
 
@@ -62,26 +65,41 @@ class Dataset:
         files = digest(self.location, reading, stamps.values, self.ids, self._declared)
         widths = {name: self.schema.columns[name].width for name in columns}
 
-        def compute() -> Arrays:
-            scanned = tracked(self._scan(columns, texts, stamps), f"Indexing {self.location}", len(self.ids))
-            arrays = index_arrays(self.ids, scanned)
-            if not np.array_equal(self._stamps().values, stamps.values):  # or it would be cached for the old files
-                raise changed(self.location, "its files changed while they were indexed")
-            return arrays
-
-        index = EpisodeIndex.from_arrays(cached("index", digest(files, widths, texts), compute), files, self._barred)
+        arrays = cached_resumably("index", digest(files, widths, texts), partial(self._index, columns, texts, stamps))
+        index = EpisodeIndex.from_arrays(arrays, files, self._barred)
         videos, confirmed = self._videos(index, cameras), np.zeros(len(self.ids), np.uint64)
         baseline = Baseline(self._set_up_ns, stamps, tuple(columns), videos, confirmed)
-        return Reader(self.format, self.schema, index, tuple(self._notes(index)), self._barred_by, baseline)
+        return Reader(
+            self.format, self.schema, index, tuple(self._notes(index)), self._barred_by, baseline, shared_cache.get()
+        )
 
     def _episode(self, number: int) -> int:
         return int(np.searchsorted(self.ids, number))
 
+    def _index(self, columns: Sequence[str], texts: Sequence[str], stamps: Stamps, draft: Draft) -> Arrays:
+        to_do, builder, done = portions(self.format, self.ids, portion_size(len(self.ids))), IndexBuilder(self.ids), 0
+        if len(to_do) > 1 and (saved := draft.read()):
+            done, builder = int(saved.pop("portions")), IndexBuilder.resumed(saved)
+        with closing(spread(partial(self._scanned, columns, texts, stamps), to_do[done:])) as results:
+            for scanned in tracked(results, f"Indexing {self.location}", len(to_do) - done):
+                for episode, found in scanned:
+                    builder.add(episode, found)
+                if (done := done + 1) < len(to_do):
+                    draft.update(lambda: builder.draft() | {"portions": np.array(done)})
+        if not np.array_equal(self._stamps().values, stamps.values):  # or it would be cached for the old files
+            raise changed(self.location, "its files changed while they were indexed")
+        return builder.finished()
+
+    def _scanned(
+        self, columns: Sequence[str], texts: Sequence[str], stamps: Stamps, portion: np.ndarray
+    ) -> list[tuple[int, ScannedEpisode]]:
+        return list(self._scan(columns, texts, stamps, portion))
+
     def _scan(
-        self, columns: Sequence[str], texts: Sequence[str], stamps: Stamps
+        self, columns: Sequence[str], texts: Sequence[str], stamps: Stamps, portion: np.ndarray
     ) -> Iterator[tuple[int, ScannedEpisode]]:
         """A table that cannot be read keeps its declared length, so that training meets it and counts it."""
-        for number, table in self.format.tables(self.ids, columns, texts):
+        for number, table in read_tables(self.format, portion, columns, texts):
             episode = self._episode(number)
             try:
                 if isinstance(table, DataFault):

@@ -3,7 +3,7 @@
 import json
 import zlib
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -114,36 +114,58 @@ class EpisodeIndex:
         return cls(**numeric, faults=faults, files_digest=files_digest, barred_starts=barred_starts)
 
 
-def index_arrays(ids: np.ndarray, scanned: Iterable[tuple[int, ScannedEpisode]]) -> Arrays:
-    """Gather episodes, scanned in any order, into the arrays of an `EpisodeIndex`."""
-    lengths, first_rows = np.zeros((2, len(ids)), np.int64)
-    checksums = np.zeros(len(ids), np.uint32)
-    faults: dict[int, dict[str, object]] = {}
-    distinct: dict[Texts, int] = {}
-    spans, wordings = array("q"), array("q")
-    for episode, found in scanned:
-        lengths[episode], first_rows[episode], checksums[episode] = found.length, found.first_row, found.checksum
+class IndexBuilder:
+    """Gathers episodes, scanned in any order, into the arrays of an `EpisodeIndex`."""
+
+    def __init__(self, ids: np.ndarray) -> None:
+        self._ids = ids
+        self._lengths, self._first_rows = np.zeros((2, len(ids)), np.int64)
+        self._checksums = np.zeros(len(ids), np.uint32)
+        self._faults: dict[int, dict[str, object]] = {}
+        self._distinct: dict[Texts, int] = {}
+        self._spans, self._wordings = array("q"), array("q")  # episode, start and text, over and over
+
+    @classmethod
+    def resumed(cls, draft: Arrays) -> Self:
+        builder, so_far = cls(draft["ids"]), EpisodeIndex.from_arrays(draft, "", {})
+        builder._lengths, builder._first_rows, builder._checksums = so_far.lengths, so_far.first_rows, so_far.checksums
+        builder._faults = {episode: vars(fault) for episode, fault in so_far.faults.items()}
+        builder._distinct = {so_far.texts(text): text for text in range(len(so_far.text_offsets) - 1)}
+        for kind, triples in (("span", builder._spans), ("wording", builder._wordings)):
+            triples.frombytes(
+                np.stack([draft[f"{kind}_{one}"] for one in ("episodes", "starts", "texts")], 1).tobytes()
+            )
+        return builder
+
+    def add(self, episode: int, found: ScannedEpisode) -> None:
+        self._lengths[episode], self._first_rows[episode] = found.length, found.first_row
+        self._checksums[episode], distinct = found.checksum, self._distinct
         if found.fault:
-            faults[episode] = vars(found.fault)
+            self._faults[episode] = vars(found.fault)
         for start, texts in (found.spans or [(0, ())]) if found.length else []:
-            spans.extend((episode, start, distinct.setdefault(texts, len(distinct))))
+            self._spans.extend((episode, start, distinct.setdefault(texts, len(distinct))))
         for start, texts in found.wordings:
-            wordings.extend((episode, start, distinct.setdefault(texts, len(distinct))))
-    # An unreadable table has only its declared length, and a wild one would draw every sample and exhaust memory.
-    unread = np.isin(np.arange(len(ids)), list(faults))
-    lengths[unread] = np.minimum(lengths[unread], 10 * lengths[~unread].max(initial=1))
-    encoded = [json.dumps(texts).encode() for texts in distinct]
-    return {
-        "ids": ids,
-        "lengths": lengths,
-        "first_rows": first_rows,
-        "checksums": checksums,
-        **_by_episode("span", spans),
-        **_by_episode("wording", wordings),
-        "text_offsets": np.cumsum([0, *map(len, encoded)]),
-        "text_bytes": np.frombuffer(b"".join(encoded), np.uint8),
-        "faults": to_array(faults),
-    }
+            self._wordings.extend((episode, start, distinct.setdefault(texts, len(distinct))))
+
+    def draft(self) -> Arrays:
+        encoded = [json.dumps(texts).encode() for texts in self._distinct]
+        return {
+            "ids": self._ids,
+            "lengths": self._lengths,
+            "first_rows": self._first_rows,
+            "checksums": self._checksums,
+            **_by_episode("span", self._spans),
+            **_by_episode("wording", self._wordings),
+            "text_offsets": np.cumsum([0, *map(len, encoded)]),
+            "text_bytes": np.frombuffer(b"".join(encoded), np.uint8),
+            "faults": to_array(self._faults),
+        }
+
+    def finished(self) -> Arrays:
+        # An unreadable table has only its declared length, and a wild one would draw every sample and exhaust memory.
+        unread, lengths = np.isin(np.arange(len(self._ids)), list(self._faults)), self._lengths.copy()
+        lengths[unread] = np.minimum(lengths[unread], 10 * lengths[~unread].max(initial=1))
+        return self.draft() | {"lengths": lengths}
 
 
 def _by_episode(kind: str, triples: Sequence[int]) -> Arrays:

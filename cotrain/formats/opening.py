@@ -29,6 +29,7 @@ def open_dataset(
     choose: Callable[[np.ndarray], np.ndarray] = lambda ids: np.ones(len(ids), bool),
     retry_seconds: float = RETRY_S,
     *,
+    stream: bool = False,
     format: str | None = None,
     fps: float | None = None,
     options: Mapping[str, Any] | None = None,
@@ -37,7 +38,9 @@ def open_dataset(
     only_lists: bool = False,
 ) -> Dataset:
     """`choose` takes the numbers of all episodes and returns a mask of those to use."""
-    opened = open_format(path, revision, retry_seconds, format=format, fps=fps, options=options, rate=rate)
+    opened = open_format(
+        path, revision, retry_seconds, stream=stream, format=format, fps=fps, options=options, rate=rate
+    )
     opened.needs_footage = needs_footage
     return Dataset(opened, choose, only_lists=only_lists)
 
@@ -47,6 +50,7 @@ def open_format(
     revision: str | None = None,
     retry_seconds: float = RETRY_S,
     *,
+    stream: bool = False,
     format: str | None = None,
     fps: float | None = None,
     options: Mapping[str, Any] | None = None,
@@ -54,18 +58,24 @@ def open_format(
 ) -> Format:
     if format is not None and format not in known_formats():
         raise CotrainError(f"there is no format {format!r}.", f"Choose from: {listing(known_formats())}.", file=path)
-    storage, file = _storage(path, revision, retry_seconds, known_formats().get(format or ""))
+    storage, file = _storage(path, revision, retry_seconds, known_formats().get(format or ""), stream=stream)
     format_ = known_formats()[format] if format else recognised(storage, file)
     if file and not format_.suffixes:
         raise CotrainError(f"the format {format!r} reads a folder.", "Give the dataset's folder.", file=path)
     return format_.open(storage.opened(file or format_.marker or "."), fps, options or {}, file, rate)
 
 
-def matching_datasets(pattern: str, retry_seconds: float, format: str | None = None) -> list[str] | None:
+def matching_datasets(
+    pattern: str, retry_seconds: float, format: str | None = None, revision: str | None = None
+) -> list[str] | None:
     """The paths that a glob stands for, or None if the text is a plain path.
 
     Files match only where the pattern ends in a format's suffix, so that `data/*` takes no stray table for a dataset.
     """
+    if pattern.startswith(HUB_PREFIX):
+        from cotrain.formats.on_the_hub import matches_on_the_hub  # slow to import
+
+        return matches_on_the_hub(pattern, revision, retry_seconds, known_formats().get(format or ""))
     if (folders := matching_folders(pattern, retry_seconds)) is None:
         return None
     if "**" in pattern:
@@ -127,16 +137,13 @@ def _remote_storage(address: str, retry_seconds: float) -> tuple[Storage, str | 
 
 
 def _storage(
-    path: str, revision: str | None, retry_seconds: float, named: type[Format] | None
+    path: str, revision: str | None, retry_seconds: float, named: type[Format] | None, *, stream: bool
 ) -> tuple[Storage, str | None]:
     """With the file's name, where the path is one file."""
     if path.startswith(HUB_PREFIX):
-        from cotrain.storage.hub import open_hub_folder  # slow to import
+        from cotrain.formats.on_the_hub import storage_on_the_hub  # slow to import
 
-        format_ = named or next(one for one in known_formats().values() if one.hub_tags)
-        # Every repository has a .gitattributes.
-        tags, marker = (format_.hub_tags, format_.marker) if format_.hub_tags else (["main"], ".gitattributes")
-        return open_hub_folder(path, revision, tags=tags, marker=marker, retry_seconds=retry_seconds), None
+        return storage_on_the_hub(path, revision, retry_seconds, named, stream=stream)
     if is_remote(path):
         return _remote_storage(path, retry_seconds)
     whole = Path(path).absolute()

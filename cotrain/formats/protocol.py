@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -141,6 +142,10 @@ class Format(ABC):
                 yield episode, self.table(episode, columns, texts)
             except DataFault as fault:
                 yield episode, fault
+
+    def episodes_by_table(self, episodes: np.ndarray) -> Iterable[list[int]]:
+        """The episodes that share a file, group by group in the order of `tables`. Long work is cut between groups."""
+        return (list(group) for _, group in groupby(episodes.tolist(), lambda one: self.table_name(one) or one))
 
     def rows(self, episode: int, columns: Sequence[str], rows: range, first_row: int) -> Mapping[str, np.ndarray]:
         """Some rows of an episode's columns."""

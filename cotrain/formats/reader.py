@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cotrain.cache import SharedCache, setting, shared_cache
 from cotrain.errors import DataFault
 from cotrain.formats.index import EpisodeIndex, ScannedEpisode
+from cotrain.formats.portions import read_tables
 from cotrain.formats.protocol import Columns, Format, Table
 from cotrain.formats.schema import Schema
 from cotrain.formats.stamps import Stamps, stamp
@@ -39,6 +41,7 @@ class Reader:
     notes: tuple[str, ...]  # what was adjusted in indexing it
     barred_by: str  # what bars `index.barred_starts`
     baseline: Baseline
+    shared_cache: SharedCache | None  # a format may keep parts of its index there, which it reads as it needs them
 
     def numbers(self, episode: int, columns: Sequence[str], start: int, stop: int) -> Columns:
         self._number(episode)
@@ -58,7 +61,7 @@ class Reader:
 
     def whole_episodes(self, episodes: np.ndarray, columns: Sequence[str]) -> Iterator[tuple[int, Columns | DataFault]]:
         """Each episode's columns, in any order, reading each file once. What comes of them is fit to be cached."""
-        for number, table in self.format.tables(self.index.ids[episodes], columns, []):
+        for number, table in read_tables(self.format, self.index.ids[episodes], columns, []):
             episode = int(np.searchsorted(self.index.ids, number))
             found = table if isinstance(table, DataFault) else self._columns(episode, table, columns)
             if episode not in self.index.faults and not self._is_as_indexed(episode, found, columns):
@@ -71,7 +74,8 @@ class Reader:
             yield episode, found
 
     def track(self, episode: int, camera: str) -> Track:
-        footage, baseline = self.format.footage(self._number(episode), camera), self.baseline
+        with setting(shared_cache, self.shared_cache):
+            footage, baseline = self.format.footage(self._number(episode), camera), self.baseline
         seal: Seal | None = Seal(baseline.time_ns, baseline.videos.get(path := str(footage.file)))
         if footage.file == self._table(episode):
             # Its pictures lie in the same rows as its numbers, which vouch for them.
@@ -98,7 +102,8 @@ class Reader:
 
     def _rows(self, episode: int, columns: Sequence[str], rows: range) -> Columns:
         number = self._number(episode)
-        read = self.format.rows(number, columns, rows, int(self.index.first_rows[episode]))
+        with setting(shared_cache, self.shared_cache):
+            read = self.format.rows(number, columns, rows, int(self.index.first_rows[episode]))
         return checked_columns(self.format, self.schema, number, read, columns, len(rows))
 
     def _is_unchanged(self, episode: int) -> bool:

@@ -96,6 +96,7 @@ def _opened(
         entry.revision,
         choose,
         patience,
+        stream=entry.stream,
         format=entry.format,
         fps=entry.fps,
         options=entry.options,

@@ -9,6 +9,8 @@ from typing import Self
 
 import numpy as np
 
+from cotrain.answers import once
+from cotrain.cache import digest
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.dataset import Dataset
 from cotrain.formats.index import EpisodeIndex
@@ -21,6 +23,7 @@ from cotrain.mixture.entries import ResolvedEntry
 from cotrain.mixture.extras import extra_columns
 from cotrain.mixture.inference import infer_embodiment
 from cotrain.mixture.notes import paraphrase_notes, window_notes
+from cotrain.mixture.setting_up import check_shared_cache
 from cotrain.mixture.splits import split_notes
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Normalization
 from cotrain.recipe.loading import load_embodiment
@@ -64,22 +67,23 @@ class BoundDataset:
     paraphrases: Paraphrases
 
     @classmethod
-    def open(cls, entry: ResolvedEntry, recipe: Mixture) -> Self:
+    def open(cls, entry: ResolvedEntry, recipe: Mixture, *, videos: bool = True) -> Self:
         """Reads metadata and, unless they are cached, the tables. Opens no video."""
         try:
-            return cls._opened(entry, recipe)
+            return cls._opened(entry, recipe, videos=videos)
         except CotrainError as error:
             raise error.about(dataset=entry.name) from error.__cause__
 
     @classmethod
-    def _opened(cls, entry: ResolvedEntry, recipe: Mixture) -> Self:
+    def _opened(cls, entry: ResolvedEntry, recipe: Mixture, *, videos: bool) -> Self:
+        check_shared_cache(recipe, entry)
         selection = select(entry, recipe, lambda dataset: _bound(entry, dataset, recipe)[0].instructions)
         dataset, held_out, removals = selection.dataset, selection.held_out, selection.removals
         robot, chain, notes = _bound(entry, dataset, recipe)
         shape = WindowShape.of(recipe.window, dataset.schema.fps / robot.steps_per_second)
         with _about(entry):
             extras = extra_columns(recipe.extras, entry.extra_columns, dataset.schema)
-        cameras = list(dict.fromkeys(filter(None, robot.cameras)))
+        cameras = list(dict.fromkeys(filter(None, robot.cameras))) if videos else []
         columns = list(dict.fromkeys([*robot.column_widths, *extras.values()]))
         reader = dataset.reader(cameras=cameras, columns=columns, texts=robot.instructions)
         index = reader.index
@@ -116,6 +120,11 @@ class BoundDataset:
         return self.entry.name
 
     @property
+    def is_remote(self) -> bool:
+        """Whether it is read by requests, which give every machine the same."""
+        return self.reader.format.storage.is_remote
+
+    @property
     def index(self) -> EpisodeIndex:
         return self.reader.index
 
@@ -138,6 +147,11 @@ class BoundDataset:
     @cached_property
     def frame_sizes(self) -> dict[str, FrameSize]:
         """By camera, from the first of a few episodes that can be read. A required camera with none is an error."""
+        if not self.is_remote:
+            return self._probed_frame_sizes()
+        return once("frame sizes", digest(self.index.files_digest, self.robot.cameras), self._probed_frame_sizes)
+
+    def _probed_frame_sizes(self) -> dict[str, FrameSize]:
         filled = np.flatnonzero(self.index.lengths)
         probes = filled[evenly(len(filled), _CAMERA_PROBES)].tolist()
         sizes = {}

@@ -6,12 +6,14 @@ import os
 import re
 from collections import Counter, defaultdict
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 from pydantic import ConfigDict, Field
 
+from cotrain.answers import once
 from cotrain.artifacts.shared_files import SharedFiles
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
@@ -91,7 +93,8 @@ def _resolved(entry: DatasetEntry, **fields: Any) -> ResolvedEntry:
 
 
 def _paths(entry: DatasetEntry, retry_seconds: float) -> list[str]:
-    matches = matching_datasets(entry.path, retry_seconds, entry.format)
+    find = partial(matching_datasets, entry.path, retry_seconds, entry.format, entry.revision)
+    matches = once("matches", digest(entry.path, entry.format, entry.revision), find) if "://" in entry.path else find()
     return [entry.path] if matches is None else matches
 
 

@@ -29,7 +29,7 @@ from cotrain.text.tokenizer import Tokenizer
 _HARMLESS: dict[str, Any] = {
     **dict.fromkeys(("version", "num_workers", "visit_memory_mb", "pin_memory", "on_error"), True),
     **dict.fromkeys(("batch_size", "global_batch_size", "batches_per_epoch", "passes_per_epoch"), True),
-    "allow_changed_resume": True,
+    **dict.fromkeys(("allow_changed_resume", "shared_cache"), True),
 }
 # These enter by what comes of them, so that files may move. The cursor compares the order and the lanes.
 _BY_RESULT: dict[str, Any] = {
@@ -42,7 +42,7 @@ _BY_RESULT: dict[str, Any] = {
 _ENTRY_BY_RESULT = {
     *("path", "name", "revision", "embodiment", "embodiment_id", "instance", "weight", "schedule", "statistics"),
     *("episodes", "exclude_episodes", "validation_episodes", "rate", "resample_deltas"),
-    *("exclude_paths", "where", "skip_idle", "paraphrases"),
+    *("exclude_paths", "where", "skip_idle", "paraphrases", "stream"),
 }
 _EMBODIMENT_BY_RESULT = {"version", "extends", "name", "instructions", "state", "action"}
 

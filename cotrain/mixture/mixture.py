@@ -1,20 +1,23 @@
 """The whole mixture, ready to sample: its datasets, their shares, ids and statistics."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Self
 
+from cotrain.answers import once
 from cotrain.artifacts.processor import SavedProcessor, StoredStatistics
+from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
 from cotrain.mixture.dataset import BoundDataset
-from cotrain.mixture.entries import resolve_entries
+from cotrain.mixture.entries import ResolvedEntry, resolve_entries
 from cotrain.mixture.extras import Extra, batch_extras
 from cotrain.mixture.ids import with_ids
 from cotrain.mixture.likeness import mismatches
 from cotrain.mixture.pinning import pinned_file
 from cotrain.mixture.pooling import codec_of, covering_rare_values, pinned_pools, statistics_groups, statistics_of
+from cotrain.mixture.setting_up import for_each_dataset, setting_up
 from cotrain.mixture.weights import shares_of
 from cotrain.recipe.mixture import Mixture, Order
 from cotrain.sampling.passes import Passes
@@ -27,8 +30,6 @@ from cotrain.steps.codec import MotionCodec
 from cotrain.steps.normalizer import Statistics
 
 log = logging.getLogger(__name__)
-
-Measure = Callable[[], list[Statistics]]
 
 
 @dataclass
@@ -44,11 +45,25 @@ class BoundMixture:
     upright: bool = True  # whether videos are turned as their metadata says; not in a run begun before that was done
     stored_set: StoredSet | None = None  # the windows that it draws from, in a run from stored latents
     store_facts: dict[str, object] = field(default_factory=dict)  # for the fingerprint
+    commits: Mapping[str, str] = field(default_factory=dict)  # by hub address, with the revision that the recipe names
 
     @classmethod
-    def open(cls, recipe: Mixture, once: Callable[[Measure], list[Statistics]] = lambda run: run()) -> Self:
-        """Opens no video. `once` may run the statistics on one rank and hand them to the others."""
-        datasets = with_ids([BoundDataset.open(entry, recipe) for entry in resolve_entries(recipe)])
+    def open(cls, recipe: Mixture, *, videos: bool = True) -> Self:
+        """Opens no video. Without `videos`, none is downloaded or indexed either."""
+        with setting_up(recipe) as answers:
+            mixture = cls._opened(recipe, videos=videos)
+            return replace(mixture, commits={name: one for name, one in answers.of_kind("commit").items() if one})
+
+    @classmethod
+    def _opened(cls, recipe: Mixture, *, videos: bool) -> Self:
+        settings = digest(recipe.model_dump(mode="json"), videos)
+
+        def opened(entry: ResolvedEntry) -> BoundDataset:
+            """Rank 0's serves all ranks if it is remote. A path on disk may mean other files on another machine."""
+            own = partial(BoundDataset.open, entry, recipe, videos=videos)
+            return once("dataset", f"{entry.name} {settings}", own, keep=lambda dataset: dataset.is_remote)
+
+        datasets = with_ids(for_each_dataset(recipe, opened, resolve_entries(recipe)))
         for dataset in datasets:
             for note in dataset.notes:
                 log.warning("%s: %s", dataset.name, note)
@@ -79,7 +94,7 @@ class BoundMixture:
             found |= covering_rare_values(pinned, recipe)
             return [found[dataset.name] for dataset in datasets]
 
-        statistics = once(measure_all)
+        statistics = once("statistics", "", measure_all)
         if len(statistics) != len(datasets):  # the ranks differ, which all learn as they compare fingerprints
             statistics = measure_all()
         codecs = [codec_of(dataset, numbers, recipe) for dataset, numbers in zip(datasets, statistics, strict=True)]
@@ -96,14 +111,14 @@ class BoundMixture:
         return [StoredStarts.thinned(one.training, stored) if stored else one.training for one in self.datasets]
 
     def become(self, other: "BoundMixture") -> None:
-        """Take the ids and statistics of another mixture of the same recipe."""
-        self.datasets, self.statistics, self.codecs = other.datasets, other.statistics, other.codecs
-        self.upright = other.upright
+        """Take the ids, statistics and commits of another mixture of the same recipe."""
+        for derived in ("view_count", "training_starts"):
+            vars(self).pop(derived, None)
+        vars(self).update(vars(other))
 
     def probe_cameras(self) -> None:
         """Decode one frame of each camera, so that what no run could survive is refused now."""
-        for dataset in self.datasets:
-            _ = dataset.frame_sizes
+        for_each_dataset(self.recipe, lambda dataset: dataset.frame_sizes, self.datasets)
 
     def plan(self, order: Order, lanes: int) -> Plan:
         kind = Passes if order == "passes" else Visits

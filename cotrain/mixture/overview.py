@@ -16,7 +16,8 @@ def overview(recipe: Mixture, mixture: BoundMixture | None) -> str:
     shape = f"{window.frames} frames of {video.height}x{video.width} and {window.steps} actions a sample"
     table = as_text(mixture_rows(mixture) if mixture else _recipe_rows(recipe))
     removals = [f"{one.name}: {removal}." for one in (mixture.datasets if mixture else ()) for removal in one.removals]
-    return "\n".join([shape, table, *removals])
+    commits = [f"{name} is commit {commit}." for name, commit in (mixture.commits if mixture else {}).items()]
+    return "\n".join([shape, table, *removals, *commits])
 
 
 def mixture_rows(mixture: BoundMixture) -> list[list[str]]:

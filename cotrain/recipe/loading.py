@@ -147,6 +147,8 @@ def _anchored(keys: dict[str, Any], base: Path) -> dict[str, Any]:
             for key, value in stores.items()
             if isinstance(value, str) and value
         }
+    if isinstance(shared := keys.get("shared_cache"), str) and shared:
+        keys["shared_cache"] = path_or_address(shared, base)
     if isinstance(statistics := keys.get("statistics"), dict) and isinstance(statistics.get("file"), str):
         keys["statistics"] = {**statistics, "file": path_or_address(statistics["file"], base)}
     return keys

@@ -67,6 +67,8 @@ class DatasetEntry(Section):
     """For logs and files; by default the folder's name."""
     revision: str | None = None
     """Of a hub dataset: a tag, branch or commit. By default the newest format tag, such as v3.0."""
+    stream: bool = False
+    """Read a hub dataset's byte ranges as they are needed, in place of downloading its files at set-up."""
     format: str | None = None
     """The name of its format; by default recognised from the files."""
     fps: PositiveFloat | None = None
@@ -116,6 +118,8 @@ class DatasetEntry(Section):
             raise ValueError(f"{self.name!r} cannot name the dataset's files; choose another `name`")
         if self.revision is not None and not self.path.startswith("hf://"):
             raise ValueError("`revision` is for a hub dataset; remove it, or use `path: hf://owner/name`")
+        if self.stream and not self.path.startswith("hf://"):
+            raise ValueError("`stream` is for a hub dataset, as a bucket is always streamed; remove it")
         return self
 
 
@@ -343,6 +347,8 @@ class Mixture(SampleFormat):
     validation: Validation = Validation()
     statistics: StatisticsSettings = StatisticsSettings()
     precomputed: Precomputed = Precomputed()
+    shared_cache: Annotated[str, Field(min_length=1)] | None = None
+    """A folder or a bucket's address, where the index and the statistics are kept for every machine and later run."""
     on_error: OnError = OnError()
     allow_changed_resume: bool = False
     """Go on from a checkpoint although the recipe or a dataset has changed."""

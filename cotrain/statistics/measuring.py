@@ -1,25 +1,31 @@
 """Run tables through an embodiment's steps, and summarise what reaches the normaliser."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 
 import numpy as np
 
-from cotrain.cache import Arrays, cached, digest, from_array, to_array
+from cotrain.cache import Arrays, Draft, cached_resumably, digest
 from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.formats.portions import portion_size, portions
 from cotrain.formats.protocol import Columns
 from cotrain.formats.reader import Reader
-from cotrain.progress import tracked
 from cotrain.recipe.mixture import StatisticsSettings
 from cotrain.recipe.pieces import gather
 from cotrain.recipe.robot import Robot
-from cotrain.statistics.summary import Chunks, Summary, summarize
+from cotrain.statistics.summary import Chunks, Remarks, Summary, summarize
 from cotrain.steps.chain import Chain
 from cotrain.steps.normalizer import Statistics
 from cotrain.steps.space import ByPart, Kind, Motion, Space
 
 _BLOCKS_AT_ONCE = 256  # few enough to stay in the processor's cache
 _LARGEST = 1e150  # whose square can be summed; some recorders write the largest double for "no reading"
+_LEFT_OUT = ("The unreadable tables", "The rows with NaN or infinity", f"The rows with numbers past {_LARGEST:g}")
+_UNREADABLE, _NOT_FINITE, _TOO_LARGE = range(len(_LEFT_OUT))
+
+Portion = list[tuple[int, np.ndarray]]  # datasets by their place in the group, each with some of its episodes
 
 
 @dataclass(frozen=True)
@@ -37,12 +43,12 @@ class StatisticsInput:
 def measure(group: Sequence[StatisticsInput], settings: StatisticsSettings) -> tuple[Statistics, list[str]]:
     """Statistics pooled over datasets with one output space, and notes on what was left out of them."""
     key = digest(settings.per_horizon, settings.memory_mb, *(part for data in group for part in _identity(data)))
-    arrays = cached("statistics", key, lambda: _compute(group, settings))
+    arrays = cached_resumably("statistics", key, partial(_compute, group, settings))
     summaries: dict[str, Summary] = {}
     for name, values in arrays.items():
         stream, _, statistic = name.partition(".")
         summaries.setdefault(stream, {})[statistic] = values
-    notes = from_array(arrays["left_out"])["notes"]
+    notes = _notes(group, arrays["left_out"])
     return _by_part(summaries, group, len(group[0].block_offsets) if settings.per_horizon else None), notes
 
 
@@ -82,42 +88,59 @@ def _identity(data: StatisticsInput) -> list[object]:
     ]
 
 
-def _compute(group: Sequence[StatisticsInput], settings: StatisticsSettings) -> Arrays:
-    left_out: dict[str, dict[str, set[int]]] = {}
-
-    def read() -> Chunks:
-        for data in group:
-            yield from _chunks(data, settings.per_horizon, left_out.setdefault(data.name, {}))
-
-    summaries = summarize(read, settings.memory_mb * 2**20)
-    notes = [
-        f"{name}: {what} of episode(s) {listing(sorted(episodes), 8)} are left out of the statistics."
-        for name, causes in left_out.items()
-        for what, episodes in causes.items()
-    ]
+def _compute(group: Sequence[StatisticsInput], settings: StatisticsSettings, draft: Draft) -> Arrays:
+    to_do, title = _portions(group), f"Statistics of {listing((data.name for data in group), 3)}"
+    sizes = [sum(int(group[at].reader.index.lengths[episodes].sum()) for at, episodes in one) for one in to_do]
+    read = partial(_read, group, to_do, settings.per_horizon)
+    summaries, remarks = summarize(read, sizes, settings.memory_mb * 2**20, draft, title)
     arrays = {f"{stream}.{key}": values for stream, summary in summaries.items() for key, values in summary.items()}
-    return arrays | {"left_out": to_array({"notes": notes})}
+    return arrays | {"left_out": np.array(sorted(remarks), np.int64).reshape(-1, 3)}
 
 
-def _chunks(
-    data: StatisticsInput, per_horizon: bool, left_out: dict[str, set[int]]
-) -> Iterator[tuple[str, np.ndarray]]:
-    robot, chain, index = data.robot, data.chain, data.reader.index
-    relative = _relative(chain.output)
-    episodes = data.reader.whole_episodes(data.episodes, list(robot.column_widths))
-    for episode, columns in tracked(episodes, f"Statistics of {data.name}", len(data.episodes)):
-        if isinstance(columns, DataFault):
-            left_out.setdefault("The unreadable tables", set()).add(int(index.ids[episode]))
-            continue
-        finite = finite_rows(robot, columns, int(index.lengths[episode]))
-        for name, rows in _streams(data, columns, finite, relative, per_horizon):
-            if not (finite.all() and np.isfinite(rows).all()):
-                left_out.setdefault("The rows with NaN or infinity", set()).add(int(index.ids[episode]))
-                rows = rows[np.isfinite(rows).all(axis=1)]
-            if rows.size and max(rows.max(), -rows.min()) > _LARGEST:
-                left_out.setdefault(f"The rows with numbers past {_LARGEST:g}", set()).add(int(index.ids[episode]))
-                rows = rows[(np.abs(rows) <= _LARGEST).all(axis=1)]
-            yield name, rows
+def _notes(group: Sequence[StatisticsInput], left_out: np.ndarray) -> list[str]:
+    """`left_out` is int64 [N, 3], sorted: the dataset's place in the group, the cause, and the episode's number."""
+    return [
+        f"{group[at].name}: {_LEFT_OUT[cause]} of episode(s) {listing((row[2] for row in rows), 8)} are left out of "
+        "the statistics."
+        for (at, cause), rows in groupby(left_out.tolist(), lambda row: row[:2])
+    ]
+
+
+def _portions(group: Sequence[StatisticsInput]) -> list[Portion]:
+    """Large datasets are cut, and small ones joined."""
+    size = portion_size(sum(len(data.episodes) for data in group))
+    found: list[Portion] = []
+    filled = size
+    for at, data in enumerate(group):
+        ids = data.reader.index.ids
+        for numbers in portions(data.reader.format, ids[data.episodes], size):
+            if filled >= size:
+                found, filled = [*found, []], 0
+            found[-1].append((at, np.searchsorted(ids, numbers)))
+            filled += len(numbers)
+    return found
+
+
+def _read(
+    group: Sequence[StatisticsInput], to_do: Sequence[Portion], per_horizon: bool, portion: int, left_out: Remarks
+) -> Chunks:
+    for at, episodes in to_do[portion]:
+        data = group[at]
+        robot, index, relative = data.robot, data.reader.index, _relative(data.chain.output)
+        for episode, columns in data.reader.whole_episodes(episodes, list(robot.column_widths)):
+            number = int(index.ids[episode])
+            if isinstance(columns, DataFault):
+                left_out.add((at, _UNREADABLE, number))
+                continue
+            finite = finite_rows(robot, columns, int(index.lengths[episode]))
+            for name, rows in _streams(data, columns, finite, relative, per_horizon):
+                if not (finite.all() and np.isfinite(rows).all()):
+                    left_out.add((at, _NOT_FINITE, number))
+                    rows = rows[np.isfinite(rows).all(axis=1)]
+                if rows.size and max(rows.max(), -rows.min()) > _LARGEST:
+                    left_out.add((at, _TOO_LARGE, number))
+                    rows = rows[(np.abs(rows) <= _LARGEST).all(axis=1)]
+                yield name, rows
 
 
 def _streams(

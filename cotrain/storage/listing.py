@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 import numpy as np
@@ -36,9 +36,21 @@ class Listing:
         return self._first_starting_with(f"{name}/") is not None
 
     def names(self, prefix: str = "") -> list[str]:
-        indices = range(self._place(low := _encoded(prefix)), self._place(low + b"\xff"))
-        names = (self._record(index).partition(b"\0")[0] for index in indices)
+        names = (self._record(index).partition(b"\0")[0] for index in self._starting_with(prefix))
         return [name.decode(errors="surrogatepass") for name in names]
+
+    def items(self, prefix: str = "") -> Iterator[tuple[str, Identity]]:
+        for index in self._starting_with(prefix):
+            name, size, version, _ = self._record(index).decode(errors="surrogatepass").split("\0")
+            yield name, Identity(int(size), version)
+
+    def below(self, prefix: str) -> Self:
+        """Those whose names start with it, named without it."""
+        cut = len(_encoded(prefix))
+        return type(self)(b"".join(self._record(index)[cut:] for index in self._starting_with(prefix)))
+
+    def _starting_with(self, prefix: str) -> range:
+        return range(self._place(low := _encoded(prefix)), self._place(low + b"\xff"))
 
     def _first_starting_with(self, prefix: str) -> bytes | None:
         index = self._place(low := _encoded(prefix))

@@ -1,6 +1,7 @@
 """Which slice of the stream this process takes, and doing work on one rank for all."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
@@ -14,6 +15,8 @@ from cotrain.mixture.fingerprint import differences
 from cotrain.recipe.mixture import Mixture
 
 Result = TypeVar("Result")
+
+_MEETING_S = 1.0  # how often ranks that are busy or waiting meet
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,9 @@ class Ranks:
 
     def check_current(self) -> None:
         """Refuse to give every rank of a group that began later the same samples."""
-        if self.is_assumed and _group_size() > 1:
+        if self.is_assumed and group_size() > 1:
             raise CotrainError(
-                f"This loader was made before the {_group_size()} ranks were started, so each would get the "
+                f"This loader was made before the {group_size()} ranks were started, so each would get the "
                 "same samples.",
                 "Call trainer.fit(model, datamodule=data), or make the loader after init_process_group.",
             )
@@ -93,7 +96,7 @@ def check_ranks_agree(own: Mapping[str, str]) -> None:
 
 def on_first_rank(run: Callable[[], Result]) -> Result:
     """Rank 0's result, or its error, on every rank. Every rank of the process group must call this."""
-    if _group_size() == 1:
+    if group_size() == 1:
         return run()
     outcome: list[Any] = [None, None]
     if dist.get_rank() == 0:
@@ -102,9 +105,7 @@ def on_first_rank(run: Callable[[], Result]) -> Result:
         except CotrainError as error:
             outcome[1] = error
         except Exception as error:  # the others would wait for as long as this process lives
-            dist.broadcast_object_list(
-                [None, CotrainError(f"Rank 0 failed with {error!r}.", "Its traceback has the cause.")], src=0
-            )
+            dist.broadcast_object_list([None, _for_other_ranks(error)], src=0)
             raise
     dist.broadcast_object_list(outcome, src=0)
     if outcome[1] is not None:
@@ -112,15 +113,47 @@ def on_first_rank(run: Callable[[], Result]) -> Result:
     return outcome[0]
 
 
+def on_every_rank(run: Callable[[], None]) -> None:
+    """Each rank's own work, however long it takes. The first error is raised on all. Every rank must call this.
+
+    The work runs on a thread while the ranks keep meeting, as a rank that waited for hours in one collective would be
+    ended by the process group's timeout.
+    """
+    failures: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            run()
+        except BaseException as error:  # noqa: BLE001 - raised below
+            failures.append(error)
+
+    thread = threading.Thread(target=work, name="cotrain set-up", daemon=True)
+    thread.start()
+    while True:
+        thread.join(_MEETING_S)
+        if not any(from_every_rank(thread.is_alive())):
+            break
+    told = from_every_rank([_for_other_ranks(error) for error in failures])
+    if errors := failures or [error for errors in told for error in errors]:
+        raise errors[0]
+
+
+def _for_other_ranks(error: BaseException) -> CotrainError:
+    rank = dist.get_rank()
+    if isinstance(error, CotrainError):
+        return error.within(f"Rank {rank}") if rank else error
+    return CotrainError(f"Rank {rank} failed with {error!r}.", "Its traceback has the cause.")
+
+
 def from_every_rank(value: Result) -> list[Result]:
     """Each rank's value, on every rank. Every rank of the process group must call this."""
-    values = [value] * _group_size()
+    values = [value] * group_size()
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
 
 
-def _group_size() -> int:
+def group_size() -> int:
     return dist.get_world_size() if _has_group() else 1
 
 

@@ -10,25 +10,25 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import torch
 
-from cotrain.artifacts.state import Bookmark, pack_text
+from cotrain.artifacts.state import Bookmark, pack_text, saved_commits
 from cotrain.errors import CotrainError, DataFault
-from cotrain.mixture.fingerprint import differences, fingerprint
-from cotrain.mixture.mixture import BoundMixture
+from cotrain.mixture.fingerprint import differences
 from cotrain.mixture.overview import overview
+from cotrain.mixture.setting_up import setting_up
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.recipe.mixture import Mixture, Order
 from cotrain.samples.collator import Batch
 from cotrain.samples.describing import describe
 from cotrain.samples.reading import WindowReader
 from cotrain.sampling.plan import STEPS_APART, Plan
-from cotrain.stores.opening import Stores
 from cotrain.stream.continuation import SAVED_STATE, Continuation
 from cotrain.stream.cursor import Cursor
 from cotrain.stream.evaluation import EvaluationLoader, validation_groups
 from cotrain.stream.faults import FaultLog
 from cotrain.stream.fetching import fetched_ahead, reads_remotely
+from cotrain.stream.opened import Opened
 from cotrain.stream.prefetch import Delivery, Prefetcher
-from cotrain.stream.ranks import Consumer, Ranks, check_ranks_agree, on_first_rank, pacing
+from cotrain.stream.ranks import Consumer, Ranks, check_ranks_agree, pacing
 from cotrain.stream.requests import exact_sample, lone_sample
 from cotrain.stream.resources import worker_count
 from cotrain.stream.tally import Tally
@@ -47,8 +47,9 @@ class CotrainStream(Iterator[Batch]):
         recipe: A recipe file, a dataset folder, hf://owner/name, or the recipe's keys.
         rank, world_size: Of data parallelism. By default from the process group, or from torchrun's variables.
         accumulation: The batches in one optimizer step, so that a visit's windows fall 16 steps apart.
-        together: Whether every rank of the process group makes its stream now, so that rank 0 computes the
-            statistics for all. By default true, unless `rank` or `world_size` is given.
+        together: Whether every rank of the process group makes its stream now, so that they set up once for
+            all. By default true, unless `rank` or `world_size` is given.
+        state: A `state_dict` to go on from. Unlike loading it afterwards, this opens no newer commit of a hub dataset.
         overrides: Top-level recipe keys, such as `batch_size`.
     """
 
@@ -60,6 +61,7 @@ class CotrainStream(Iterator[Batch]):
         world_size: int | None = None,
         accumulation: int = 1,
         together: bool | None = None,
+        state: Mapping[str, Any] | None = None,
         **overrides: Any,
     ) -> None:
         if not isinstance(accumulation, int) or accumulation < 1:
@@ -70,20 +72,16 @@ class CotrainStream(Iterator[Batch]):
         ranks = Ranks.of_process().overridden(rank, world_size)
         self.consumer = Consumer(ranks, accumulation, pins(self.recipe, on_cuda=torch.cuda.is_available()))
         together = rank is None and world_size is None if together is None else together
-        self.mixture = BoundMixture.open(self.recipe, on_first_rank) if together else BoundMixture.open(self.recipe)
-        self._stores = Stores.open(self.mixture)
-        self._collator, self._faults = self._stores.collator(self.recipe), FaultLog(self.mixture)
-        self._stores.check(self.mixture, self._collator.tokenizer)
-        self._stores.serve(self.mixture)
-        self._as_opened = replace(self.mixture)  # before any checkpoint's statistics
-        self.cursor, self.tally = Cursor(self.recipe, fingerprint(self.mixture, self._collator.tokenizer)), Tally()
-        self._prefetcher = Prefetcher(self.recipe, self._collator, self._faults, self._stores)
-        self._plans: dict[tuple[Order, int], Plan] = {}
+        self._use(Opened.of(self.recipe, saved_commits(state or {}), together=together))
+        self.mixture = replace(self._opened.mixture)  # which a loaded state changes in place
+        self.cursor, self.tally = Cursor(self.recipe, self._opened.fingerprint), Tally()
         self._ahead: tuple[object, Generator[Delivery, None, None]] | None = None  # what it was begun for, and it
         self._notes: list[str] = []  # on the state last loaded
         self._pacing = pacing(self.recipe, accumulation)
         if together:
             self._check_ranks_agree()
+        if state:
+            self.load_state_dict(state)
 
     def __next__(self) -> Batch:
         began = time.perf_counter()
@@ -184,13 +182,15 @@ class CotrainStream(Iterator[Batch]):
             "locations": locations,
             "processors": processors,
             "tokenizer": tokenizer,
+            **({"commits": dict(self.mixture.commits)} if self.mixture.commits else {}),
         }
         return self.cursor.bookmark(self.consumer).stored() | kept
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue with the very next sample, on any number of ranks, and with the state's statistics and ids."""
         bookmark = Bookmark.read(state_dict, SAVED_STATE)
-        continuation = Continuation.of(state_dict, self._as_opened, self.mixture, self._collator.tokenizer)
+        opened = self._opened.at(saved_commits(state_dict))
+        continuation = self._continuation(state_dict, opened)
         before, self.cursor.fingerprint = self.cursor.fingerprint, continuation.fingerprint
         try:
             self.cursor.restore(replace(bookmark, fingerprint=continuation.saved_fingerprint))
@@ -198,17 +198,20 @@ class CotrainStream(Iterator[Batch]):
             self.cursor.fingerprint = before
             raise
         self._take(continuation)
+        if opened is not self._opened:
+            self.close()
+            self._use(opened)
 
     def evaluate_with(self, state_dict: Mapping[str, Any]) -> None:
         """Take a checkpoint's statistics and ids, to evaluate its model on any data. The position stays."""
-        continuation = Continuation.of(state_dict, self._as_opened, self.mixture, self._collator.tokenizer)
+        continuation = self._continuation(state_dict, self._opened)
         if changes := differences(continuation.saved_fingerprint, continuation.fingerprint):
             log.warning("Evaluating with other data or settings than the checkpoint's (then -> now):%s", changes)
         self._take(continuation)
 
     def synchronize(self) -> None:
         """Take part in what other ranks do as they make their streams `together`, for a stream made earlier."""
-        on_first_rank(lambda: self._as_opened.statistics)
+        self._opened.take_part()
         self._check_ranks_agree()
 
     def close(self) -> None:
@@ -227,6 +230,17 @@ class CotrainStream(Iterator[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_ahead": None}
+
+    def _use(self, opened: Opened) -> None:
+        self._opened, self._stores, self._collator = opened, opened.stores, opened.collator
+        self._faults = FaultLog(opened.mixture)
+        self._prefetcher = Prefetcher(self.recipe, self._collator, self._faults, self._stores)
+        self._plans: dict[tuple[Order, int], Plan] = {}
+
+    def _continuation(self, state: Mapping[str, Any], opened: Opened) -> Continuation:
+        current = self.mixture if opened is self._opened else opened.mixture
+        with setting_up(self.recipe, leads=False):
+            return Continuation.of(state, opened.mixture, current, opened.collator.tokenizer)
 
     def _take(self, continuation: Continuation) -> None:
         self.mixture.become(continuation.mixture)

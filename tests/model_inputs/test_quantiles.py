@@ -5,9 +5,14 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from cotrain.statistics.summary import QUANTILES, summarize
+from cotrain.statistics.summary import QUANTILES
+from cotrain.statistics.summary import summarize as summarize_portions
 
 ROWS = 100_000
+
+
+def summarize(read, memory):
+    return summarize_portions(lambda portion, remarks: read(), [1], memory)[0]
 
 
 def hard_columns(seed):

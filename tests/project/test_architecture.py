@@ -14,6 +14,7 @@ PACKAGE = Path(cotrain.__file__).parent
 # Each may import only those before it.
 LAYERS = [
     *("errors", "limits", "arrays", "spacing", "progress", "parallel", "compiling", "output", "cache", "words"),
+    *("answers", "spreading"),
     *("recipe", "storage", "media", "formats", "steps", "text", "artifacts", "statistics", "sampling", "mixture"),
     *("samples", "render", "serving", "stores", "stream", "precompute"),
     *("integrations", "example", "tools", "demo", "cli", "__main__"),

@@ -1,8 +1,11 @@
 import shutil
 
+import huggingface_hub
 import pytest
+from huggingface_hub import constants, file_download
 
 from tests.painted import RAW, painted_dataset
+from tests.reading.hub_server import REPOSITORY, Hub, forget_connections
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +41,33 @@ def load(small_data):
 def infer(small_data):
     """Opens a dataset with no embodiment."""
     return lambda root, **overrides: small_data({"path": root}, **overrides)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as server:
+        # huggingface_hub reads its environment once, on import.
+        settings = {
+            "ENDPOINT": server.address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HOME": str(tmp_path / "hub"),
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_TOKEN_PATH": str(tmp_path / "no token"),
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+            monkeypatch.setattr(file_download, name, value, raising=False)  # older versions keep a copy
+        assert huggingface_hub.hf_hub_url(REPOSITORY, "file").startswith(server.address)
+        assert huggingface_hub.HfApi().endpoint == server.address
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        for name in ("HF_HUB_CACHE", "HF_TOKEN_PATH", "HF_HOME"):  # for the workers
+            monkeypatch.setenv(name, settings[name])
+        monkeypatch.setenv("HF_ENDPOINT", server.address)
+        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("COTRAIN_CACHE", str(tmp_path / "cache"))
+        forget_connections()
+        yield server
+    forget_connections()

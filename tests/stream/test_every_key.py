@@ -147,6 +147,8 @@ TRIALS = {
     "datasets.path": "{folder}/moved",
     "datasets.name": "renamed",
     "datasets.revision": None,  # only a hub dataset has one, and it counts by its tables, as a path does
+    "datasets.stream": False,  # likewise, and the Hub's tests resume a download as a stream
+    "shared_cache": "{folder}/shared",
     "datasets.format": "lerobot",
     "datasets.fps": None,  # LeRobot's format takes neither, so they have a test of their own
     "datasets.options": {},

@@ -96,6 +96,10 @@ class LeRobot(Format):
         )
         return chain.from_iterable(by_file)
 
+    def episodes_by_table(self, episodes: np.ndarray) -> Iterable[list[int]]:
+        ids = self._catalogue.ids
+        return (ids[group].tolist() for _, group in self._catalogue.by_table(np.searchsorted(ids, episodes)))
+
     def rows(self, episode: int, columns: Sequence[str], rows: range, first_row: int) -> Columns:
         table = read_rows(file := self._file(episode), columns, first_row + rows.start, first_row + rows.stop)
         return {name: numbers_of(table, name, file, self._schema.columns[name].width) for name in columns}

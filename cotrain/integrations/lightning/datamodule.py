@@ -66,6 +66,7 @@ class CotrainDataModule(LightningDataModule):
         validation: dict[str, Any] | None = None,
         statistics: dict[str, Any] | None = None,
         precomputed: dict[str, Any] | None = None,
+        shared_cache: str | Path | None = None,
         on_error: dict[str, Any] | None = None,
         language_dropout_prob: float | None = None,
         always_use_default_instruction: bool | None = None,

@@ -10,6 +10,7 @@ from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.entries import resolve_entries
 from cotrain.mixture.ids import embodiment_identity, with_ids
 from cotrain.mixture.pooling import pinned_pools, statistics_groups
+from cotrain.mixture.setting_up import setting_up
 from cotrain.mixture.weights import shares_of
 from cotrain.recipe.mixture import Mixture
 from cotrain.text.tokenizer import Tokenizer, load_tokenizer
@@ -49,6 +50,11 @@ class Report:
 
 
 def check(recipe: Mixture, *, deep: bool, workers: int) -> Report:
+    with setting_up(recipe):
+        return _checked(recipe, deep=deep, workers=workers)
+
+
+def _checked(recipe: Mixture, *, deep: bool, workers: int) -> Report:
     report = Report()
     tokenizer: Tokenizer | None = None
     with report.catching("tokenizer", None, "tokenizer, so prompts are not measured", "warning"):

@@ -32,9 +32,11 @@ class Draft:
 
 
 def draft_embodiment(path: str, entry: DatasetEntry | None = None) -> Draft:
-    """Of `entry`, only the revision, format, fps and options count."""
+    """Of `entry`, only the revision, stream, format, fps and options count."""
     entry = entry or DatasetEntry(path=".")
-    dataset = open_dataset(path, entry.revision, format=entry.format, fps=entry.fps, options=entry.options)
+    dataset = open_dataset(
+        path, entry.revision, stream=entry.stream, format=entry.format, fps=entry.fps, options=entry.options
+    )
     defaults = SampleFormat()
     schema = dataset.schema
     widths: dict[Kind, int] = {"state": defaults.max_state_dim, "action": defaults.max_action_dim}

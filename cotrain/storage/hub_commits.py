@@ -1,0 +1,226 @@
+"""From an address on the Hugging Face Hub to one commit, and the list of its files."""
+
+import logging
+import re
+import secrets
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Self, TypeVar
+
+import numpy as np
+
+from cotrain.answers import known, once
+from cotrain.cache import Arrays, Draft, cached_resumably, digest, from_array, to_array
+from cotrain.errors import CotrainError, Outage, listing
+from cotrain.output import write_atomically
+from cotrain.storage import hub_requests
+from cotrain.storage.hub_requests import FIRST_PAGE, NoRevision, Unreachable
+from cotrain.storage.listing import Listing
+from cotrain.storage.remote import Refused
+from cotrain.storage.retrying import BRIEF_RETRY_S, patiently
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+Tags = Sequence[tuple[str, str]]  # a format's tag, and the file that shows that the tag is meant as one
+
+_ADDRESS = re.compile(r"hf://(?:datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/([^@]*))?(?:@(.+))?")
+_REVISION_THEN_PATH = re.compile(r"(refs/[^/]+/[^/]+|(?!refs/)[^/]+)/(.*)")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_ANY_FILE = ".gitattributes"
+
+
+@dataclass(frozen=True)
+class Place:
+    """A folder or a file in one commit of a repository."""
+
+    repository: str
+    commit: str
+    path: str  # empty for the root
+    named: str | None  # the revision, if the address names it
+
+    @classmethod
+    def of(cls, address: str, revision: str | None, tags: Tags, retry_seconds: float) -> Self:
+        """`address` is hf://owner/name, then optionally a path and @revision in either order."""
+        if not (match := _ADDRESS.fullmatch(address)):
+            raise CotrainError(f"{address}: not a hub address.", "Write hf://owner/name, or hf://owner/name/folder.")
+        repository, path, named = match[1], match[2] or "", match[3]
+        readings = [(named or revision, path)]
+        if named and not path and (split := _REVISION_THEN_PATH.fullmatch(named)):
+            readings.insert(0, (split[1], split[2]))  # or else it is a branch with a slash in its name
+        if not (readings := [one for one in readings if revision in (None, one[0])]):
+            raise CotrainError(f"{address}: `revision` says {revision!r}.", "Name one revision only.")
+        for wanted, spelt in readings:
+            if (path := "/".join(PurePosixPath(spelt.strip("/")).parts)) and ".." in path.split("/"):
+                raise CotrainError(f"{address}: has `..` in its path.", "Give the path from the repository's root.")
+            # A format's tags describe the dataset at the root.
+            if commit := _commit(repository, wanted or ("main" if path or not tags else None), tags, retry_seconds):
+                return cls(repository, commit, path, named and wanted)
+        raise CotrainError(
+            f"hf://{repository}: has no revision {' or '.join(repr(one or 'main') for one, _ in readings)}.",
+            "Name a tag, branch or commit of it.",
+        )
+
+    @property
+    def location(self) -> str:
+        return f"hf://{self.repository}/{self.path}".rstrip("/")
+
+    @property
+    def address(self) -> str:
+        """As a recipe could name it. The path comes last where it can, as a dataset is called after that."""
+        if not self.named or "/" in self.named:
+            return self.location + (f"@{self.named}" if self.named else "")
+        return f"hf://{self.repository}@{self.named}/{self.path}".rstrip("/")
+
+    def at(self, path: str) -> Self:
+        return replace(self, path=path)
+
+    def files(self, retry_seconds: float) -> Listing:
+        """All below this folder, named from it. A commit never changes, so it is listed once and for all."""
+        for above in PurePosixPath(self.path).parents:  # such as the folder of a glob that matched this one
+            if (whole := known("hub files", self.at("/".join(above.parts))._subject)) is not None:
+                return whole.below(f"{PurePosixPath(self.path).relative_to(above)}/")
+
+        def stored() -> Listing:
+            arrays = cached_resumably("hub", digest(self._subject), partial(self._listed, retry_seconds))
+            return Listing(zlib.decompress(arrays["files"].tobytes()))
+
+        return once("hub files", self._subject, stored)
+
+    @property
+    def _subject(self) -> str:
+        return f"{self.repository}@{self.commit}/{self.path}"
+
+    def _listed(self, retry_seconds: float, draft: Draft) -> Arrays:
+        """Without the list, an offline run could not tell a file that does not exist from one not yet downloaded."""
+        pages: list[bytes] = []
+        query: str | None = FIRST_PAGE
+        if saved := draft.read():
+            pages, query = [zlib.decompress(saved["files"].tobytes())], from_array(saved["next"])["query"]
+        while query:
+            ask = partial(self._page, query, retry_seconds)
+            files, query = from_the_hub(ask, f"{self.location}, the list of files", retry_seconds)
+            pages.append(files.packed)
+            if query:
+                draft.update(lambda: {"files": _deflated(b"".join(pages)), "next": to_array({"query": query})})  # noqa: B023
+        return {"files": _deflated(Listing.of(Listing(b"".join(pages)).items()).packed)}
+
+    def _page(self, query: str, retry_seconds: float) -> tuple[Listing, str | None]:
+        try:
+            files, following = hub_requests.page_of_files(self.repository, self.commit, self.path, query, retry_seconds)
+        except FileNotFoundError:
+            if query != FIRST_PAGE:
+                raise
+            return Listing(b""), None  # there is no such folder
+        except NoRevision:
+            raise CotrainError(
+                f"hf://{self.repository}: has no commit {self.commit}.",
+                "If its history was rewritten, name a commit that it has under `revision`.",
+            ) from None
+        lead = self.path and f"{self.path}/"
+        inside = ((path.removeprefix(lead), one) for path, one in files if path.startswith(lead))
+        return Listing.of(inside), following
+
+
+def from_the_hub(ask: Callable[[], Result], what: str, retry_seconds: float, *, can_do_without: bool = False) -> Result:
+    """A refusal is final. A lost connection, a server's error and a rate limit are waited out."""
+
+    def patience_s(error: Exception) -> float:
+        if can_do_without and isinstance(error, Unreachable):
+            return min(retry_seconds, BRIEF_RETRY_S)
+        return 0 if isinstance(error, Refused) else retry_seconds
+
+    try:
+        return patiently(ask, what, patience_s)
+    except Outage as error:
+        if isinstance(refusal := error.__cause__, Refused):
+            raise Outage(f"{refusal}.", f"{refusal.advice}.", file=what) from None
+        raise
+
+
+def _deflated(content: bytes) -> np.ndarray:
+    return np.frombuffer(zlib.compress(content, 1), np.uint8)
+
+
+def _commit(repository: str, revision: str | None, tags: Tags, retry_seconds: float) -> str | None:
+    """None if there is no such revision. A checkpoint holds these answers, and a resumed run starts from them."""
+
+    def find() -> str | None:
+        name, commit = _resolved(repository, revision, tags, retry_seconds)
+        if commit:
+            log.info("hf://%s@%s is commit %s.", repository, name, commit)
+        return commit
+
+    return once("commit", f"hf://{repository}" + (f"@{revision}" if revision else ""), find)
+
+
+def _resolved(repository: str, revision: str | None, tags: Tags, retry_seconds: float) -> tuple[str, str | None]:
+    """The revision that was chosen, and its commit."""
+    if revision and _COMMIT.fullmatch(revision):
+        return revision, revision
+    remembered = _remembered(repository, revision, tags)
+    if hub_requests.is_offline() and remembered:
+        return remembered
+    if (
+        hub_requests.is_offline()
+        and revision
+        and (hub_requests.repository_folder(repository) / "refs" / revision).is_dir()
+    ):
+        return revision, None  # it is only the first part of a branch's name
+    ask = partial(_asked, repository, revision, tags, retry_seconds)
+    try:
+        name, commit = from_the_hub(ask, f"hf://{repository}", retry_seconds, can_do_without=bool(remembered))
+    except Outage as error:
+        if not (remembered and isinstance(error.__cause__, Unreachable)):
+            raise
+        log.warning(
+            "hf://%s: the Hub cannot be reached, so %s is taken to be commit %s, as it last was on this machine. "
+            "Set HF_HUB_OFFLINE=1 if that is as meant.",
+            *(repository, *remembered),
+        )
+        return remembered
+    if commit:
+        _remember(repository, name, commit)
+    return name, commit
+
+
+def _asked(repository: str, revision: str | None, tags: Tags, retry_seconds: float) -> tuple[str, str | None]:
+    """Only the Hub's own word that a tag is absent leads to the next one. Any failure begins the search again."""
+    ask = partial(hub_requests.commit_at, repository, patience_s=retry_seconds)
+    for tag, marker in () if revision else tags:
+        with suppress(NoRevision):
+            if (found := ask(tag, marker))[1]:
+                return tag, found[0]
+    commit, name = None, revision or "main"
+    for marker in [_ANY_FILE] if revision else dict.fromkeys(marker for _, marker in tags):
+        with suppress(NoRevision):
+            commit, has_marker = ask(name, marker)
+            if has_marker and not revision:  # `main` may hold unfinished work
+                raise CotrainError(
+                    f"hf://{repository}: has none of the format tags {listing(tag for tag, _ in tags)}.",
+                    f"Choose a revision: `revision: main`, or hf://{repository}@main.",
+                )
+    return name, commit
+
+
+def _remembered(repository: str, revision: str | None, tags: Tags) -> tuple[str, str] | None:
+    """As huggingface_hub's cache has it."""
+    folder = hub_requests.repository_folder(repository)
+    for name, marker in [(revision, "")] if revision else [*tags, ("main", "")]:
+        with suppress(OSError, ValueError):
+            commit = (folder / "refs" / name).read_text().strip()
+            if _COMMIT.fullmatch(commit) and (folder / "snapshots" / commit / marker).exists():
+                return name, commit
+    return None
+
+
+def _remember(repository: str, revision: str, commit: str) -> None:
+    """For offline runs, and because `hf cache prune` deletes a snapshot that no revision names."""
+    folder = hub_requests.repository_folder(repository)
+    with suppress(OSError):  # the cache may be read-only, and complete
+        (folder / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / "refs" / revision, commit.encode(), by_way_of=folder / f".{secrets.token_hex(8)}")

@@ -1,0 +1,102 @@
+"""Set up on all ranks of a process group, so that what is slow or remote is done once for all of them."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Client, Connection, Listener
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from cotrain.answers import Answers
+from cotrain.cache import cache_folder, locked, read_entry, setting, used_entries, write_entry
+from cotrain.limits import MIB
+from cotrain.mixture.setting_up import setting_up
+from cotrain.recipe.mixture import Mixture
+from cotrain.spreading import Siblings, current_siblings, serve
+from cotrain.stream.ranks import from_every_rank, group_size, on_every_rank, on_first_rank
+
+Result = TypeVar("Result")
+
+_BYTES_AT_ONCE = 64 * MIB  # of cache entries: with NCCL they pass through every GPU's memory
+
+
+def set_up_together(recipe: Mixture, answers: Answers, set_up: Callable[[], Result]) -> Result:
+    """Rank 0 runs `set_up` first. Then the others do, with its answers and cache entries. Every rank must call this."""
+    if group_size() == 1:
+        with setting_up(recipe, answers):
+            return set_up()
+    is_first, results, used = dist.get_rank() == 0, [], set[str]()
+
+    def first_turn(connections: list[Connection]) -> None:
+        with setting_up(recipe, answers, leads=is_first), ExitStack() as stack:
+            for connection in connections:
+                stack.enter_context(connection)  # hanging up ends `serve`
+            if is_first:
+                with setting(current_siblings, Siblings(connections)), setting(used_entries, used):
+                    results.append(set_up())
+            elif connections:
+                serve(*connections)
+
+    def second_turn(found: bytes) -> None:
+        if not is_first:
+            with setting_up(recipe, Answers.unpickled(found), leads=False):
+                results.append(set_up())
+
+    connections = _connect_siblings()
+    on_every_rank(lambda: first_turn(connections))
+    _copy_entries(on_first_rank(lambda: sorted(used)))
+    found = on_first_rank(answers.pickled)
+    on_every_rank(lambda: second_turn(found))
+    return results[0]
+
+
+def _connect_siblings() -> list[Connection]:
+    """Rank 0 gets a connection to each rank that shares its machine and its cache, and each of those the other end."""
+    with _listening() as listener:
+        address, folder = on_first_rank(lambda: (listener and listener.address, cache_folder()))
+        own = []
+        if address and not listener and folder == cache_folder():
+            with suppress(OSError):  # it is on another machine
+                own.append(Client(address, "AF_UNIX"))
+        count = sum(from_every_rank(len(own)))
+        return [listener.accept() for _ in range(count)] if listener else own
+
+
+@contextmanager
+def _listening() -> Iterator[Listener | None]:
+    """On rank 0, a socket in a folder that only this user can enter. Without one, rank 0 works alone."""
+    with ExitStack() as stack:
+        listener = None
+        if dist.get_rank() == 0 and hasattr(socket, "AF_UNIX"):
+            with suppress(OSError):  # the path of the temporary folder may be too long for a socket
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="cotrain-"))
+                listener = stack.enter_context(Listener(f"{folder}{os.sep}ranks", "AF_UNIX", backlog=group_size()))
+        yield listener
+
+
+def _copy_entries(names: list[str]) -> None:
+    """From rank 0's cache into those of the machines that lack them."""
+    lacking = [name for name in names if not os.path.exists(cache_folder() / name)]  # noqa: PTH110 - never raises
+    waiting = sorted(set().union(*from_every_rank(lacking)))
+    while waiting:
+        entries = on_first_rank(lambda: _some_entries(waiting))
+        for name, content in entries.items():
+            if content and name in lacking:
+                with locked(name):
+                    if read_entry(name) is None:  # another rank of this machine may have been quicker
+                        write_entry(name, content)
+        del waiting[: len(entries)]
+
+
+def _some_entries(names: list[str]) -> dict[str, bytes | None]:
+    """The first few."""
+    entries: dict[str, bytes | None] = {}
+    size = 0
+    for name in names:
+        entries[name] = content = read_entry(name)
+        if (size := size + len(content or b"")) > _BYTES_AT_ONCE:
+            break
+    return entries
