@@ -41,7 +41,7 @@ action:
     - {column: action/effector/position, slice: [6, 12], column_width: 12}
   head_position: action/head/position
   waist_position: action/waist/position
-  robot_velocity: {column: action/robot/velocity, absolute: false}
+  robot_velocity: {column: action/robot/velocity, column_width: 2, absolute: false}
 texts:
   action_text:
     - file: &tasks "../../../task_info/task_{task}.json"

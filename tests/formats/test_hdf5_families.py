@@ -399,6 +399,15 @@ def test_a_colour_order_that_is_not_stated_is_not_guessed(tmp_path):
     assert read_film(to_rgb(reader.track(0, camera).read(np.arange(1)).clip)).tolist() == [[0, 0, 1]]
 
 
+def test_a_base_that_was_never_commanded_stands_still(tmp_path):
+    agibot(tmp_path, **{"action/robot/velocity": np.empty(0)})
+    dataset = open_dataset(str(tmp_path))
+    assert "robot_velocity" in dataset.schema.action_parts
+    assert (
+        dataset.reader().numbers(0, ["action/robot/velocity"], 0, 3)["action/robot/velocity"].tolist() == [[0, 0]] * 3
+    )
+
+
 def test_steps_are_found_under_the_misspelt_key_too(tmp_path):
     agibot(tmp_path)
     tasks = tmp_path / "task_info/task_327.json"

@@ -127,6 +127,9 @@ def _probe(episode: Episode, opened: OpenFile) -> Probe:
         if shape[0] == stored or (shape[0] and index_arrays(layout, name))
         if 0 < (width := math.prod(shape[1:])) <= limits.VECTOR_WIDTH
     }
+    for part in (part for choices in layout.action.values() for part in choices):
+        if part.column_width and not part.absolute and part.column in arrays and index_arrays(layout, part.column):
+            columns.setdefault(part.column, NumericColumn(part.column_width))  # never commanded, so it is zero
     for name, made in layout.columns.items():
         if all(array in columns for array in made.arrays):
             joined = [columns[array] for array in made.arrays]
