@@ -82,8 +82,7 @@ class Dataset:
             done, builder = int(saved.pop("portions")), IndexBuilder.resumed(saved)
         with closing(spread(partial(self._scanned, columns, texts, stamps), to_do[done:])) as results:
             for scanned in tracked(results, f"Indexing {self.location}", len(to_do) - done):
-                for episode, found in scanned:
-                    builder.add(episode, found)
+                builder.add(scanned)
                 if (done := done + 1) < len(to_do):
                     draft.update(lambda: builder.draft() | {"portions": np.array(done)})
         if not np.array_equal(self._stamps().values, stamps.values):  # or it would be cached for the old files

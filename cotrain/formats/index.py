@@ -3,7 +3,7 @@
 import json
 import zlib
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -137,7 +137,12 @@ class IndexBuilder:
             )
         return builder
 
-    def add(self, episode: int, found: ScannedEpisode) -> None:
+    def add(self, scanned: Iterable[tuple[int, ScannedEpisode]]) -> Self:
+        for episode, found in scanned:
+            self._add(episode, found)
+        return self
+
+    def _add(self, episode: int, found: ScannedEpisode) -> None:
         self._lengths[episode], self._first_rows[episode] = found.length, found.first_row
         self._checksums[episode], distinct = found.checksum, self._distinct
         if found.fault:

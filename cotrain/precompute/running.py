@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from rich.filesize import decimal
 
+from cotrain.answers import Answers
 from cotrain.errors import CotrainError, brief
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.output import refuse_inside
@@ -26,6 +27,7 @@ from cotrain.stores.manifest import MANIFEST, Facts, Kind, Manifest, read_manife
 from cotrain.stores.shards import Tensors
 from cotrain.stores.store import Store
 from cotrain.stream.ranks import Ranks, from_every_rank, on_first_rank
+from cotrain.stream.together import set_up_together
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,8 @@ class Run:
             raise CotrainError("No store is named.", f"Give -o FOLDER, or set `precomputed.{kind}` in the recipe.")
         self.storage = storage_at(path_or_address(address, Path.cwd()), recipe.on_error.retry_seconds)
         self.ranks, self.device = Ranks.of_process(), _device(device)
-        self.mixture = BoundMixture.open(recipe.with_changes(precomputed=Precomputed()), on_first_rank)
+        plain = recipe.with_changes(precomputed=Precomputed())
+        self.mixture = set_up_together(plain, Answers(), lambda: BoundMixture.open(plain))
         refuse_inside(self.storage.location, [dataset.entry.path for dataset in self.mixture.datasets])
         self.stored = read_manifest(self.storage, kind)
         if not self.stored and any(PurePosixPath(name).name[0] != "." for name in self.storage.names()):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from cotrain.formats.index import EpisodeIndex, ScannedEpisode, index_arrays
+from cotrain.formats.index import EpisodeIndex, IndexBuilder, ScannedEpisode
 from cotrain.recipe.mixture import Sampling, Window
 from cotrain.sampling.passes import Passes
 from cotrain.sampling.plan import lane_count
@@ -51,7 +51,7 @@ def windows(sampling: Sampling, count: int, seed: int) -> torch.Tensor:
     """int64 [STEPS, BATCH_SIZE, 2]: each sample's episode and start."""
     lengths = np.random.default_rng([seed, 1]).integers(150, LONGEST, count)
     scanned = enumerate(ScannedEpisode(length) for length in lengths.tolist())
-    index = EpisodeIndex.from_arrays(index_arrays(np.arange(len(lengths)), scanned), "", {})
+    index = EpisodeIndex.from_arrays(IndexBuilder(np.arange(len(lengths))).add(scanned).finished(), "", {})
     starts = Starts.of(index, np.ones(len(lengths), bool), WindowShape.of(Window()))
     kind, lanes = Passes if sampling.order == "passes" else Visits, lane_count(sampling.order, BATCH_SIZE)
     plan = kind([starts], Shares.of([{0: 1}], ["arm"]), sampling, seed=seed, lanes=lanes)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from cotrain.formats.index import EpisodeIndex, ScannedEpisode, index_arrays
+from cotrain.formats.index import EpisodeIndex, IndexBuilder, ScannedEpisode
 from cotrain.recipe.mixture import Sampling, Window
 from cotrain.sampling.batches import evaluation_batches, rank_positions
 from cotrain.sampling.passes import Passes
@@ -21,7 +21,7 @@ WINDOW = Window(blocks=2, block_steps=6, frame_stride=3)
 
 def index_of(*episodes):
     scanned = [ScannedEpisode(one) if isinstance(one, int) else one for one in episodes]
-    return EpisodeIndex.from_arrays(index_arrays(np.arange(len(scanned)), enumerate(scanned)), "", {})
+    return EpisodeIndex.from_arrays(IndexBuilder(np.arange(len(scanned))).add(enumerate(scanned)).finished(), "", {})
 
 
 def starts_of(index, window=WINDOW):
