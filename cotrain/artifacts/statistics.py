@@ -154,7 +154,7 @@ def _processor_set(name: str, stored: Any, origin: object, pinned: str | None = 
     return StatisticsSet(Owner(name, embodiment.name, embodiment, **marks), _numbers(stored, origin), pinned)
 
 
-def _own_sets(entries: Any, path: Path) -> StatisticsSets:
+def _own_sets(entries: Any, path: str) -> StatisticsSets:
     if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
         raise CotrainError(
             "`datasets` must map names to statistics.", "Write the file with `cotrain stats -o`.", file=path
