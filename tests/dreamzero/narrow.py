@@ -45,6 +45,7 @@ def narrowed():
     """The widths that no config reaches are made small, and CUDA is stood in for."""
     clip, vae = module("modules.wan_video_image_encoder"), module("modules.wan_video_vae")
     head = module("action_head.wan_flow_matching_action_tf").WANPolicyHead
+    noise = head.generate_noise
     small_clip = {"image_size": 28, "vision_layers": 2, "vision_mlp_ratio": 1, "vocab_size": 8, "text_layers": 0}
     patches = [
         (clip, "clip_xlm_roberta_vit_h_14", partial(clip.clip_xlm_roberta_vit_h_14, **small_clip)),
@@ -53,6 +54,7 @@ def narrowed():
         (head, "_device", property(lambda self: "cpu", lambda self, value: None)),
         (module("modules.wan2_1_attention"), "flash_attention", _attention),
         (module("modules.wan2_1_submodule"), "flash_attention", _attention),
+        (head, "generate_noise", lambda *args, **kwargs: noise(*args, **kwargs | {"device": "cpu"})),
         (torch.cuda, "Event", _Event),
         (torch.cuda, "synchronize", lambda: None),
         (torch._dynamo.config, "disable", True),
