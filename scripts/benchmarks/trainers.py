@@ -42,7 +42,12 @@ class Clocked(LightningModule):
 
 
 def under_lightning(recipe: dict, steps: int) -> float:
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     trainer = Trainer(max_steps=WARM_STEPS + steps, accelerator="cpu", **quiet)
     trainer.fit(model := Clocked(steps), CotrainDataModule(recipe, batch_size=BATCH_SIZE))
     return model.milliseconds_a_sample()

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from cotrain import Processor
@@ -67,6 +68,31 @@ def test_a_step_that_dreamzeros_server_lacks_is_named(cotrain, tmp_path, recipe_
     embodiment = SCALED | {"steps": [{"step": "snap_gripper", "parts": ["action"], "dims": [3], "only": "action"}]}
     run = cotrain("export", recipe_file({"path": painted_dataset(tmp_path / "data"), "embodiment": embodiment}))
     assert "cannot undo snap_gripper" in run.err
+
+
+@pytest.mark.parametrize(
+    ("embodiment", "settings", "message"),
+    [
+        ({"prompt": "Do this: {instruction}"}, {}, "another prompt"),
+        ({}, {"text": {"negative_prompt": "blurry"}}, "another negative prompt"),
+        ({"layout": "grid"}, {}, "another layout"),
+        ({}, {"video": {"crop": 1}}, "another layout (each view cropped to 0.95)"),
+        ({"steps": []}, {}, "another action space (in its shipped conf.yaml, the relative parts are joint_position)"),
+        ({"normalize": "min_max"}, {}, "every part is normalised by q99"),
+        ({"name": "my_arm"}, {}, "has no prompt, layout or action space for the embodiment 'my_arm'"),
+    ],
+)
+def test_what_dreamzeros_server_would_do_otherwise_is_named(cotrain, shared, tokenizer, embodiment, settings, message):
+    entry = {
+        "path": str(shared / "datasets/droid_mini"),
+        "embodiment": {"extends": "oxe_droid", "name": "oxe_droid", **embodiment},
+    }
+    Path("mix.yaml").write_text(
+        json.dumps({"datasets": [entry | {"episodes": [0]}], "tokenizer": tokenizer, **settings})
+    )
+    run = cotrain("export", "mix.yaml")
+    assert run.code == 0, run.err
+    assert message in run.err
 
 
 def test_stats_needs_neither_video_nor_tokenizer(cotrain, tmp_path):

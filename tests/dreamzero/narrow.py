@@ -12,7 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 HEAD = "action_head_cfg.config"
-CANVAS = {"5B": {"height": 64, "width": 128}, "14B": {"height": 32, "width": 64}}  # 8 tokens a frame
+CANVAS = {"5B": {"height": 64, "width": 128}, "14B": {"height": 16, "width": 32}}  # 2 tokens a frame, once 5B halves it
+WAN22 = "model/dreamzero/action_head=wan_flow_matching_action_tf_wan22"
 
 
 def module(name):
@@ -41,39 +42,50 @@ def _attention(q, k, v, dtype=torch.bfloat16, **_):
 
 
 @contextmanager
-def narrowed():
-    """The widths that no config reaches are made small, and CUDA is stood in for."""
-    clip, vae = module("modules.wan_video_image_encoder"), module("modules.wan_video_vae")
-    head = module("action_head.wan_flow_matching_action_tf").WANPolicyHead
-    noise = head.generate_noise
-    small_clip = {"image_size": 28, "vision_layers": 2, "vision_mlp_ratio": 1, "vocab_size": 8, "text_layers": 0}
-    patches = [
-        (clip, "clip_xlm_roberta_vit_h_14", partial(clip.clip_xlm_roberta_vit_h_14, **small_clip)),
-        (vae.VideoVAE_.__init__, "__defaults__", (4, *vae.VideoVAE_.__init__.__defaults__[1:])),
-        (vae.VideoVAE38_.__init__, "__defaults__", (4, 48, 4, *vae.VideoVAE38_.__init__.__defaults__[3:])),
-        (head, "_device", property(lambda self: "cpu", lambda self, value: None)),
-        (module("modules.wan2_1_attention"), "flash_attention", _attention),
-        (module("modules.wan2_1_submodule"), "flash_attention", _attention),
-        (head, "generate_noise", lambda *args, **kwargs: noise(*args, **kwargs | {"device": "cpu"})),
-        (torch.cuda, "Event", _Event),
-        (torch.cuda, "synchronize", lambda: None),
-        (torch._dynamo.config, "disable", True),
-    ]
-    with ExitStack() as stack, _CudaIsCpu():
+def _patched(*patches):
+    with ExitStack() as stack:
         for owner, name, value in patches:
             stack.enter_context(mock.patch.object(owner, name, value, create=name == "_device"))
         yield
 
 
+@contextmanager
+def without_cuda():
+    head = module("action_head.wan_flow_matching_action_tf").WANPolicyHead
+    noise = head.generate_noise
+    patches = [
+        (head, "_device", property(lambda self: "cpu", lambda self, value: None)),
+        (head, "generate_noise", lambda *args, **kwargs: noise(*args, **kwargs | {"device": "cpu"})),
+        (module("modules.wan2_1_attention"), "flash_attention", _attention),
+        (module("modules.wan2_1_submodule"), "flash_attention", _attention),
+        (torch.cuda, "Event", _Event),
+        (torch.cuda, "synchronize", lambda: None),
+        (torch._dynamo.config, "disable", True),
+    ]
+    with _patched(*patches), _CudaIsCpu():
+        yield
+
+
+def narrowed():
+    """The widths that no config reaches are made small."""
+    clip, vae = module("modules.wan_video_image_encoder"), module("modules.wan_video_vae")
+    small_clip = {"image_size": 28, "vision_layers": 2, "vision_mlp_ratio": 1, "vocab_size": 8, "text_layers": 0}
+    return _patched(
+        (clip, "clip_xlm_roberta_vit_h_14", partial(clip.clip_xlm_roberta_vit_h_14, **small_clip)),
+        (vae.VideoVAE_.__init__, "__defaults__", (4, *vae.VideoVAE_.__init__.__defaults__[1:])),
+        (vae.VideoVAE38_.__init__, "__defaults__", (4, 48, 4, *vae.VideoVAE38_.__init__.__defaults__[3:])),
+    )
+
+
 def launch_line(size, weights, tokenizer):
     """The settings of DreamZero's shipped scripts, and then the narrow ones."""
-    backbone = ["model/dreamzero/action_head=wan_flow_matching_action_tf_wan22"] if size == "5B" else []
+    backbone = [WAN22] if size == "5B" else []
     line = f"""
         data=dreamzero/droid_relative report_to=none wandb_project=none num_frames=33 action_horizon=24 num_views=3
         num_frame_per_block=2 num_action_per_block=24 num_state_per_block=1 max_chunk_size=4 bf16=true
         tokenizer_path={tokenizer} dit_version={weights} text_encoder_pretrained_path={weights}/text_encoder.pth
         image_encoder_pretrained_path={weights}/image_encoder.pth vae_pretrained_path={weights}/vae.pth
-        +training_args.use_cpu=true +training_args.disable_tqdm=true frame_seqlen=8
+        +training_args.use_cpu=true +training_args.disable_tqdm=true frame_seqlen=2
     """.split()
     widths = {
         "diffusion_model_cfg": {
@@ -90,7 +102,7 @@ def launch_line(size, weights, tokenizer):
     if size == "5B":
         line += [
             f"{HEAD}.vae_cfg.dim=4",
-            *(f"{HEAD}.target_video_{key}={value}" for key, value in CANVAS[size].items()),
+            *(f"{HEAD}.target_video_{key}={value // 2}" for key, value in CANVAS[size].items()),
         ]
     return [*backbone, *line]
 
@@ -113,4 +125,6 @@ def write_weights(config, folder):
     torch.save(instantiate(head.vae_cfg).model.state_dict(), folder / "vae.pth")
     weights = instantiate(head.diffusion_model_cfg).state_dict()
     weights = {name: value + 0.1 * torch.randn_like(value) for name, value in weights.items()}
+    for name in weights:  # so that the prompt weighs on the loss as it does in a trained model
+        weights[name] *= 4 if name.startswith("text_embedding") else 1
     save_file(weights, folder / "diffusion_pytorch_model.safetensors")

@@ -1,18 +1,20 @@
 """DreamZero's own experiment from its launch line, and its policy on what that saved."""
 
+import asyncio
+import io
 import json
 import shutil
+from contextlib import redirect_stderr
 from pathlib import Path
-from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from cotrain import CotrainError, CotrainStream
 from cotrain.integrations.dreamzero import DreamZeroPolicy
-from cotrain.integrations.dreamzero.__main__ import main
+from tests.dreamzero.running import launched, observation
+from tests.stream.launching import free_port
 from tests.stream.recording import digests
 
 RUN = [
@@ -21,26 +23,14 @@ RUN = [
 ]
 
 
-def launched(*words):
-    """The samples that the model trained on."""
-    from groot.vla.model.dreamzero.base_vla import VLA
-
-    samples, forward = [], VLA.forward
-
-    def recording(model, batch):
-        samples.extend(digests(batch) if model.training else [])
-        return forward(model, batch)
-
-    with mock.patch("sys.argv", ["launch", *words]), mock.patch.object(VLA, "forward", recording):
-        main()
-    return samples
-
-
 @pytest.fixture(scope="module", params=["lora", "full"])
 def run(request, line, recipe, tmp_path_factory):
     tuning = [f"train_architecture={request.param}", f"save_lora_only={request.param == 'lora'}"]
     words, folder = [*line("5B"), *RUN, *tuning, f"+recipe={recipe}"], tmp_path_factory.mktemp("run")
-    return words, folder, launched(*words, f"output_dir={folder}")
+    with redirect_stderr(io.StringIO()) as printed:
+        samples = launched(*words, f"output_dir={folder}")
+    assert "cr5: DreamZero's own server has no prompt" in printed.getvalue()
+    return words, folder, samples
 
 
 def test_it_trains_on_the_stream_and_validates(run, recipe, record_property):
@@ -64,14 +54,28 @@ def test_it_resumes_to_the_same_weights(run, tmp_path):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-def observation(frames):
-    images = np.random.default_rng(frames).integers(256, size=(frames, 48, 64, 3), dtype=np.uint8)
-    return {"observation.images.top": images, "observation.state": np.linspace(-1, 1, 6), "task": "grasp the cube"}
+async def asked_through_its_server(policy, observed):
+    """After a reset."""
+    from eval_utils.policy_client import WebsocketClientPolicy
+    from eval_utils.policy_server import PolicyServerConfig, WebsocketPolicyServer
+
+    def ask():
+        client = WebsocketClientPolicy("127.0.0.1", port)
+        client.reset({})
+        with client._ws:
+            return {name: part.copy() for name, part in client.infer(observed).items()}
+
+    server = WebsocketPolicyServer(policy, PolicyServerConfig(image_resolution=None), "127.0.0.1", port := free_port())
+    serving = asyncio.create_task(server.run())
+    await asyncio.sleep(1)  # it listens by then
+    try:
+        return await asyncio.to_thread(ask)
+    finally:
+        serving.cancel()
 
 
-@pytest.mark.parametrize("saved", ["checkpoint-4", "."])
-def test_it_serves_a_robot_that_dreamzero_does_not_know(run, recipe, saved):
-    policy, processor = DreamZeroPolicy.from_checkpoint(run[1] / saved, "cr5"), CotrainStream(recipe).processor("cr5")
+def test_it_serves_a_robot_that_dreamzero_does_not_know(run, recipe):
+    policy, processor = DreamZeroPolicy.from_checkpoint(run[1], "cr5"), CotrainStream(recipe).processor("cr5")
     actions = []
     for frames in (1, 9, 4):
         actions.append(policy.infer(observation(frames)))
@@ -79,8 +83,10 @@ def test_it_serves_a_robot_that_dreamzero_does_not_know(run, recipe, saved):
         torch.testing.assert_close(actions[-1], expected, rtol=0, atol=0)
         assert processor.flat_action(actions[-1]).shape == (24, 7)
     assert policy.model.action_head.current_start_frame == 7
-    policy.reset()
-    policy.infer(observation(9))
+    answer = asyncio.run(asked_through_its_server(policy, observation(9)))
+    torch.testing.assert_close(
+        answer, processor.decode(policy.outputs["action_pred"][0].float(), observation(9)), rtol=0, atol=0
+    )
     assert policy.model.action_head.current_start_frame == 3
     with pytest.raises(CotrainError, match="1, 4 or 9 frames"):
         policy.infer(observation(2))

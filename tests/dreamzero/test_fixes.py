@@ -1,7 +1,5 @@
 """The fixes, on DreamZero's own model."""
 
-from contextlib import contextmanager
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,9 +8,9 @@ import torch
 from cotrain import CotrainError, CotrainStream
 from cotrain.integrations.dreamzero import Fixes, apply_fixes
 from tests.dreamzero.narrow import CANVAS, composed
+from tests.dreamzero.running import ROUNDING, run
 
 NONE = dict.fromkeys(Fixes.model_fields, False)
-ROUNDING = 2e-3  # of bfloat16, whose kernels differ with the batch size
 
 
 @pytest.fixture(scope="module", params=["5B", "14B"])
@@ -34,35 +32,14 @@ def samples(recipe, size):
     return stream.sample("droid_mini", 0, 10), stream.sample("cr5", 2, 20), stream.sample("human", 0, 0)
 
 
-@contextmanager
-def same_noise():
-    """Every sample gets the same noise and timesteps, wherever it is in its batch."""
-
-    def drawn(draw, shape):
-        return draw((1, *shape[1:]), generator=torch.Generator().manual_seed(0)).repeat_interleave(shape[0], dim=0)
-
-    randint = torch.randint
-    with (
-        mock.patch("torch.randn_like", lambda like: drawn(torch.randn, like.shape).to(like)),
-        mock.patch("torch.randint", lambda low, high, shape: drawn(partial(randint, low, high), shape)),
-    ):
-        yield
-
-
-def run(model, *samples, **fixes):
-    apply_fixes(model, **fixes)
-    with same_noise(), torch.autocast("cpu", torch.bfloat16):
-        return model({key: torch.cat([sample[key] for sample in samples]) for key in samples[0]})
-
-
 def test_a_samples_loss_does_not_depend_on_its_batch_mates(model, samples, record_property):
     alone = torch.cat([run(model, sample)["losses"] for sample in samples])
     together = run(model, *samples)
     torch.testing.assert_close(together["losses"], alone, rtol=ROUNDING, atol=0)
     torch.testing.assert_close(together["loss"], alone.mean(), rtol=ROUNDING, atol=0)
     cut = run(model, *samples, text_lengths=False)["losses"]
-    assert abs(cut[0] / alone[0] - 1) > 2 * ROUNDING
     record_property("figures", (alone.tolist(), together["losses"].tolist(), cut.tolist()))
+    assert abs(cut[0] / alone[0] - 1) > 2 * ROUNDING
 
 
 def test_video_without_actions_does_not_dilute_the_logged_action_loss(model, samples):

@@ -10,10 +10,14 @@ from lightning.pytorch import LightningModule, Trainer
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
+def _bytes(tensor):
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy().tobytes()
+
+
 def digests(batch):
     """Each sample as its position and a hash of every tensor, pixels included."""
     rows = range(len(batch["position"]))
-    contents = (b"".join(batch[key][row].numpy().tobytes() for key in sorted(batch)) for row in rows)
+    contents = (b"".join(_bytes(batch[key][row]) for key in sorted(batch)) for row in rows)
     hashes = (hashlib.blake2b(content, digest_size=8).hexdigest() for content in contents)
     return [f"{position} {digest}" for position, digest in zip(batch["position"].tolist(), hashes, strict=True)]
 

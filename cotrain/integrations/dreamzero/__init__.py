@@ -2,6 +2,7 @@
 
 - `python -m cotrain.integrations.dreamzero` takes the place of its `experiment.py`.
 - `apply_fixes` and `Fixes`: the fixes of its model, for a loop of your own.
+- `encoders`: its frozen encoders, for `cotrain precompute`.
 - `DreamZeroPolicy`: its policy, for any robot.
 """
 

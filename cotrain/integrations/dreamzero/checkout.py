@@ -2,8 +2,10 @@
 
 import hashlib
 import inspect
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +24,11 @@ def dreamzero_module(name: str) -> ModuleType:
     return import_module(f"groot.vla.{name}")
 
 
+def config_folder() -> str:
+    return str(Path(dreamzero_module("utils").__path__[0]).with_name("configs"))
+
+
+@cache
 def source_digest(function: Any) -> str:
     """Of a function's source, whatever its blank lines, comment lines and line endings. Empty if there is none."""
     try:

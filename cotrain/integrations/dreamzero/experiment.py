@@ -9,13 +9,18 @@ from omegaconf import OmegaConf, open_dict
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from cotrain.errors import CotrainError
+from cotrain.integrations.dreamzero.absent import leaving_out
 from cotrain.integrations.dreamzero.checkout import dreamzero_module
+from cotrain.integrations.dreamzero.encoders import PARTS, facts_of
 from cotrain.integrations.dreamzero.fixes import Fixes, apply_fixes
 from cotrain.integrations.dreamzero.metadata import METADATA_FILE, common_metadata, metadata_by_group
 from cotrain.integrations.dreamzero.settings import recipe_of
 from cotrain.integrations.transformers import CotrainTrainerMixin
 from cotrain.output import write_text
+from cotrain.recipe.mixture import Mixture
 from cotrain.samples.collator import Batch
+from cotrain.stores.encoder_files import check_facts
+from cotrain.stores.store import Store
 
 upstream: Any = dreamzero_module("experiment.experiment")
 
@@ -41,6 +46,7 @@ class Experiment(upstream.VLAExperiment):
             config = OmegaConf.create({**OmegaConf.to_container(OmegaConf.load(config.load_from_yaml)), **ours})  # type: ignore[dict-item]
         # What can be refused is refused before the weights load.
         self._recipe, self._fixes = recipe_of(config), Fixes.parse(dict(config.get("fixes", {})), "fixes")
+        self._replaced_parts = _replaced_parts(self._recipe, config.model.config.action_head_cfg.config)
         _configure(config)
         evaluates = config.training_args.get("eval_strategy", "no") != "no"
         if evaluates and not self._fixes.no_grad:
@@ -49,7 +55,11 @@ class Experiment(upstream.VLAExperiment):
         self.trainer.add_callback(_MetadataWriter(self.trainer, self.exp_cfg_dir))
 
     def create_model(self, cfg: Any, training_args: TrainingArguments) -> torch.nn.Module:
-        model = super().create_model(cfg, training_args)
+        head = cfg.model.config.action_head_cfg
+        with leaving_out(self._replaced_parts, head.config):
+            model = super().create_model(cfg, training_args)
+        # A checkpoint names the encoders all the same, so that serving loads them from their own files.
+        model.config.action_head_cfg = OmegaConf.to_container(head, resolve=True)
         apply_fixes(model, **self._fixes.model_dump())
         return model
 
@@ -63,7 +73,7 @@ class Experiment(upstream.VLAExperiment):
 class _NoDataset:
     """Takes the recipe to the trainer, by the way that the experiment has for a dataset."""
 
-    def __init__(self, recipe: Any) -> None:
+    def __init__(self, recipe: Mixture) -> None:
         self.recipe = recipe
         self.merged_metadata: dict[str, Any] = {}
 
@@ -79,12 +89,23 @@ class _MetadataWriter(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         torch.distributed.barrier()  # every rank has written the experiment's own, empty one
-        if args.should_save:
+        # It has each camera's resolution, and a run from stored latents opens no video.
+        if args.should_save and not self._trainer.recipe.precomputed.latents:
             metadata = common_metadata(metadata_by_group(self._trainer.stream.mixture))
             write_text(self._folder / METADATA_FILE, json.dumps(metadata, indent=2))
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._trainer.save_stream(str(args.output_dir))  # beside the final weights
+
+
+def _replaced_parts(recipe: Mixture, head_config: Any) -> list[str]:
+    """The encoders that the recipe's stores stand in for. A store that other ones made is refused."""
+    replaced: list[str] = []
+    for kind, parts in PARTS.items():
+        if address := getattr(recipe.precomputed, kind):
+            check_facts(Store.open(address, kind, recipe.on_error.retry_seconds), facts_of(kind, head_config))
+            replaced += parts
+    return replaced
 
 
 def _configure(config: Any) -> None:

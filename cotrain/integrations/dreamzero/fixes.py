@@ -1,9 +1,9 @@
 """Fixes of DreamZero's model. Each wraps its own code, so its weights, its config and its files stay as they are."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from cotrain.errors import CotrainError
 from cotrain.integrations.dreamzero.checkout import COMMIT, source_digest
 from cotrain.integrations.dreamzero.losses import Velocities, masked_losses
+from cotrain.integrations.dreamzero.stored import from_stores
 from cotrain.recipe.section import Section
 
 
@@ -45,7 +46,10 @@ _DIGESTS = {
 
 
 def apply_fixes(model: torch.nn.Module, **options: bool) -> None:
-    """Change DreamZero's `VLA` in place. `options` are the fields of `Fixes`; a second call replaces the first's."""
+    """Change DreamZero's `VLA` in place. `options` are the fields of `Fixes`; a second call replaces the first's.
+
+    It then also takes a batch's `text_embedding` and `latents`, in place of running its encoders.
+    """
     fixes = Fixes.parse(options, "DreamZero's fixes")
     head: Any = getattr(model, "action_head", None)
     if not (hasattr(head, "scheduler") and hasattr(getattr(head, "model", None), "blocks")):
@@ -88,10 +92,13 @@ def _forward(head: Any, fixes: Fixes, backbone_output: Any, action_input: Any) -
             for block in transformer.blocks:  # each gives its cache too, which only the checkpointed path drops
                 stack.enter_context(block.register_forward_hook(lambda _, __, output: output[0]))
         if fixes.skip_unused_vae and not transformer.concat_first_frame_latent:
-            stack.enter_context(_replaced(head, "encode_image", partial(_clip_features_alone, head)))
+            stack.enter_context(patch.object(head, "encode_image", partial(_clip_features_alone, head)))
+        action_input, stand_ins = from_stores(action_input, transformer)
+        for method, stand_in in stand_ins.items():
+            stack.enter_context(patch.object(head, method, stand_in))
         if fixes.masked_losses:
             recording = partial(_recorded, scheduler.training_target, targets)
-            stack.enter_context(_replaced(scheduler, "training_target", recording))
+            stack.enter_context(patch.object(scheduler, "training_target", recording))
             stack.enter_context(
                 transformer.register_forward_hook(lambda *call: calls.extend(call[2:]), with_kwargs=True)
             )
@@ -101,9 +108,14 @@ def _forward(head: Any, fixes: Fixes, backbone_output: Any, action_input: Any) -
     return type(outputs)(masked_losses(*_velocities(scheduler, calls[0], calls[1], targets), action_input))
 
 
+def clip_features(head: Any, first_frame: Tensor) -> Tensor:
+    """[B, 1, 3, H, W] in [-1, 1], to [B, 257, 1280]."""
+    with torch.autocast(first_frame.device.type, torch.bfloat16):
+        return head.image_encoder.encode_image(first_frame)
+
+
 def _clip_features_alone(head: Any, image: Tensor, *_: int) -> tuple[Tensor, Tensor, None]:
-    with torch.autocast(image.device.type, torch.bfloat16):
-        return head.image_encoder.encode_image(image), image.new_empty(0), None
+    return clip_features(head, image), image.new_empty(0), None
 
 
 def _velocities(
@@ -118,15 +130,6 @@ def _velocities(
     if predicted[1] is None:
         return video, None
     return video, Velocities(predicted[1], targets[1], weights(inputs["timestep_action"]))
-
-
-@contextmanager
-def _replaced(owner: object, method: str, replacement: object) -> Iterator[None]:
-    setattr(owner, method, replacement)
-    try:
-        yield
-    finally:
-        delattr(owner, method)
 
 
 def _recorded(function: Any, results: list[Tensor], *args: Any) -> Tensor:

@@ -10,7 +10,7 @@ from cotrain.recipe.loading import builtin_embodiments, load_embodiment
 from cotrain.recipe.mixture import Mixture, Video, Window
 from cotrain.steps.relative import RelativeAction
 from cotrain.steps.space import KINDS
-from cotrain.text.prompts import template_of
+from cotrain.text.prompts import NEGATIVE_PROMPT, negative_prompt, template_of
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ def warn_of_differences(dataset: BoundDataset, recipe: Mixture) -> None:
     else:
         differences = [*_prompt(ours, theirs, recipe), *_layout(dataset, theirs, recipe)]
         differences += _action_space(dataset, theirs, recipe)
+    if recipe.transforms:
+        differences.append(f"cannot apply {listing(entry.transform for entry in recipe.transforms)}")
     if differences := [*differences, *_foreign_steps(dataset)]:
         log.warning(
             "%s: DreamZero's own server %s. Serve it with DreamZeroPolicy, or through its Processor.",
@@ -41,6 +43,8 @@ def _prompt(ours: Embodiment, theirs: Embodiment, recipe: Mixture) -> Iterator[s
         yield f"would use another prompt ({template_of(theirs)[:60]}...)"
     elif recipe.formalize_language or recipe.always_use_default_instruction:
         yield "would use another prompt (the instruction as it is given)"
+    if negative_prompt(recipe.text) != NEGATIVE_PROMPT:
+        yield "would use another negative prompt"
 
 
 def _layout(dataset: BoundDataset, theirs: Embodiment, recipe: Mixture) -> Iterator[str]:

@@ -8,8 +8,6 @@ from cotrain.integrations.dreamzero.losses import FRAMES_PER_LATENT
 from cotrain.recipe.loading import load_mixture
 from cotrain.recipe.mixture import Mixture
 
-_RESIZED_TOKENS = (50, 55)  # with so many tokens a frame, the model resizes the canvas itself
-
 
 def recipe_of(config: Any) -> Mixture:
     """From `+recipe=FILE`, with any `+recipe_overrides.KEY=VALUE`."""
@@ -25,6 +23,14 @@ def recipe_of(config: Any) -> Mixture:
     return recipe
 
 
+def encoded_size(head: Any) -> tuple[int, int] | None:
+    """The height and width that the model resizes the canvas to, if it does. `head` is the action head's config."""
+    height, width = getattr(head, "target_video_height", None), getattr(head, "target_video_width", None)
+    if height and width:
+        return height, width
+    return (176, 320) if head.diffusion_model_cfg.get("frame_seqlen") in (50, 55) else None
+
+
 def _mismatches(recipe: Mixture, head: Any) -> Iterator[str]:
     window, video, transformer = recipe.window, recipe.video, head.diffusion_model_cfg
     sizes = [
@@ -36,10 +42,11 @@ def _mismatches(recipe: Mixture, head: Any) -> Iterator[str]:
             f"{FRAMES_PER_LATENT} * num_frame_per_block",
             FRAMES_PER_LATENT * head.num_frame_per_block,
         ),
+        ("text.length", recipe.text.length, "the transformer's", transformer.get("text_len", 512)),
         ("max_state_dim", recipe.max_state_dim, "the transformer's", transformer.get("max_state_dim", 64)),
         ("max_action_dim", recipe.max_action_dim, "the transformer's", transformer.get("action_dim", 32)),
     ]
-    if not head.get("target_video_height") and transformer.frame_seqlen not in _RESIZED_TOKENS:
+    if not encoded_size(head):
         patch = 32 if head.vae_cfg.get("z_dim") == 48 else 16  # pixels
         tokens = (video.height // patch) * (video.width // patch)
         sizes.append(

@@ -1,0 +1,114 @@
+"""DreamZero's own frozen encoders, for `cotrain precompute`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from cotrain.integrations.dreamzero.absent import leaving_out
+from cotrain.integrations.dreamzero.checkout import config_folder
+from cotrain.integrations.dreamzero.fixes import clip_features
+from cotrain.integrations.dreamzero.settings import encoded_size
+from cotrain.stores.encoder_files import file_digest
+from cotrain.stores.manifest import Kind
+
+_NO_TRANSFORMER_WEIGHTS = "++action_head_cfg.config.skip_component_loading=true"
+# By store, the parts of the head whose work it holds.
+PARTS: dict[Kind, tuple[str, ...]] = {"text": ("text_encoder",), "latents": ("image_encoder", "vae")}
+
+
+class Encoders:
+    """`text` and `latents` are encoders for `cotrain precompute`. They work in bfloat16, as the shipped scripts do.
+
+    Args:
+        words: Of DreamZero's launch line. What counts is the action head, and the files of its encoders.
+    """
+
+    def __init__(self, *words: str) -> None:
+        # DreamZero's default `data` does not exist. The last two words keep the head from touching its transformer.
+        self._words = ["data=dreamzero/droid_relative", *words, "train_architecture=full", _NO_TRANSFORMER_WEIGHTS]
+
+    def text(self, device: torch.device | str) -> "TextEncoder":
+        config = self._head_config()
+        return TextEncoder(_head_for("text", config, device), facts_of("text", config.config))
+
+    def latents(self, device: torch.device | str) -> "VideoEncoder":
+        config = self._head_config()
+        return VideoEncoder(_head_for("latents", config, device), facts_of("latents", config.config), config.config)
+
+    def _head_config(self) -> Any:
+        folder = config_folder()
+        import hydra  # only now, as it comes with DreamZero
+
+        with hydra.initialize_config_dir(folder, version_base=None):
+            return hydra.compose("conf", self._words).model.config.action_head_cfg
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    head: Any
+    facts: Mapping[str, str]  # which the store keeps
+
+    def __call__(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """Both [B, L], to [B, L, D]."""
+        return self.head.text_encoder(ids.to(self.head.device), mask.to(self.head.device))
+
+
+@dataclass(frozen=True)
+class VideoEncoder:
+    head: Any
+    facts: Mapping[str, str]
+    head_config: Any
+
+    def __call__(self, images: Tensor) -> dict[str, Tensor]:
+        """uint8 [B, T, H, W, 3] to `latents`, and what the transformer is told of the first frame.
+
+        That is `clip_features` [B, 257, 1280], and for the 14B model `first_frame` [B, 4 + C, T', H', W'].
+        """
+        head = self.head
+        frames = head.normalize_video(rearrange(images.to(head.device), "b t h w c -> (b t) c h w") / 255).bfloat16()
+        video = rearrange(frames, "(b t) c h w -> b c t h w", b=len(images))
+        if (size := encoded_size(self.head_config)) not in (None, video.shape[3:]):
+            video = interpolate(video.flatten(0, 1).contiguous(), size, mode="bilinear").unflatten(0, video.shape[:2])
+        tiles = (head.tile_size_height, head.tile_size_width), (head.tile_stride_height, head.tile_stride_width)
+        encoded, first = {"latents": head.encode_video(video, head.tiled, *tiles)}, video[:, :, :1].transpose(1, 2)
+        if self.head_config.diffusion_model_cfg.get("concat_first_frame_latent", True):
+            encoded["clip_features"], encoded["first_frame"], _ = head.encode_image(first, *video.shape[2:])
+        else:
+            encoded["clip_features"] = clip_features(head, first)
+        return encoded
+
+
+def facts_of(store: Kind, head_config: Any) -> dict[str, str]:
+    """What decides a store's tensors. Weights count only if the launch line names a file that is here."""
+    facts = {}
+    for part in PARTS[store]:
+        key = f"{part}_pretrained_path"
+        if (file := head_config[f"{part}_cfg"].get(key)) and Path(file).is_file():
+            facts[key] = file_digest(Path(file))
+    if store == "latents":
+        facts["size"] = str(encoded_size(head_config))
+        facts["tiled"] = str(head_config.tiled)
+    return facts
+
+
+def _head_for(store: Kind, config: Any, device: torch.device | str) -> Any:
+    """An action head with nothing but that store's encoders."""
+    from hydra.utils import instantiate
+
+    others = [part for other, parts in PARTS.items() if other != store for part in parts]
+    with leaving_out([*others, "diffusion_model"], config.config):
+        head = instantiate(config)
+    head._device = str(device)
+    return head.to(device, torch.bfloat16).eval().requires_grad_(False)
+
+
+_WAN_14B = Encoders()
+_WAN_5B = Encoders("model/dreamzero/action_head=wan_flow_matching_action_tf_wan22")
+# With Wan's published weights, which DreamZero takes from the Hub.
+text, latents_14b, latents_5b = _WAN_14B.text, _WAN_14B.latents, _WAN_5B.latents
