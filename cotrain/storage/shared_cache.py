@@ -1,12 +1,13 @@
 """The folder or bucket that a recipe's `shared_cache` names."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
 from cotrain.errors import Outage
-from cotrain.storage.addresses import delete_file, storage_at, write_file
+from cotrain.storage.addresses import delete_file, is_remote, storage_at, write_file
 from cotrain.storage.changes import Changed
 from cotrain.storage.file import Missing
 from cotrain.storage.remote import Remote
@@ -17,25 +18,23 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class SharedFolder:
-    """One that cannot be read ends set-up, since every machine would otherwise spend hours on a misspelt name."""
+    """One that cannot be read ends set-up, since every machine would otherwise spend hours for want of a credential."""
 
     location: str
     retry_seconds: float
     is_writable: bool = True  # until a try has failed
 
     def has(self, name: str) -> bool:
-        return storage_at(self.location, self.retry_seconds).has(name)
+        with _named():
+            return storage_at(self.location, self.retry_seconds).has(name)
 
     def read(self, name: str) -> bytes | None:
         storage = storage_at(self.location, self.retry_seconds)
-        try:
+        with _named(), suppress(Missing, Changed):  # the latter if another job is replacing it
             if not isinstance(storage, Remote):
                 return storage.file(name).read_bytes()
             return storage.attempt(name, partial(storage.ask, partial(_whole, storage, name)))
-        except (Missing, Changed):  # the latter if another job is replacing it
-            return None
-        except Outage as error:
-            raise error.within("`shared_cache`") from error.__cause__
+        return None
 
     def write(self, name: str, content: bytes) -> None:
         self._change(partial(write_file, self.location, name, content))
@@ -46,7 +45,7 @@ class SharedFolder:
     def _change(self, change: Callable[[float], None]) -> None:
         try:
             if self.is_writable:
-                change(min(self.retry_seconds, BRIEF_RETRY_S))
+                change(self.retry_seconds if is_remote(self.location) else min(self.retry_seconds, BRIEF_RETRY_S))
         except Outage as error:
             self.is_writable = False
             log.warning(
@@ -54,6 +53,14 @@ class SharedFolder:
                 "`cotrain stats` from an account that may. %s",
                 error.cause,
             )
+
+
+@contextmanager
+def _named() -> Iterator[None]:
+    try:
+        yield
+    except Outage as error:
+        raise error.within("`shared_cache`") from error.__cause__
 
 
 def _whole(storage: Remote, name: str) -> bytes:

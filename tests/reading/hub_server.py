@@ -10,6 +10,7 @@ import re
 import threading
 import time
 from contextlib import suppress
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
@@ -151,6 +152,7 @@ class _FilesHandler(_Handler):
         return self._file(*hub.contents[key], {"ETag": f'"{key}"'})
 
 
+@lru_cache(maxsize=256)  # a benchmark publishes the same few contents under many names
 def _oid(content):
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 

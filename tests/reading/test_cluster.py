@@ -12,8 +12,12 @@ from cotrain import CotrainError, CotrainStream, cache
 from cotrain.demo.writing import write_dataset
 from cotrain.formats import portions
 from cotrain.formats.lerobot.format import LeRobot
+from cotrain.formats.rlds import shard
 from cotrain.spreading import Siblings, current_siblings, serve, spread
 from cotrain.statistics.summary import QUANTILES, summarize
+from scripts.benchmarks.proxy import s3_error
+from tests.formats.hdf5_files import film, numbers
+from tests.formats.rlds_writing import simple_episode, write_rlds
 from tests.painted import FAST, painted_episode
 from tests.reading.editing import edit_table, table_path
 from tests.reading.expecting import assert_same_batch, warnings_with
@@ -144,6 +148,40 @@ def test_a_shared_cache_is_filled_from_what_a_machine_has_and_is_never_trusted_b
     assert tables_read_on_a_new_machine() == 2 * EPISODES
     assert len(warnings_with(caplog, f"{folder}/")) == 2
     assert tables_read_on_a_new_machine() == 0
+
+
+def test_a_bucket_keeps_the_index_of_a_bucket(s3, root, recipe, tables, on_a_new_machine, tmp_path, monkeypatch):
+    shared = recipe(s3.upload(root), shared_cache=f"{s3.bucket()}/index")
+    on_a_new_machine()
+    state = CotrainStream(shared).state_dict()
+    on_a_new_machine()
+    monkeypatch.setenv("COTRAIN_BLOCK_CACHE", str(tmp_path / "other blocks"))
+    tables.clear()
+    s3.proxy.reset()
+    assert CotrainStream(shared).state_dict() == state
+    assert tables == [] and "PUT" not in {request.method for request in s3.proxy.served}
+
+    on_a_new_machine()
+    s3.proxy.intercept = lambda request: "/index/" in request.path and s3_error(403, "AccessDenied")
+    with pytest.raises(CotrainError, match=r"`shared_cache`: s3://.*refuse"):
+        CotrainStream(shared, on_error={"retry_seconds": 0})
+    with pytest.raises(CotrainError, match="holds a password") as refusal:
+        CotrainStream(shared, shared_cache="s3://key:secret@bucket/index")
+    assert "secret" not in str(refusal.value)
+
+
+def test_no_shard_is_walked_again_on_a_new_machine(small_recipe, on_a_new_machine, tmp_path, monkeypatch):
+    episodes = [
+        simple_episode(film(number, 14), numbers(number, 14, 4), numbers(number, 14, 4), "wipe") for number in range(4)
+    ]
+    entry = {"path": write_rlds(tmp_path / "shards", episodes), "fps": 10}
+    on_a_new_machine()
+    expected = CotrainStream(small_recipe(entry)).sample_at(range(40))
+    CotrainStream(shared := small_recipe(entry, shared_cache=str(tmp_path / "shared")))
+    on_a_new_machine()
+    monkeypatch.delattr(shard, "records")
+    monkeypatch.delattr(shard, "picture_edges")
+    assert_same_batch(CotrainStream(shared).sample_at(range(40)), expected)
 
 
 def test_a_changed_table_is_not_served_from_the_shared_cache(v2, small_recipe, on_a_new_machine, tmp_path):

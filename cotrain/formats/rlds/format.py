@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from cotrain.cache import Arrays, cached, digest, from_array, to_array
+from cotrain.cache import Arrays, cached, digest, from_array, shared_cache, to_array
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.protocol import Columns, Format, Listing, Settings, Table
 from cotrain.formats.rlds import roles, values
@@ -137,7 +137,8 @@ class Rlds(Format):
             }
 
         if cameras and self._options.index_pictures:
-            cached("rlds-located", self._digest(episodes, cameras), locate_all)
+            shared = shared_cache.get()  # one that is new to this machine has yet to be given each shard's part
+            cached("rlds-located", digest(self._digest(episodes, cameras), shared and shared.location), locate_all)
 
     def table_name(self, episode: int) -> str:
         return self._shard(episode).file.name
