@@ -80,7 +80,7 @@ class Brackets:
         """After a pass: whether the brackets are now narrow enough. If not, another pass must follow."""
         places = self._levels * (counts.rows - 1)
         ranks = np.stack([np.floor(places), np.ceil(places)], axis=1).reshape(-1)
-        for (column, target), bracket in zip(self._open_targets, self._bracket_of, strict=True):
+        for (column, target), bracket in zip(self._open_targets, self._bracket_of.tolist(), strict=True):
             self._low[column, target], self._high[column, target] = self._around(ranks[target], column, bracket, counts)
         low, high = self._low / 2, self._high / 2  # a whole range could overflow
         least_range = self._interpolated(low, counts)[:, -1:] - self._interpolated(high, counts)[:, :1]

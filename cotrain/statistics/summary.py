@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cotrain.cache import Arrays, Draft, from_array, to_array
+from cotrain.limits import MIB
 from cotrain.progress import tracked
 from cotrain.spreading import spread
 
@@ -29,6 +30,7 @@ Read = Callable[[int, Remarks], Chunks]  # of one portion, by its number; it add
 _HISTOGRAM_SHARE = 0.25  # of the memory bound
 _SURELY_TOO_MUCH = 2  # a forecast of so many times the bound
 _FAIR_SAMPLE = 1 / 8  # of the bound: enough rows to suggest brackets
+_MOST_SAVED_BYTES = 64 * MIB
 
 
 def summarize(
@@ -43,7 +45,7 @@ def summarize(
         work.restore(saved)
     while True:
         for _ in tracked(work.go_through_portions(read), title, len(sizes) - work.done):
-            if draft and work.done < len(sizes):
+            if draft and work.done < len(sizes) and work.is_small:
                 draft.update(work.saved)
         if work.end_pass():
             break
@@ -70,12 +72,18 @@ class _Work:
         self.summaries: dict[str, Summary] = {}
         self.remarks: Remarks = set()
 
+    @property
+    def is_small(self) -> bool:
+        """Saving it makes copies of the held rows, which must not break the memory bound."""
+        return self._held_bytes.total() <= _MOST_SAVED_BYTES
+
     def go_through_portions(self, read: Read) -> Iterable[None]:
         """It yields after each."""
         while self.done < len(self._sizes):
             if not self._may_spread():
                 self._take(read(self.done, self.remarks))
-                yield self._end_portion()
+                self._end_portion()
+                yield
                 continue
             counted = set(self._searches)
             job = partial(_counted, read, dict(self._searches), set(self.summaries))
@@ -85,7 +93,8 @@ class _Work:
                         self._counts[name].add(own)
                     self._take(chunks)
                     self.remarks |= remarks
-                    yield self._end_portion()
+                    self._end_portion()
+                    yield
                     if counted != set(self._searches) or not self._may_spread():
                         break
 

@@ -97,12 +97,12 @@ def check_stored_quantiles(dataset: BoundDataset, recipe: Mixture) -> Iterator[F
         yield Finding.of_error(error, "stored_quantiles", dataset.name, dataset.entry.path, "warning")
         return
 
-    def read() -> Chunks:
-        for _, columns in dataset.reader.whole_episodes(np.flatnonzero(dataset.index.lengths), list(stored)):
+    def read(*_: object) -> Chunks:
+        for _episode, columns in dataset.reader.whole_episodes(np.flatnonzero(dataset.index.lengths), list(stored)):
             for name, values in {}.items() if isinstance(columns, DataFault) else columns.items():
                 yield name, values[np.isfinite(values).all(axis=1)]
 
-    for name, true in (summarize(read, recipe.statistics.memory_mb * 2**20) if stored else {}).items():
+    for name, true in (summarize(read, [1], recipe.statistics.memory_mb * 2**20)[0] if stored else {}).items():
         span = true["q99"] - true["q01"]
         moves = span > 1e-6
         errors = np.abs(np.array(stored[name]) - [true["q01"], true["q99"]]).max(axis=0)[moves] / span[moves]
