@@ -78,8 +78,8 @@ class EpisodeIndex:
 
     def span_at(self, episode: int, row: int) -> tuple[int, int]:
         """The span that holds a row, and one past its last row."""
-        first, end = np.searchsorted(self.span_episodes, [episode, episode + 1])
-        span = int(first + np.searchsorted(self.span_starts[first:end], row, side="right")) - 1
+        first, end = self.span_episodes.searchsorted((episode, episode + 1)).tolist()
+        span = first + int(self.span_starts[first:end].searchsorted(row, "right")) - 1
         return span, int(self.span_starts[span + 1] if span + 1 < end else self.lengths[episode])
 
     def texts(self, text: int) -> Texts:
@@ -88,7 +88,7 @@ class EpisodeIndex:
 
     def texts_at(self, episode: int, row: int) -> Texts:
         """As that row words them."""
-        first, end = np.searchsorted(self.wording_episodes, [episode, episode + 1])
+        first, end = self.wording_episodes.searchsorted((episode, episode + 1)).tolist()
         if first == end:
             return self.texts(self.span_texts[self.span_at(episode, row)[0]])
         return self.texts(self.wording_texts[first + np.searchsorted(self.wording_starts[first:end], row, "right") - 1])

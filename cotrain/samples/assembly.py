@@ -41,7 +41,11 @@ def assemble(
 ) -> tuple[Sample, Scene]:
     """The one implementation behind the transform, the stream and the processor. A generator means training."""
     scene, text_draw = draw_scene(embodiment, form, rng, canvas_size)
+    return sample_values(embodiment, form, inputs, text_draw if rng else None), scene
 
+
+def sample_values(embodiment: Embodiment, form: SampleFormat, inputs: Inputs, text_draw: float | None) -> Sample:
+    """All but the pictures. `text_draw`, in [0, 1), decides the text's dropout, and is None outside training."""
     markers = markers_of(embodiment, inputs.instruction)
     pseudo_kind = pseudo_action_kind(markers)
     state, state_mask = inputs.state.padded("state", form.max_state_dim)
@@ -57,11 +61,12 @@ def assemble(
         if not np.isfinite(sample[key]).all():
             raise CotrainError(f"the {key} is not finite as float32.", "Check its units, and for an all-zero rotation.")
 
-    use_default = form.always_use_default_instruction or text_draw < form.language_dropout_prob
-    is_empty = rng is not None and text_draw >= 1 - form.text.empty_prob
+    is_dropped = text_draw is not None and text_draw < form.language_dropout_prob
+    is_empty = text_draw is not None and text_draw >= 1 - form.text.empty_prob
+    use_default = form.always_use_default_instruction or is_dropped
     sample["text"] = "" if is_empty else prompt_of(embodiment, form, None if use_default else inputs.instruction.text)
     sample["text_negative"] = negative_prompt(form.text)
-    return sample, scene
+    return sample
 
 
 def draw_scene(

@@ -7,15 +7,17 @@ import numpy as np
 from cotrain.errors import CotrainError, DataFault
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.samples.assembly import Sample, assemble, picture_keys
+from cotrain.samples.assembly import Sample, assemble, picture_keys, sample_values
+from cotrain.samples.augmentation import Augmentation
 from cotrain.samples.history import context_keys
 from cotrain.samples.numbers import filler_numbers, window_numbers
 from cotrain.samples.reading import WindowReader
-from cotrain.samples.shot import Shot, Shown
+from cotrain.samples.shot import Scene, Shot, Shown
 from cotrain.text.instructions import choose_instruction
 from cotrain.text.paraphrases import paraphrased
 
 NO_POSITION = -1
+_NO_SCENE = Scene((), 1.0, Augmentation(), None)  # for a window whose latents are stored
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,13 @@ def describe(
         if rng and bound.paraphrases:
             instruction = paraphrased(instruction, bound.paraphrases, rng.spawn(1)[0])  # which moves no other draw
         inputs, more = window_numbers(mixture, dataset, reader, rows, instruction)
-        values, scene = assemble(bound.robot.embodiment, recipe, inputs, rng)
-        tracks, stretch = ((), None) if mixture.stored_set else (reader.tracks, reader.stretch)
-        shot = Shot(scene, tracks, rows.steps[::stride], rows.context, position, stretch, mixture.upright)
+        if mixture.stored_set:
+            values = sample_values(bound.robot.embodiment, recipe, inputs, rng.random() if rng else None)
+            shot = Shot(_NO_SCENE, (), rows.steps[::stride], rows.context, position)
+        else:
+            values, scene = assemble(bound.robot.embodiment, recipe, inputs, rng)
+            frames = rows.steps[::stride]
+            shot = Shot(scene, reader.tracks, frames, rows.context, position, reader.stretch, mixture.upright)
     except CotrainError as error:
         raise provenance.blame(error) from None
     seed = int(rng.integers(2**63)) if rng and recipe.transforms else None

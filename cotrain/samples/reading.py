@@ -14,6 +14,7 @@ from cotrain.sampling.plan import Pick
 from cotrain.sampling.windows import WindowRows
 
 _STRETCH_KEYS = count()
+_READER_BYTES = 1024  # beside its arrays
 
 
 class WindowReader:
@@ -96,3 +97,15 @@ class StretchReader(WindowReader):
             return self._read(self._first, self._last)
         except DataFault:
             return None
+
+
+class EpisodeReader(WindowReader):
+    """All of an episode's rows, read once for as long as it is kept."""
+
+    def __init__(self, dataset: BoundDataset, episode: int) -> None:
+        super().__init__(dataset, episode)
+        self._whole = self._read(0, self.length - 1)
+        self.nbytes = sum(values.nbytes for values in self._whole.values()) + _READER_BYTES
+
+    def numbers(self, rows: np.ndarray) -> Columns:
+        return {name: values.take(rows, axis=0) for name, values in self._whole.items()}

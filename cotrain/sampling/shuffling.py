@@ -1,10 +1,16 @@
 """A shuffle of which any one item can be found without the others."""
 
+from typing import TypeVar
+
+import numpy as np
+
+Bits = TypeVar("Bits", int, np.ndarray)  # a whole number, or uint64s
+
 _MASK = 2**64 - 1
 _ROUNDS = 6
 
 
-def scrambled(key: int, number: int) -> int:
+def scrambled(key: Bits, number: Bits) -> Bits:
     """A whole number below 2 ** 64 that looks random: the SplitMix64 finaliser of the two."""
     bits = (key + (number + 1) * 0x9E3779B97F4A7C15) & _MASK
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK

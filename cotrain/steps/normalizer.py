@@ -1,8 +1,9 @@
 """The last step: from the robot's units to the model's range, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -75,12 +76,20 @@ class Normalizer:
 
     def unclamped(self, values: np.ndarray) -> np.ndarray:
         """[..., H, width], or a state [N, width]."""
-        origin, gain, shift, *_ = self._for(values)
-        return np.where(self.binary, values > 0.5, (values - origin) * gain + shift) * self.real
+        origin, gain, shift = self._for(values, self.line[:3])
+        result = (values - origin) * gain + shift
+        return (np.where(self.binary, values > 0.5, result) if self._has_binary else result) * self.real
 
     def forward(self, values: np.ndarray) -> np.ndarray:
-        result = self.unclamped(values)
-        return np.where(self.clamped, np.clip(result, -1, 1), result)
+        return np.minimum(np.maximum(self.unclamped(values), -self._limits), self._limits)
+
+    @cached_property
+    def _has_binary(self) -> bool:
+        return bool(self.binary.any())
+
+    @cached_property
+    def _limits(self) -> np.ndarray:
+        return np.where(self.clamped, 1.0, np.inf)
 
     def clamps(self, values: np.ndarray) -> np.ndarray:
         """bool, like `values`: where `forward` loses the value."""
@@ -88,12 +97,13 @@ class Normalizer:
 
     def inverse(self, values: np.ndarray) -> np.ndarray:
         """Not clamped, as DreamZero's server does not clamp; but a dimension that rarely moves stays in its range."""
-        _, _, shift, span, base, floor, ceiling = self._for(values)
+        shift, span, base, floor, ceiling = self._for(values, self.line[2:])
         return np.where(self.binary, values > 0.5, np.clip((values - shift) * span + base, floor, ceiling))
 
-    def _for(self, values: np.ndarray) -> _Line:
+    @staticmethod
+    def _for(values: np.ndarray, fields: Sequence[Any]) -> list[np.ndarray]:
         """A block shorter than the horizon takes its first steps."""
-        return _Line(*(np.asarray(field)[: max(values.shape[-2], 1)] for field in self.line))
+        return [field[: max(values.shape[-2], 1)] for field in fields]
 
 
 def dimension_modes(space: Space, modes: Normalization) -> ByPart[tuple[str, ...]]:

@@ -4,6 +4,7 @@ import errno
 import os
 import posixpath
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -74,6 +75,13 @@ class Folder(Storage):
         if not stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116 - opening a pipe would wait for ever
             raise DataFault("not a regular file.", RESTORE, file=path)
         return open(path, "rb")  # noqa: PTH123
+
+    def read_ahead(self, name: str, extents: Iterable[range]) -> None:
+        """Have the kernel fetch these bytes. A failure is left for the reading to meet."""
+        if hasattr(os, "posix_fadvise"):
+            with suppress(OSError), open(f"{self.root}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+                for extent in extents:
+                    os.posix_fadvise(file.fileno(), extent.start, len(extent), os.POSIX_FADV_WILLNEED)
 
     def lacks(self, name: str) -> bool:
         """It looks again between two checks of the mount, which may have come back in the meantime."""

@@ -14,7 +14,7 @@ from cotrain.sampling.stored import StoredSet
 from cotrain.stores.shards import Tensors
 from cotrain.stores.store import Store
 from cotrain.stores.videos import current_records, episode_keys, read_records, records_of
-from cotrain.stores.windows import Windows, check_picture_settings, check_storable, window_keys
+from cotrain.stores.windows import Windows, check_picture_settings, check_storable, window_key
 
 LATENTS = "latents"
 SHOWN = "shown"  # bool [1, T + views]: `Shown.frames`, and then `Shown.views`
@@ -67,7 +67,7 @@ class LatentStore:
                     "`exclude_episodes`.",
                     file=self.store.storage.location,
                 )
-            flags = tensors[SHOWN][0].numpy()
+            flags = tensors[SHOWN].numpy()[0]
             return Shown(flags[:frames], tuple(flags[frames:].tolist()), tensors=_batch_keys(tensors))
 
         return shown
@@ -77,9 +77,11 @@ class LatentStore:
 
     def _key(self, description: Description) -> int:
         dataset, rows = description.provenance.dataset_index, description.shot.rows
-        episode = self._numbers[dataset].searchsorted([description.provenance.episode])
-        parts = [rows[:1], rows[-1:], np.array([description.stored_augmentation])]
-        return int(window_keys(self._episode_keys[dataset][episode], parts)[0])
+        episode_key = self._episode_keys[dataset].item(
+            self._numbers[dataset].searchsorted(description.provenance.episode)
+        )
+        key = window_key(episode_key, rows.item(0), rows.item(-1), description.stored_augmentation)
+        return key - (key >> 63 << 64)  # as int64
 
     def _zeros(self) -> Tensors:
         index = self.store.index

@@ -5,7 +5,7 @@ Each of its tensors holds the entries' rows end to end. `entries.*` say which ro
 
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -40,6 +40,14 @@ class Placement(NamedTuple):
     shape: tuple[int, ...]
     offset: int  # bytes
 
+    def extent(self, first: int, rows: int) -> range:
+        """The bytes of some of its rows."""
+        row_bytes = prod(self.shape[1:]) * self.dtype.itemsize
+        return range(self.offset + first * row_bytes, self.offset + (first + rows) * row_bytes)
+
+    def tensor(self, raw: bytearray) -> torch.Tensor:
+        return torch.frombuffer(raw, dtype=self.dtype).view(-1, *self.shape[1:])
+
 
 Layout = dict[str, Placement]
 
@@ -50,7 +58,7 @@ def packed(entries: Sequence[tuple[int, Tensors]]) -> tuple[bytes, np.ndarray]:
     table["key"] = [key for key, _ in entries]
     table["rows"] = [max(map(len, tensors.values()), default=0) for _, tensors in entries]
     table["first"] = table["rows"].cumsum() - table["rows"]
-    table["checksum"] = [_checksum(tensors) for _, tensors in entries]
+    table["checksum"] = [_checksum(_bytes_of(tensors)) for _, tensors in entries]
     filled = [tensors for _, tensors in entries if tensors]
     joined = {name: torch.cat([tensors[name] for tensors in filled]) for name in (filled[0] if filled else ())}
     columns = {_TABLE + name: torch.from_numpy(table[name].copy()) for name in ENTRY.names or ()}
@@ -77,34 +85,41 @@ def read_table(content: io.RawIOBase) -> np.ndarray:
     layout = read_layout(content)
     table = np.zeros(layout[f"{_TABLE}key"].shape, ENTRY)
     for name in ENTRY.names or ():
-        table[name] = _rows(content, layout[_TABLE + name], 0, len(table)).numpy()
+        table[name] = np.frombuffer(_read(content, layout[_TABLE + name].extent(0, len(table))), ENTRY[name])
     return table
 
 
 def read_entry(content: io.RawIOBase, layout: Layout, entry: np.void) -> Tensors:
-    first, rows = int(entry["first"]), int(entry["rows"])
-    tensors = {name: _rows(content, layout[name], first, rows) for name in _own(layout)} if rows else {}
-    if _checksum(tensors) != entry["checksum"]:
+    _, first, rows, checksum = entry.item()
+    raw = {name: _read(content, layout[name].extent(first, rows)) for name in _own(layout)} if rows else {}
+    if _checksum(raw.values()) != checksum:
         raise ValueError("an entry has the wrong checksum")
-    return tensors
+    return {name: layout[name].tensor(values) for name, values in raw.items()}
+
+
+def extents(layout: Layout, entry: np.void) -> list[range]:
+    """The bytes that `read_entry` reads."""
+    _, first, rows, _ = entry.item()
+    return [layout[name].extent(first, rows) for name in _own(layout)] if rows else []
 
 
 def _own(names: Iterable[str]) -> list[str]:
     return sorted(name for name in names if not name.startswith(_TABLE))
 
 
-def _rows(content: io.RawIOBase, placement: Placement, first: int, rows: int) -> torch.Tensor:
-    row_bytes = prod(placement.shape[1:]) * placement.dtype.itemsize
-    if not 0 <= first < first + rows <= placement.shape[0]:
+def _read(content: io.RawIOBase, extent: range) -> bytearray:
+    content.seek(extent.start)
+    if len(raw := bytearray(content.read(len(extent)) or b"")) != len(extent):
         raise ValueError("an entry lies outside it")
-    content.seek(placement.offset + first * row_bytes)
-    raw = np.empty(rows * row_bytes, np.uint8)
-    content.readinto(raw.data)
-    return torch.from_numpy(raw).view(placement.dtype).reshape(rows, *placement.shape[1:])
+    return raw
 
 
-def _checksum(tensors: Mapping[str, torch.Tensor]) -> int:
+def _bytes_of(tensors: Tensors) -> list[memoryview]:
+    return [tensors[name].reshape(-1).view(torch.uint8).numpy().data for name in _own(tensors)]
+
+
+def _checksum(parts: Iterable[bytearray | memoryview]) -> int:
     hasher = xxhash.xxh3_64()
-    for name in _own(tensors):
-        hasher.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    for part in parts:
+        hasher.update(part)
     return hasher.intdigest() >> 33

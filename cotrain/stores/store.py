@@ -4,15 +4,16 @@ import io
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Self
 
 from cotrain.errors import CotrainError, DataFault
 from cotrain.storage.addresses import storage_at
 from cotrain.storage.file import Storage
+from cotrain.storage.folder import Folder
 from cotrain.stores.index import Index, damaged
 from cotrain.stores.manifest import MANIFEST, Kind, Manifest, read_manifest
-from cotrain.stores.shards import DAMAGE, Layout, Tensors, read_entry, read_layout
+from cotrain.stores.shards import DAMAGE, Layout, Tensors, extents, read_entry, read_layout
 
 _READS_AT_ONCE = 16
 
@@ -55,7 +56,11 @@ class Store:
             raise damaged(self.storage.file(shard), fault) from None
 
     def read_later(self, key: int) -> Callable[[], Tensors | None]:
-        """Begins now, on a thread, so that the training loop does not wait for a bucket or a network disk."""
+        """Begins now, so that the training loop does not wait for a bucket or a disk."""
+        if isinstance(self.storage, Folder):  # the kernel can do it, and a thread would cost more than the reading
+            if (found := self.index.find(key)) and found[0] in self._layouts:
+                self.storage.read_ahead(found[0], extents(self._layouts[found[0]], found[1]))
+            return cache(partial(self.read, key))
         process = os.getpid()
         if process not in self._readers:
             self._readers[process] = ThreadPoolExecutor(_READS_AT_ONCE, "cotrain-store")

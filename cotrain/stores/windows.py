@@ -1,7 +1,6 @@
 """The finite set of windows that a store of latents holds, their keys, and all that decides their pictures."""
 
 import json
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,6 +10,7 @@ from cotrain.errors import CotrainError
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.mixture import Mixture
+from cotrain.sampling.shuffling import Bits, scrambled
 from cotrain.sampling.stored import StoredSet, StoredStarts
 from cotrain.stores.manifest import Facts, refuse_changes
 from cotrain.stores.store import Store
@@ -45,18 +45,13 @@ class Windows(NamedTuple):
         spans = np.searchsorted(offsets[index.span_episodes] + index.span_starts, rows, "right") - 1
         stops = dataset.shape.stop(self.starts, index.span_stops[spans], index.lengths[self.episodes])
         last_rows = np.minimum(self.starts + dataset.shape.offsets[-1], stops - 1)
-        return window_keys(episode_keys[self.episodes], [self.starts, last_rows, self.augmentations])
+        columns = (episode_keys[self.episodes], self.starts, last_rows, self.augmentations)
+        return window_key(*(column.astype(np.uint64) for column in columns)).view(np.int64)
 
 
-def window_keys(episode_keys: np.ndarray, parts: Sequence[np.ndarray]) -> np.ndarray:
-    """int64 [N], from the start, the last row shown and the augmentation. Part of the stored format."""
-    bits = episode_keys.view(np.uint64)
-    for part in parts:  # SplitMix64
-        bits = bits + (part.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-        bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-        bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-        bits ^= bits >> np.uint64(31)
-    return bits.view(np.int64)
+def window_key(episode_key: Bits, start: Bits, last_row: Bits, augmentation: Bits) -> Bits:
+    """Of one window, or of uint64 arrays of them. It is part of the stored format."""
+    return scrambled(scrambled(scrambled(episode_key, start), last_row), augmentation)
 
 
 def recipe_facts(recipe: Mixture) -> Facts:

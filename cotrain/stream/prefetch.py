@@ -24,7 +24,7 @@ from cotrain.stream.requests import Candidates, Request, memory_shape
 from cotrain.stream.resources import frame_budget_bytes, worker_count
 
 _MOST_HELD = 32  # batches in shared memory that the user keeps, each of which takes two file descriptors
-_STORED_AHEAD = 16  # samples whose latents are being read, on threads
+_STORED_AHEAD = 16  # samples whose latents are being fetched
 
 
 class Delivery(NamedTuple):

@@ -30,9 +30,9 @@ from cotrain.stream.opened import Opened
 from cotrain.stream.prefetch import Delivery, Prefetcher
 from cotrain.stream.ranks import Consumer, Ranks, check_ranks_agree, pacing
 from cotrain.stream.requests import exact_sample, lone_sample
-from cotrain.stream.resources import worker_count
+from cotrain.stream.resources import frame_budget_bytes, worker_count
 from cotrain.stream.tally import Tally
-from cotrain.stream.training import RisingSamples, TrainingSamples, training_batches
+from cotrain.stream.training import RisingSamples, StoredSamples, TrainingSamples, training_batches
 
 if TYPE_CHECKING:
     from cotrain.serving.processor import Processor
@@ -274,7 +274,10 @@ class CotrainStream(Iterator[Batch]):
                 *(plan.lanes, apart, STEPS_APART * self._samples_per_step()),
             )
         pool.forget()
-        batches = training_batches(RisingSamples(self.mixture, plan), pool, self.position, ranks, self.batch_size)
+        samples = RisingSamples(self.mixture, plan)
+        if self.mixture.stored_set:
+            samples = StoredSamples(self.mixture, plan, frame_budget_bytes(self.recipe, ranks.on_this_machine))
+        batches = training_batches(samples, pool, self.position, ranks, self.batch_size)
         if reads_remotely(self.mixture):
             own = self.mixture.plan(self.cursor.order, plan.lanes)
             batches = fetched_ahead(batches, self.mixture, own, self.position, ranks, self.batch_size)

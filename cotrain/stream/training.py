@@ -10,12 +10,14 @@ from cotrain.errors import DataFault
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.render.pool import Pool, WorkerPool
 from cotrain.samples.describing import Description, describe
-from cotrain.samples.reading import StretchReader, WindowReader
+from cotrain.samples.reading import EpisodeReader, StretchReader, WindowReader
 from cotrain.samples.shot import Stretch
 from cotrain.sampling.batches import rank_positions
 from cotrain.sampling.plan import Pick, Plan
 from cotrain.stream.ranks import Ranks
 from cotrain.stream.requests import Candidates
+
+_MOST_ROWS_KEPT = 4096  # of an episode; more would take far longer to read than a visit's rows
 
 
 class TrainingSamples:
@@ -68,6 +70,23 @@ class RisingSamples(TrainingSamples):
             dataset = self._mixture.datasets[pick.dataset]
             self._open[pick.stretch] = StretchReader(dataset, pick, lane=position % self.plan.lanes)
         return self._open[pick.stretch]
+
+
+class StoredSamples(RisingSamples):
+    """For a run from stored latents. It has no frames to keep, so its budget goes to episodes' numbers."""
+
+    def __init__(self, mixture: BoundMixture, plan: Plan, budget_bytes: float) -> None:
+        super().__init__(mixture, plan)
+        self._kept: dict[tuple[int, int], EpisodeReader] = {}
+        self._room = budget_bytes  # nothing is let go, as in a shuffled pass no episode is likelier than another
+
+    def _reader(self, pick: Pick, position: int) -> WindowReader:
+        key, dataset = (pick.dataset, pick.episode), self._mixture.datasets[pick.dataset]
+        if key not in self._kept and self._room > 0 and dataset.index.lengths[pick.episode] <= _MOST_ROWS_KEPT:
+            with suppress(DataFault):  # each window meets the fault if it is its own
+                self._kept[key] = EpisodeReader(dataset, pick.episode)
+                self._room -= self._kept[key].nbytes
+        return self._kept.get(key) or super()._reader(pick, position)
 
 
 def training_batches(

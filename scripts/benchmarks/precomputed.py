@@ -4,6 +4,7 @@ The encoders here are stand-ins that give tensors of the real encoders' sizes.
 """
 
 import json
+import re
 import shutil
 import sys
 import time
@@ -43,9 +44,9 @@ def umt5(device):
     return lambda ids, mask: ids[..., None].sin().expand(-1, -1, 4096)
 
 
-def cpu_ms(recipe: dict, precomputed: dict) -> float:
+def cpu_ms(recipe: dict, precomputed: dict, **overrides) -> float:
     """For one sample, over all threads."""
-    with CotrainStream(recipe, precomputed=precomputed, batch_size=4) as stream:
+    with CotrainStream(recipe, precomputed=precomputed, batch_size=4, **overrides) as stream:
         for _ in islice(stream, 64):
             pass
         began = time.process_time()
@@ -72,15 +73,13 @@ def build_large_store(folder: Path) -> Path:
 
 def measure_opening(folder: str) -> dict:
     """To the first entry, after imports."""
-    import resource
-
     Path("/proc/self/clear_refs").write_text("5")  # start the peak afresh
     began, before = time.perf_counter(), psutil.Process().memory_info().rss
     store = Store.open(folder, "latents", 0)
     key = int(store.index.keys[ENTRIES // 2])
     assert len(store.index.keys) == ENTRIES and store.read(key)["latents"].item() == key
-    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-    return {"seconds": seconds, "mib": (peak - before) / 2**20}
+    seconds, peak_kib = time.perf_counter() - began, re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return {"seconds": seconds, "mib": (int(peak_kib[1]) * 1024 - before) / 2**20}
 
 
 def main() -> None:
@@ -95,7 +94,11 @@ def main() -> None:
         "the 14B model's latents": {"latents": stores / "wan_14b"},
         "the 5B model's latents and UMT5's embeddings": {"latents": stores / "wan_5b", "text": stores / "text"},
     }
-    runs = in_turns({name: partial(cpu_ms, recipe, one) for name, one in contenders.items()}, given.repeats)
+    trials = {name: partial(cpu_ms, recipe, one) for name, one in contenders.items()}
+    trials["the 5B model's latents, and no episode's numbers kept"] = partial(
+        cpu_ms, recipe, {"latents": stores / "wan_5b"}, visit_memory_mb=0
+    )
+    runs = in_turns(trials, given.repeats)
     for name, values in runs.items():
         print(f"CPU ms for a sample with {name}: {spread(values, 2)}", flush=True)
     large = build_large_store(stores / "large")

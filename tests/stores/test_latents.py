@@ -102,7 +102,9 @@ def test_a_run_resumes_exactly_on_other_ranks(recipe, order):
     state, expected = stream.state_dict(), samples_of(stream, 4)
     halves = []
     for rank in range(2):
-        (resumed := CotrainStream(recipe, rank=rank, world_size=2, batch_size=2)).load_state_dict(state)
+        (resumed := CotrainStream(recipe, rank=rank, world_size=2, batch_size=2, visit_memory_mb=rank)).load_state_dict(
+            state
+        )
         halves.append(next(resumed))
     torch.testing.assert_close({key: torch.cat([half[key] for half in halves]) for key in expected}, expected)
     torch.testing.assert_close(stream.sample_at(range(4, 8)), expected, rtol=0, atol=0)
