@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from cotrain.storage.changes import Identity
-from cotrain.storage.file import Storage
+from cotrain.storage.file import File, Storage
 
 
 def stamp(name: str, identity: Identity | None) -> bytes:
@@ -24,7 +24,7 @@ class Stamps:
     def of(cls, storage: Storage, names: Iterable[str]) -> Self:
         joined = bytearray()
         for name in names:
-            joined += stamp(name, storage.file(name).identity())
+            joined += stamp(name, File(storage, name).identity())  # `storage.file` would double the cost
         return cls(np.sort(np.frombuffer(joined, np.uint64)))
 
     def __contains__(self, one: bytes) -> bool:

@@ -9,7 +9,7 @@ import traceback
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, scan_cache_dir
+from huggingface_hub import constants, file_download, scan_cache_dir
 
 from cotrain import CotrainError, CotrainStream, cache
 from cotrain.cli.stats import stats
@@ -161,7 +161,8 @@ def test_without_a_connection_the_downloaded_commit_is_used_with_a_warning(hub, 
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(
             hub.address, f"http://127.0.0.1:{deaf.getsockname()[1]}"
         )
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in (constants, file_download):  # older versions keep a copy
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         assert len(open_dataset(ADDRESS, retry_seconds=0).ids) == 3
         assert warnings_with(caplog, f"v2.1 is taken to be commit {commit}")
         with pytest.raises(Outage, match=r"no whole answer from the Hub.*HF_HUB_OFFLINE"):

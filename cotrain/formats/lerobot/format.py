@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 
+from cotrain.cache import digest
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.lerobot.array_pictures import ArrayPictures
 from cotrain.formats.lerobot.catalogue import STEP_FILTER, read_barred_starts, read_catalogue
@@ -19,6 +20,7 @@ from cotrain.formats.lerobot.unlocated import Unlocated
 from cotrain.formats.parquet import numbers_of, read_rows
 from cotrain.formats.protocol import Columns, Format, Listing, Table
 from cotrain.formats.schema import Schema
+from cotrain.formats.stamps import Stamps
 from cotrain.media.footage import Footage
 from cotrain.media.video import Video
 from cotrain.parallel import map_ahead
@@ -38,6 +40,7 @@ class LeRobot(Format):
         super().__init__(storage)
         self._info = read_info(storage)
         self._catalogue = read_catalogue(storage, self._info)
+        self._sources: tuple[str, list[TextSource]] = "", []
 
     def episodes(self) -> Listing:
         catalogue, discarded = self._catalogue, self._info.discarded_episode_indices
@@ -88,7 +91,7 @@ class LeRobot(Format):
     ) -> Iterator[tuple[int, Table | DataFault]]:
         storage, catalogue, known = self.storage, self._catalogue, self._schema.columns
         widths = {name: known[name].width for name in columns}
-        sources = [TextSource.open(catalogue.episode_list, one, is_index=one in known) for one in texts]
+        sources = self._text_sources(texts) if texts else []
         by_file = map_ahead(
             lambda group: read_tables(storage.file(group[0]), group[1], catalogue, widths, sources),
             catalogue.by_table(np.searchsorted(catalogue.ids, episodes)),
@@ -132,6 +135,14 @@ class LeRobot(Format):
                     ) from None
                 found[name] = low, high
         return found
+
+    def _text_sources(self, texts: Sequence[str]) -> list[TextSource]:
+        """Kept while their files stay the same, as a long list of tasks costs more than a portion's tables."""
+        episode_list, known = self._catalogue.episode_list, self._schema.columns
+        key = digest(texts, Stamps.of(self.storage, [*text_files(texts), *episode_list.tables]).values)
+        if self._sources[0] != key:
+            self._sources = key, [TextSource.open(episode_list, one, is_index=one in known) for one in texts]
+        return self._sources[1]
 
     def _index(self, episode: int) -> int:
         return int(np.searchsorted(self._catalogue.ids, episode))
