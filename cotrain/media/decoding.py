@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import av
 import numpy as np
@@ -22,6 +23,8 @@ from cotrain.media.video_files import ENCODE_AGAIN, OpenVideo
 from cotrain.storage.file import RESTORE, File
 
 _NO_FIRST_KEYFRAME = "the file is cut, or does not start with a keyframe."
+_CHANGES_MIDWAY = "its frames change size or colour format midway."
+_FAR_FRAMES = 600  # twice the longest usual distance between keyframes
 _PREDICTED = (PictureType.P, PictureType.B)
 
 Packets = list[tuple[int, av.Packet]]  # presentation time in ticks and packet, in decoding order
@@ -35,8 +38,12 @@ def read_frames(file: File, align: Callable[[Timeline], Alignment]) -> Frames:
     """The frames that `align` picks from the file's timeline."""
     with surveyed(file) as (video, survey):
         alignment = align(survey.timeline)
-        wanted, order = np.unique(survey.timeline.ticks[alignment.frames], return_inverse=True)
-        clip, upright = _read(video, survey, wanted.tolist())
+        frames, order = np.unique(alignment.frames, return_inverse=True)
+        first, *others = _clusters(survey.timeline, frames)
+        clip, upright = _read(video, survey, first)
+    for wanted in others:
+        with surveyed(file) as (video, survey):
+            clip = _joined(file, clip, _read(video, survey, wanted)[0])
     return Frames(clip.take(order), alignment.real, alignment.adjustment, upright)
 
 
@@ -44,9 +51,21 @@ def find_frames(file: File, align: Callable[[Timeline], Alignment]) -> Alignment
     """As `read_frames`, but stopping short of decoding: it shows that the frames' bytes are there."""
     with surveyed(file) as (video, survey):
         alignment = align(survey.timeline)
-        wanted = np.unique(survey.timeline.ticks[alignment.frames]).tolist()
-        _read_packets(video, survey, wanted, wanted[0])
+        for wanted in _clusters(survey.timeline, np.unique(alignment.frames)):
+            _read_packets(video, survey, wanted, wanted[0])
     return alignment
+
+
+def _clusters(timeline: Timeline, frames: np.ndarray) -> list[list[int]]:
+    """The frames' times, split where so much lies between two that it is not read, as before a distant goal."""
+    return [timeline.ticks[one].tolist() for one in np.split(frames, np.flatnonzero(np.diff(frames) > _FAR_FRAMES) + 1)]
+
+
+def _joined(file: File, clip: Clip, later: Clip) -> Clip:
+    if (later.height, later.width, later.yuv) != (clip.height, clip.width, clip.yuv):
+        raise DataFault(_CHANGES_MIDWAY, ENCODE_AGAIN, file=file)
+    pixels = allocate_frames(file, len(clip) + len(later), clip.pixels.shape[1])
+    return replace(clip, pixels=np.concatenate([clip.pixels, later.pixels], out=pixels), order=np.arange(len(pixels)))
 
 
 def _read(video: OpenVideo, survey: Survey, wanted: list[int]) -> tuple[Clip, Orientation]:
@@ -178,7 +197,7 @@ def _store(file: File, decoded: Iterator[av.VideoFrame], wanted: list[int]) -> t
             clip = Clip(pixels, height, width, np.arange(len(wanted)), yuv)
             upright = orientation_of(frame)
         if (height, width, yuv) != (clip.height, clip.width, clip.yuv):
-            raise DataFault("its frames change size or colour format midway.", ENCODE_AGAIN, file=file)
+            raise DataFault(_CHANGES_MIDWAY, ENCODE_AGAIN, file=file)
         if yuv:
             copy_planes(frame, clip.pixels[index])
         else:

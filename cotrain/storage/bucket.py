@@ -1,6 +1,6 @@
 """A folder in S3, Google Cloud Storage or Azure Blob Storage, through obstore."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from cotrain.storage.changes import Identity
 from cotrain.storage.clients import client_of, forget_client
 from cotrain.storage.folder import Kind
 from cotrain.storage.object_store import ObjectStore
+from cotrain.storage.relay import relayed
 from cotrain.storage.remote import Refused
 
 Result = TypeVar("Result")
@@ -25,23 +26,29 @@ _LARGE_FOLDERS_A_PAGE = 4  # with more, a request for each would cost more than 
 
 @dataclass(frozen=True)
 class Bucket(ObjectStore):
-    def list_files(self, folder: str) -> Iterator[tuple[str, Identity]]:
+    @relayed
+    def list_files(self, folder: str) -> Files:
         """Pages come one after another, so large folders are listed side by side."""
         folders, skipped = [self._key(folder)], len(root := self._key("")) + bool(root)
+        found: Files = []
         while folders:
             level, folders = folders, []
             for files, inner in map_ahead(self._files_or_folders, level, _LISTINGS_AT_ONCE):
-                yield from ((key[skipped:], identity) for key, identity in files)
+                found += [(key[skipped:], identity) for key, identity in files]
                 folders += inner
+        return found
 
+    @relayed
     def list_entries(self, folder: str) -> dict[str, Kind]:
         files, folders = self._directly_in(self._key(folder))
         entries: dict[str, Kind] = {key.rpartition("/")[2]: "file" for key, _ in files}
         return entries | {key.rpartition("/")[2]: "folder" for key in folders}
 
+    @relayed
     def look_up(self, name: str) -> Identity:
         return _identity(self._request(lambda store: store.head(self._key(name)), is_about_a_file=True))
 
+    @relayed
     def read_range(self, name: str, identity: Identity, start: int, stop: int) -> bytes:
         def read(store: Any) -> bytes:
             answer = store.get(self._key(name), options={"range": (start, stop)})
@@ -54,9 +61,11 @@ class Bucket(ObjectStore):
         except Outdated:
             raise self.replaced(name) from None
 
+    @relayed
     def put(self, name: str, content: bytes) -> None:
         self._request(lambda store: store.put(self._key(name), content))
 
+    @relayed
     def remove(self, name: str) -> None:
         self._request(lambda store: store.delete(self._key(name)), is_about_a_file=True)
 

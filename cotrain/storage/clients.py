@@ -116,13 +116,18 @@ class S3Client(Client):
             keys = self._source and self._source.get_frozen_credentials()
             if self._store is not None and keys == self._keys:
                 return self._store
+            if keys and not all(part.isascii() and part.isprintable() for part in keys[:3] if part):
+                raise Refused("a credential holds a line break or another stray character", "Remove that")
             store, self._keys = self._signing_with(keys), keys
             return store
+        except Refused:
+            raise
         except (errors.ProfileNotFound, errors.PartialCredentialsError, errors.SSOError) as error:
             raise Refused(brief(error).rstrip("."), self.advice) from None
         except (errors.BotoCoreError, errors.ClientError, OSError, ValueError, RuntimeError) as error:
             # Its text may quote what a credential program printed.
-            raise Refused(f"the AWS settings cannot be used: {type(error).__name__}", self.advice) from None
+            advice = "Check the profile, AWS_CA_BUNDLE, and that an endpoint starts with http:// or https://"
+            raise Refused(f"the AWS settings cannot be used: {type(error).__name__}", advice) from None
 
     def _signing_with(self, keys: Any) -> Any:
         from botocore import UNSIGNED
@@ -158,7 +163,3 @@ def client_of(bucket: str) -> Client:
 def forget_client(bucket: str) -> None:
     """So that the next request reads the settings again."""
     _clients.pop(bucket, None)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_clients.clear)

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import chain, count, islice
@@ -12,6 +12,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from cotrain.mixture.mixture import BoundMixture
+from cotrain.render.pool import Pool
 from cotrain.samples.reading import StretchReader, WindowReader
 from cotrain.sampling.batches import rank_positions
 from cotrain.sampling.plan import Pick, Plan
@@ -55,6 +56,7 @@ class Fetcher:
     def __init__(self, mixture: BoundMixture) -> None:
         self._datasets = mixture.datasets
         self._is_remote = [dataset.reader.format.storage.is_remote for dataset in mixture.datasets]
+        self._shows_frames = mixture.stored_set is None  # rather than stored latents
         self._crews: dict[type, _Crew] = {}  # by format
 
     def fetch_stretch(self, pick: Pick) -> None:
@@ -82,26 +84,30 @@ class Fetcher:
         kind = type(reader.dataset.reader.format)
         crew = self._crews.setdefault(kind, _Crew(kind.fetches_at_once))
         crew.take(partial(WindowReader.numbers, reader, number_rows))
-        for camera in dict.fromkeys(filter(None, reader.dataset.robot.cameras)):
+        for camera in dict.fromkeys(filter(None, reader.dataset.robot.cameras)) if self._shows_frames else ():
             crew.take(partial(frames, camera))
 
 
 def fetched_ahead(
-    batches: Iterable[Batch], mixture: BoundMixture, plan: Plan, start: int, ranks: Ranks, size: int
-) -> Iterator[Batch]:
+    batches: Iterable[Batch], mixture: BoundMixture, plan: Plan, start: int, ranks: Ranks, size: int, pool: Pool
+) -> Generator[Batch, None, None]:
     """One rank's training batches from position `start` on, as they are, with each stretch fetched before its time.
 
     `plan` is one that nothing else uses, as a plan keeps only the latest visit of each lane.
     """
     step = size * ranks.world_size
-    lead = math.ceil(plan.lanes / step + SAMPLES_AHEAD / size)  # batches; a stretch is decoded a round early
     coming = (rank_positions(first, ranks.rank, size) for first in count(start, step))
     latest: dict[int, Hashable] = {}  # by lane
+
+    def look(batches: int) -> None:
+        for position in chain.from_iterable(islice(coming, batches)):
+            pick = plan.pick(position)
+            if latest.get(lane := position % plan.lanes) != pick.stretch:
+                latest[lane] = pick.stretch
+                fetcher.fetch_stretch(pick)
+
     with Fetcher(mixture) as fetcher:
-        for number, batch in enumerate(batches):
-            for position in chain.from_iterable(islice(coming, 1 if number else 1 + lead)):
-                pick = plan.pick(position)
-                if latest.get(lane := position % plan.lanes) != pick.stretch:
-                    latest[lane] = pick.stretch
-                    fetcher.fetch_stretch(pick)
+        look(math.ceil(plan.lanes / step + (pool.samples_ahead + SAMPLES_AHEAD) / size))  # decoding is a round early
+        for batch in batches:
+            look(1)  # once the batch is made, so that the threads do not hold it up
             yield batch

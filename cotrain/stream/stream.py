@@ -278,10 +278,11 @@ class CotrainStream(Iterator[Batch]):
         if self.mixture.stored_set:
             samples = StoredSamples(self.mixture, plan, frame_budget_bytes(self.recipe, ranks.on_this_machine))
         batches = training_batches(samples, pool, self.position, ranks, self.batch_size)
-        if reads_remotely(self.mixture):
-            own = self.mixture.plan(self.cursor.order, plan.lanes)
-            batches = fetched_ahead(batches, self.mixture, own, self.position, ranks, self.batch_size)
-        return self._prefetcher.deliveries(batches, self.consumer)
+        deliveries = self._prefetcher.deliveries(batches, self.consumer)
+        if not reads_remotely(self.mixture):
+            return deliveries
+        own_plan = self.mixture.plan(self.cursor.order, plan.lanes)
+        return fetched_ahead(deliveries, self.mixture, own_plan, self.position, ranks, self.batch_size, pool)
 
 
 def pins(recipe: Mixture, *, on_cuda: bool) -> bool:

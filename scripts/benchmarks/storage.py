@@ -89,13 +89,13 @@ class Bench:
         indexing = result(self.start(address, 1))
         self.make_cold()
         seen = result(self.start(address, self.given.samples, step_s=1 / SAMPLES_A_SECOND))
-        waits, served = np.array(seen["waits"][FIRST_BATCHES:]), self.proxy.served
-        share = waits.sum() / (waits.sum() + len(waits) / SAMPLES_A_SECOND)
+        local = result(self.start(root, self.given.samples // 4, step_s=1 / SAMPLES_A_SECOND))
+        served = self.proxy.served
         fetched, needed = sum(one.size for one in served), needed_bytes(root, seen["windows"])
         samples = self.given.samples
         print(
             f"{root.name}, {folder_bytes(root) / 1e6:,.0f} MB:\n"
-            f"  waiting after the first {FIRST_BATCHES} batches: {share:.2%}; the longest wait {waits.max():.3f} s\n"
+            f"  waiting after the first {FIRST_BATCHES} batches: {waiting(seen)}; from disk {waiting(local)}\n"
             f"  fetched {fetched / 1e6:.1f} MB with set-up, for {needed / 1e6:.1f} needed: {fetched / needed:.2f}\n"
             f"  a sample: {len(served) / samples:.2f} requests, {fetched / samples / 1e3:.0f} kB\n"
             f"  first batch: {seen['first_s']:.1f} s, {seen['with_imports_s']:.1f} s with Python's imports; "
@@ -165,6 +165,11 @@ def result(run: subprocess.Popen, answer: str = "\n") -> dict:
     if run.returncode:
         sys.exit(errors[-3000:])
     return json.loads(output)
+
+
+def waiting(seen: dict) -> str:
+    waits = np.array(seen["waits"][FIRST_BATCHES:])
+    return f"{waits.mean() / (waits.mean() + 1 / SAMPLES_A_SECOND):.2%} (at most {waits.max():.3f} s)"
 
 
 def last_words(run: subprocess.Popen) -> str:

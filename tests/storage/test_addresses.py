@@ -174,7 +174,10 @@ def test_a_wrong_address_is_explained(folder, address, message):
         open_dataset(address.format(folder), retry_seconds=0)
 
 
-def test_an_unknown_profile_and_a_missing_extra_are_named(folder, monkeypatch):
+def test_a_stray_line_break_an_unknown_profile_and_a_missing_extra_are_named(folder, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", f"{KEY}\n")
+    with pytest.raises(Outage, match="a credential holds a line break"):
+        open_dataset(folder, retry_seconds=0)
     monkeypatch.setenv("AWS_PROFILE", "absent")
     with pytest.raises(Outage, match=r"profile \(absent\) could not be found"):
         open_dataset(folder, retry_seconds=0)

@@ -10,11 +10,13 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
-from cotrain import CotrainStream
+from cotrain import CotrainDataset, CotrainStream
 from cotrain.errors import CotrainError, Outage
-from cotrain.formats.opening import matching_datasets
+from cotrain.formats.opening import matching_datasets, open_dataset
 from cotrain.media.encoding import Encoding, write_video
+from cotrain.storage.addresses import storage_at
 from tests.formats.clip_files import clip_bytes, write_files, write_tar
 from tests.formats.hdf5_files import film, numbers, write_episode
 from tests.formats.rlds_writing import simple_episode, write_rlds
@@ -158,6 +160,15 @@ def test_visits_are_fetched_early_in_a_request_each_and_no_more_of_a_long_file(l
     assert s3.proxy.served == served
 
 
+def test_what_lies_between_a_window_and_a_distant_goal_is_not_fetched(long_video, s3):
+    track = open_dataset(s3.upload(long_video)).reader().track(0, "video")
+    s3.proxy.reset()
+    together = track.read(rows := np.array([503, 500, 3999, 1500])).clip
+    assert sum(one.size for one in s3.proxy.served) < (long_video / "a.mp4").stat().st_size / 10
+    alone = [track.read(row[None]).clip.pixels[0] for row in rows]
+    np.testing.assert_array_equal(together.pixels[together.order], alone)
+
+
 @pytest.mark.parametrize("name", ["v2", "rlds/1.0.0", "hdf5", "tars"])
 def test_all_that_a_window_reads_was_fetched_ahead(bucket, stream, s3, monkeypatch, tmp_path, name):
     remote = stream({"path": f"{bucket}/{name}", **FORMATS[name]}, sampling={"lanes": 2})
@@ -168,6 +179,14 @@ def test_all_that_a_window_reads_was_fetched_ahead(bucket, stream, s3, monkeypat
     taken(remote, 8)
     wait_for_fetching()
     assert s3.proxy.served == []
+
+
+def test_a_forked_worker_reads_and_leaves_its_parent_able_to(disk, bucket, small_recipe, s3, monkeypatch, tmp_path):
+    local, remote = (CotrainDataset(small_recipe(f"{root}/v2"), length=3) for root in (disk, bucket))
+    monkeypatch.setenv("COTRAIN_BLOCK_CACHE", str(tmp_path / "empty"))
+    forked = DataLoader(remote, collate_fn=remote.collator(), num_workers=1, multiprocessing_context="fork", timeout=99)
+    assert taken(forked) == taken(DataLoader(local, collate_fn=local.collator()))
+    assert storage_at(bucket, 0).has("tars/0.tar")
 
 
 def test_held_out_windows_are_the_same(disk, bucket, stream):
