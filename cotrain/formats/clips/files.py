@@ -4,10 +4,13 @@ import os
 import posixpath
 import re
 import unicodedata
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from cotrain.cache import cached, digest, from_array, to_array
 from cotrain.errors import CotrainError
@@ -60,7 +63,7 @@ class Files:
         if self._loose is None:
             self._loose = [self._only] if self._only else walk(self.storage)
             self.storage.fetch(tars := [name for name in self._loose if name[-4:].lower() == ".tar"])
-            self._tars = {tar: self._identity(tar) for tar in tars}
+            self._tars = {tar: self.storage.file(tar).identity() for tar in tars}
         return self._loose
 
     def listing_key(self) -> str:
@@ -88,7 +91,8 @@ class Files:
         return self.storage.file(name)
 
     def exists(self, name: str) -> bool:
-        return self._identity(name) is not None
+        """On this machine. It is false during an outage too."""
+        return os.path.isfile(posixpath.join(self.storage.location, name))  # noqa: PTH113
 
     def is_listed(self, name: str) -> bool:
         """This looks at no file, so it downloads nothing."""
@@ -98,17 +102,22 @@ class Files:
     def versions(self, names: Sequence[str]) -> str:
         """A digest that changes when one of these files is written, replaced or removed. A member's is its tar's."""
         holders = dict.fromkeys([self._in_tar(name)[0] or name for name in names] if self._tars else names)
-        if self.is_remote:
+        if type(self.storage) is not Folder:
             self.storage.fetch(holders)
-        return digest([self._tars.get(name) or self._identity(name) for name in holders])
+            return digest([self._tars.get(name) or self._identity(name) for name in holders])
+        # This is most of a warm set-up, and `File.identity` would treble it.
+        root, numbers, others = self.storage.root, array("q"), []
+        for at, name in enumerate(holders):
+            try:
+                status = os.stat(name if name[0] == "/" else f"{root}/{name}")  # noqa: PTH116
+                numbers.extend((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            except (OSError, OverflowError):
+                others.append((at, self._identity(name)))
+        return digest(np.frombuffer(numbers, np.int64), others)
 
     def _identity(self, name: str) -> Identity | None:
-        if not self.is_remote and name[0] != "/":
-            try:
-                return self.storage.identify(name)  # at a third of the cost of `File.identity`
-            except OSError:
-                if self._loose is not None and name not in self._loose_set and is_visible(name):
-                    return None  # a list may name a million videos that were never downloaded
+        if self._loose is not None and name[0] != "/" and name not in self._loose_set and is_visible(name):
+            return None  # a list may name a million videos that were never downloaded
         return self.file(name).identity()
 
     def videos_called(self, name: str) -> list[str]:
