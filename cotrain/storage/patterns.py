@@ -44,7 +44,8 @@ def matching_files(folder: str, pattern: str, retry_seconds: float) -> list[str]
 
 
 def _matching_remote_folders(pattern: str, retry_seconds: float) -> list[str] | None:
-    root, parts = pattern, []
+    root = pattern
+    parts: list[str] = []
     while glob.has_magic(root) and root.count("/") > 2:
         root, last = split(root)
         parts.insert(0, last)
