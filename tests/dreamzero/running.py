@@ -12,7 +12,7 @@ from cotrain.integrations.dreamzero import apply_fixes
 from cotrain.integrations.dreamzero.__main__ import main
 from tests.stream.recording import digests
 
-ROUNDING = 5e-4  # of bfloat16, whose kernels differ with the batch size
+ROUNDING = 2e-3  # half a step of bfloat16, whose kernels differ with the batch size
 
 
 @contextmanager

@@ -72,6 +72,7 @@ async def asked_through_its_server(policy, observed):
         return await asyncio.to_thread(ask)
     finally:
         serving.cancel()
+        await asyncio.wait([serving])  # or the loop's end would cancel the server's closing too, and hang
 
 
 def test_it_serves_a_robot_that_dreamzero_does_not_know(run, recipe):

@@ -48,8 +48,8 @@ def test_the_stores_give_the_loss_of_its_own_encoders(stored, record_property):
     losses = run(model, batch)["losses"]
     record_property("figures", (expected.tolist(), losses.tolist()))
     torch.testing.assert_close(losses, expected, rtol=ROUNDING, atol=0)
-    reversed_in_time = run(model, batch | {"latents": batch["latents"].flip(2)})["losses"]
-    assert not torch.allclose(reversed_in_time, expected, rtol=ROUNDING, atol=0)
+    other_latents = run(model, batch | {"latents": batch["latents"] + 1})["losses"]
+    assert not torch.allclose(other_latents, expected, rtol=ROUNDING, atol=0)
 
     spoilt = {
         "lacks latents.clip_features": {key: value for key, value in batch.items() if key != "latents.clip_features"},

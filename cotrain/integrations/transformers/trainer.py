@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -82,6 +83,8 @@ class CotrainTrainerMixin(_Base):  # type: ignore[valid-type, misc]
         self.stream.load_state_dict(self._resumed or self._beginning)  # what is refused is refused before weights load
         if self.args.eval_strategy != "no" and self.eval_dataset is _HELD_OUT:
             self._held_out_loaders()
+        if folder and self.args.device.type == "cpu":
+            _accept_numbered_cpus()
         try:
             return super().train(os.fspath(folder) if folder else resume_from_checkpoint, *args, **kwargs)
         finally:
@@ -208,6 +211,14 @@ class CotrainTrainerMixin(_Base):  # type: ignore[valid-type, misc]
 
 class CotrainTrainer(CotrainTrainerMixin, Trainer):
     """`transformers.Trainer` on a recipe: `CotrainTrainer(model, args, recipe="mix.yaml").train()`."""
+
+
+@cache
+def _accept_numbered_cpus() -> None:
+    """On several ranks, transformers 4 loads the optimizer's state onto "cpu:0", a place that torch does not know."""
+    torch.serialization.register_package(
+        19, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None
+    )
 
 
 def _arguments_of(model: Any, batch: Batch) -> Batch:
