@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -34,8 +35,15 @@ class Proxy(ThreadingHTTPServer):
     def reset(self) -> None:
         self.fault_share, self.rng, self.away_until = 0.0, random.Random(0), 0.0
         self.intercept = lambda request: None  # may give a status, headers and a body in the store's place
+        self._kinds = cycle(FAULTS)
         self.served: list[Served] = []
         self.faults: list[str] = []
+
+    def next_fault(self) -> str | None:
+        """The kinds come in turn, so that a few faults cover them all."""
+        if time.monotonic() < self.away_until:
+            return "away"
+        return next(self._kinds) if self.rng.random() < self.fault_share else None
 
     def go_away(self, seconds: float) -> None:
         self.away_until = time.monotonic() + seconds
@@ -60,8 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
     def handle_request(self) -> None:
         proxy, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         time.sleep(proxy.delay_s)
-        fault = proxy.rng.choice(FAULTS) if proxy.rng.random() < proxy.fault_share else None
-        if fault := "away" if time.monotonic() < proxy.away_until else fault:
+        if fault := proxy.next_fault():
             proxy.faults.append(fault)
         if fault in ("away", "dropped"):
             return self._hang_up()

@@ -54,7 +54,7 @@ def test_a_long_listing_is_whole_although_its_pages_fail(s3, monkeypatch):
     for name in [*names, "", "deep/", "deep/a/", "flat/"]:  # consoles mark folders so
         s3.put(f"{root}/d/{name}", b"" if name[-1:] in "/" else b"1")
     s3.put(f"{root}/d2/other", b"1")
-    s3.proxy.fault_share = 0.3
+    s3.proxy.fault_share = 0.5
     assert storage_at(f"{root}/d/", 9).names() == names
     assert len(s3.proxy.faults) >= 3
     assert any("start-after" in one.path for one in s3.proxy.served)
