@@ -154,6 +154,11 @@ class CotrainTrainerMixin(_Base):  # type: ignore[valid-type, misc]
             state = self.stream.state_dict() | {"position": self._position()}
             write_text(Path(folder) / STATE_FILE, json.dumps(state))
 
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        # transformers 4 would resume at the checkpoint's size for a rank, and so change the step on other ranks.
+        size = batch_size if self.args.auto_find_batch_size else self.args.train_batch_size
+        return super()._inner_training_loop(size, *args, **kwargs)
+
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
         # First, so that no kill leaves a checkpoint that is whole but for the stream.
         self.save_stream(Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}"))
