@@ -37,7 +37,7 @@ def check(
     from cotrain.stream.resources import worker_count
     from cotrain.tools.check.running import check as run_checks
 
-    mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
+    mixture = recipe_from(recipe, overrides, embodiment, tokenizer).without_stores
     listed = _listed_already(mixture, output_of(mixture, bad_episodes)) if bad_episodes else {}
     report = run_checks(mixture, deep=deep, workers=worker_count(mixture, 1))
     errors, warnings = report.count("error"), report.count("warning")

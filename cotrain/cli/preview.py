@@ -47,7 +47,12 @@ def preview(
         raise CotrainError("the ending says what to write.", "Use .html, .png or .mp4.", file=output)
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
     output_of(mixture, output)
-    bound = BoundMixture.open(mixture)
+    if position is not None and mixture.precomputed.latents:
+        raise CotrainError(
+            "The samples of a run from stored latents have no pictures to show.",
+            "`data.sample_at(position)` gives the episode and the start, and `data.sample` the pictures of those.",
+        )
+    bound = BoundMixture.open(mixture.without_stores)
     bound.probe_cameras()
     samples = examples(bound, clips) if position is None else iter([sample_at(bound, position)])
     if kind == ".png":

@@ -51,9 +51,12 @@ class Footage(ABC):
         self.read(rows, episode)
 
     @property
-    def place(self) -> tuple[object, ...]:
-        """Numbers or texts that say which of the file's pictures these are. A change makes stored latents stale."""
-        return ()
+    def place(self) -> tuple[object, ...] | None:
+        """Numbers or texts that say which of the file's pictures these are. A change makes stored latents stale.
+
+        With None, the episode's number stands in.
+        """
+        return None
 
     def examine(self, episode: EpisodeRows) -> str | None:
         """Check cheaply that the frames are there to the episode's end. Returns any `Frames.adjustment`."""

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from cotrain.storage.folder import local_file
 from cotrain.storage.json_files import read_json
 from cotrain.stores.encoder_files import SUBFOLDERS, encoder_folder, weights_digest
 from cotrain.stores.manifest import EncoderIdentity, Kind
+from cotrain.text.tokenizer import FILE_NAME
 
 _CONFIG = "config.json"
 _CHOICES = "Name a folder, a model on the hub, or module:callable."
@@ -83,10 +85,12 @@ def _hub_folder(name: str, kind: Kind) -> Path:
     from huggingface_hub import errors, hf_hub_download  # slow to import
 
     try:
-        try:
+        for subfolder in ("", "tokenizer") if kind == "text" else ():  # to compare it with the recipe's
+            with suppress(errors.EntryNotFoundError):
+                hf_hub_download(name, FILE_NAME, subfolder=subfolder)
+        with suppress(errors.EntryNotFoundError):
             return Path(hf_hub_download(name, _CONFIG, subfolder=SUBFOLDERS[kind])).parents[1]
-        except errors.EntryNotFoundError:
-            return Path(hf_hub_download(name, _CONFIG)).parent
+        return Path(hf_hub_download(name, _CONFIG)).parent
     except Exception as error:  # noqa: BLE001 - which errors depends on the hub client's HTTP library
         raise CotrainError(
             f"encoder {name!r}: not a folder, and it cannot be had from the hub ({brief(error)}).", _CHOICES

@@ -1,7 +1,8 @@
 """Encode a stated set of a recipe's windows."""
 
+import heapq
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -32,10 +33,17 @@ from cotrain.stores.videos import (
     records_file,
     records_of,
 )
-from cotrain.stores.windows import Windows, check_picture_settings, check_storable, dataset_facts, recipe_facts
+from cotrain.stores.windows import (
+    Windows,
+    augmentation_facts,
+    check_picture_settings,
+    check_storable,
+    dataset_facts,
+    recipe_facts,
+)
 from cotrain.stream.faults import FaultLog
 from cotrain.stream.prefetch import pool_for
-from cotrain.stream.ranks import from_every_rank
+from cotrain.stream.ranks import Ranks, from_every_rank
 
 EVERY = 8  # by default
 _TILE_STEPS = 96  # of starts that share a decoding
@@ -76,14 +84,17 @@ def precompute_latents(
         run = Run("latents", loaded, output, device)
         stored_set = _stored_set(run, loaded, every, augmentations)
         model, store = run.open(encoder and os.fspath(encoder), precision, recipe_facts(loaded))
+        manifest = store.manifest.with_changes(**stored_set._asdict())
+        if stored_set.augmentations and manifest.augmentation_facts is None:
+            manifest = manifest.with_changes(augmentation_facts=augmentation_facts(loaded))
+        facts = {dataset.name: dataset_facts(dataset) for dataset in run.mixture.datasets}
+        store.manifest = manifest.with_changes(datasets=facts | manifest.datasets)
         check_picture_settings(store, run.mixture)
-        facts = store.manifest.datasets | {dataset.name: dataset_facts(dataset) for dataset in run.mixture.datasets}
-        store.manifest = store.manifest.with_changes(datasets=facts, **stored_set._asdict())
         wanted = [_wanted(run, store, number, stored_set) for number in range(len(run.mixture.datasets))]
 
         keys = np.concatenate([one.keys for one in wanted])
         is_first = np.isin(np.arange(len(keys)), np.unique(keys, return_index=True)[1])  # datasets may share videos
-        is_stored = store.index.holds(keys)
+        is_stored = store.index.holds_sound(keys)  # a bad window is tried again
         is_new = is_first & ~is_stored
         size = _entry_bytes(run, store, model, wanted, [is_stored, is_new])
         summary = Summary(run.storage.location, int(is_first.sum()), int(is_new.sum()), int(is_new.sum()) * size)
@@ -92,7 +103,7 @@ def precompute_latents(
             return summary
 
         def own_tiles() -> Iterator[Tile]:
-            return islice(_tiles(wanted, is_new, batch_size), run.ranks.rank, None, run.ranks.world_size)
+            return _share(_tiles(wanted, is_new, batch_size), run.ranks)
 
         datasets, faults = run.mixture.datasets, FaultLog(run.mixture)
         files = {record_name(dataset): records_file(one.records) for dataset, one in zip(datasets, wanted, strict=True)}
@@ -133,6 +144,16 @@ def _tiles(wanted: list[_Wanted], chosen: np.ndarray, batch_size: int) -> Iterat
     parts = np.split(chosen, np.cumsum([len(one.keys) for one in wanted])[:-1])
     for number, (one, part) in enumerate(zip(wanted, parts, strict=True)):
         yield from tiles_of(number, one.windows, one.keys, part, _TILE_STEPS, batch_size)
+
+
+def _share(tiles: Iterable[Tile], ranks: Ranks) -> Iterator[Tile]:
+    """This rank's. Each tile goes to the rank that has the fewest windows so far."""
+    loads = [(0, rank) for rank in range(ranks.world_size)]
+    for tile in tiles:
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + sum(map(len, tile.batches)), rank))
+        if rank == ranks.rank:
+            yield tile
 
 
 def _entry_bytes(run: Run, store: Store, encoder: Encoder, wanted: list[_Wanted], choices: list[np.ndarray]) -> int:

@@ -21,7 +21,7 @@ from cotrain.precompute.encoders import Encoder, load_encoder
 from cotrain.precompute.writing import ShardWriter
 from cotrain.progress import tracked_or_logged
 from cotrain.recipe.loading import folder_or_name, path_or_address
-from cotrain.recipe.mixture import Mixture, Precomputed
+from cotrain.recipe.mixture import Mixture
 from cotrain.storage.addresses import is_remote, storage_at, write_file
 from cotrain.stores.manifest import MANIFEST, Facts, Kind, Manifest, read_manifest, stale
 from cotrain.stores.shards import Tensors
@@ -32,6 +32,7 @@ from cotrain.stream.together import set_up_together
 log = logging.getLogger(__name__)
 
 Entries = list[tuple[int, Tensors]]  # of one batch, by key
+_LONGEST_WAIT = timedelta(days=30)
 _MOST_DRIFT = 0.03  # of an output's norm: more than another GPU or bfloat16 makes, less than another model
 
 
@@ -56,7 +57,7 @@ class Run:
             raise CotrainError("No store is named.", f"Give -o FOLDER, or set `precomputed.{kind}` in the recipe.")
         self.storage = storage_at(path_or_address(address, Path.cwd()), recipe.on_error.retry_seconds)
         self.ranks, self.device = Ranks.of_process(), _device(device)
-        plain = recipe.with_changes(precomputed=Precomputed())
+        plain = recipe.without_stores
         self.mixture = set_up_together(plain, Answers(), lambda: BoundMixture.open(plain))
         refuse_inside(self.storage.location, [dataset.entry.path for dataset in self.mixture.datasets])
         self.stored = read_manifest(self.storage, kind)
@@ -104,12 +105,16 @@ class Run:
     ) -> None:
         """`files` are the store's own, beside its manifest. `batches` are this rank's, and `count` is of them."""
         writer = ShardWriter(self.storage, {} if self.ranks.rank else store.index.unindexed)
+        # The process group's own timeout would end a rank that is done while it waits for the slowest.
+        patient = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT) if self.ranks.world_size > 1 else None
         from_every_rank(None)  # all have seen the store as it was, so they share the work out alike
         on_first_rank(lambda: self._begin(store.manifest, summary, files))
         for entries in batches if self.ranks.rank else tracked_or_logged(batches, f"Encoding {self.kind}", count):
             writer.add(entries)
         writer.close()
-        from_every_rank(None)
+        if patient:
+            dist.barrier(patient)
+            dist.destroy_process_group(patient)
 
     def _begin(self, manifest: Manifest, summary: Summary, files: dict[str, bytes]) -> None:
         if not is_remote(location := self.storage.location):
@@ -130,7 +135,7 @@ def ranks_together() -> Iterator[None]:
     if Ranks.of_process().world_size == 1 or dist.is_initialized():
         yield
         return
-    dist.init_process_group("gloo", timeout=timedelta(days=30))  # a rank that is done waits for the slowest
+    dist.init_process_group("gloo", timeout=_LONGEST_WAIT)
     try:
         yield
     finally:

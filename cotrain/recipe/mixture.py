@@ -387,5 +387,9 @@ class Mixture(SampleFormat):
         return self.global_batch_size or self.rank_batch_size(world_size) * world_size
 
     @property
+    def without_stores(self) -> Self:
+        return self.with_changes(precomputed=Precomputed())
+
+    @property
     def sample_format(self) -> SampleFormat:
         return SampleFormat(**{key: getattr(self, key) for key in SampleFormat.model_fields})

@@ -47,11 +47,17 @@ class Index:
         numbers = np.repeat(np.arange(len(shards), dtype=np.int32), [len(tables[name]) for name in shards])
         entries = np.concatenate([np.zeros(0, ENTRY), *(tables.pop(name) for name in shards)])
         order = np.argsort(entries["key"])
+        if (is_bad := entries["rows"] == 0).any():  # such a window may have been mended since
+            order = order[~(is_bad & np.isin(entries["key"], entries["key"][~is_bad]))[order]]
         return cls(shards, entries["key"][order], entries[order], numbers[order], unindexed)
 
     def holds(self, keys: np.ndarray) -> np.ndarray:
         """bool, like `keys`."""
         return self.keys.searchsorted(keys, "right") > self.keys.searchsorted(keys, "left")
+
+    def holds_sound(self, keys: np.ndarray) -> np.ndarray:
+        """As `holds`, but false for a window that is stored as bad."""
+        return self.holds(keys) & ~np.isin(keys, self.keys[self.entries["rows"] == 0])
 
     def find(self, key: int) -> tuple[str, np.void] | None:
         at = self.keys.searchsorted(key)

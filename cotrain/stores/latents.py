@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from cotrain.errors import DataFault, listing
+from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.samples.describing import Description
@@ -13,7 +13,7 @@ from cotrain.samples.shot import Shown
 from cotrain.sampling.stored import StoredSet
 from cotrain.stores.shards import Tensors
 from cotrain.stores.store import Store
-from cotrain.stores.videos import current_records, episode_keys, read_records, records_of
+from cotrain.stores.videos import are_gone, current_records, episode_keys, read_records, records_of
 from cotrain.stores.windows import Windows, check_picture_settings, check_storable, window_key
 
 LATENTS = "latents"
@@ -91,8 +91,17 @@ class LatentStore:
     def _check_videos(self, dataset: BoundDataset, episodes: np.ndarray, stored: np.ndarray) -> None:
         known = episodes[stored["number"][episodes] >= 0]
         then, now = stored[known], current_records(dataset, known, stored)
-        if len(changed := now["number"][(now["place"] != then["place"]) | (now["content"] != then["content"])]):
-            raise self.store.lacking(f"the videos of {dataset.name} have changed, in episode(s) {listing(changed, 8)}.")
+        if not len(changed := known[(now["place"] != then["place"]) | (now["content"] != then["content"])]):
+            return
+        episodes_named = f"episode(s) {listing(dataset.index.ids[changed], 8)}"
+        if are_gone(dataset, int(changed[0])):
+            raise CotrainError(
+                f"the store may be stale: the videos of {dataset.name} are gone, and the numbers or instructions in "
+                f"use have changed, in {episodes_named}.",
+                "Restore the videos and run `cotrain precompute latents` again, which encodes only those that differ.",
+                file=self.store.storage.location,
+            )
+        raise self.store.lacking(f"the videos of {dataset.name} have changed, in {episodes_named}.")
 
 
 def _batch_keys(tensors: Tensors) -> Tensors:

@@ -41,6 +41,7 @@ class Manifest(Section):
     datasets: dict[str, Facts] = {}  # noqa: RUF012 - pydantic copies it
     every: int = 1
     augmentations: int = 0
+    augmentation_facts: Facts | None = None  # from the first run that stored any
 
 
 def read_manifest(storage: Storage, kind: Kind) -> Manifest | None:

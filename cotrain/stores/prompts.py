@@ -42,9 +42,12 @@ def text_facts(tokenizer: Tokenizer) -> Facts:
     """Not the tokenizer's whole file, which each version of its library writes in its own way."""
 
     def compute() -> Arrays:
-        vocabulary = json.loads(tokenizer.definition)["model"].get("vocab")
-        pieces = sorted(vocabulary.items()) if isinstance(vocabulary, dict) else [piece for piece, _ in vocabulary]
-        return {"key": np.array(key_of(pieces))}
+        definition = json.loads(tokenizer.definition)
+        own = definition["model"]["vocab"]
+        ids = own if isinstance(own, dict) else {piece: number for number, (piece, _) in enumerate(own)}
+        # Text never yields a special token, so those do not count.
+        added = {one["content"]: one["id"] for one in definition.get("added_tokens", ()) if not one["special"]}
+        return {"key": np.array(key_of(sorted((ids | added).items())))}
 
     vocabulary = cached("vocabulary", digest(np.frombuffer(tokenizer.definition, np.uint8)), compute)["key"]
     ids, mask = tokenizer.encode(NEGATIVE_PROMPT)

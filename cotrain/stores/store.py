@@ -57,8 +57,9 @@ class Store:
 
     def read_later(self, key: int) -> Callable[[], Tensors | None]:
         """Begins now, so that the training loop does not wait for a bucket or a disk."""
+        found = self.index.find(key)  # here, or every thread might read the index
         if isinstance(self.storage, Folder):  # the kernel can do it, and a thread would cost more than the reading
-            if (found := self.index.find(key)) and found[0] in self._layouts:
+            if found and found[0] in self._layouts:
                 self.storage.read_ahead(found[0], extents(self._layouts[found[0]], found[1]))
             return cache(partial(self.read, key))
         process = os.getpid()

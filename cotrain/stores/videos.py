@@ -16,8 +16,9 @@ from cotrain.storage.file import File, Missing, Storage
 from cotrain.stores.contents import content_digest, key_of
 from cotrain.stores.index import SUFFIX, damaged
 
-# For each episode, by its own number: keys of where in its files it lies, of their sizes and times, and of their bytes.
-RECORD = np.dtype([("number", np.int64), ("place", np.int64), ("stamp", np.int64), ("content", np.int64)])
+# For each episode, by its own number: keys of where in its files it lies, of their sizes and times, of their bytes,
+# and of its table, which speaks for the videos once they are gone.
+RECORD = np.dtype([(name, np.int64) for name in ("number", "place", "stamp", "content", "table")])
 _READS_AT_ONCE = 16
 
 
@@ -53,23 +54,26 @@ def records_of(dataset: BoundDataset, records: np.ndarray) -> np.ndarray:
 def current_records(dataset: BoundDataset, episodes: np.ndarray, stored: np.ndarray) -> np.ndarray:
     """RECORD [episodes]; `stored` is as `records_of` gives it.
 
-    Only a file whose size or time has changed is opened. Videos that are gone are taken to be as they were, so that a
-    run needs none.
+    Only a file whose size or time has changed is opened. Videos that are gone are taken to be as they were if the
+    table is, so that a run needs none.
     """
     index, identity, content = dataset.index, cache(File.identity), cache(_content)
 
     def stamped(episode: int) -> tuple[int, int, list[Footage]]:
         footage = _footage(dataset, episode)
-        places = [index.lengths[episode], index.first_rows[episode], *(part for one in footage for part in one.place)]
-        place = key_of([np.asarray(part).item() for part in places])
+        places = [part for one in footage for part in ([index.ids[episode]] if one.place is None else one.place)]
+        place = key_of(
+            [np.asarray(part).item() for part in (index.lengths[episode], index.first_rows[episode], *places)]
+        )
         return place, key_of([(now := identity(one.file)) and now[:2] for one in footage]), footage
 
     def current(episode: int) -> tuple[int, ...]:
         number, (place, stamp, footage), then = index.ids[episode], stamped(episode), stored[episode]
+        table = key_of(int(index.checksums[episode]), index.texts_at(episode, 0))
         is_gone = not any(identity(one.file) for one in footage)
-        if then["number"] == number and (is_gone or stamp == then["stamp"]):
-            return number, place, then["stamp"], then["content"]
-        return number, place, stamp, key_of([identity(one.file) and content(one.file) for one in footage])
+        if then["number"] == number and (table == then["table"] if is_gone else stamp == then["stamp"]):
+            return number, place, then["stamp"], then["content"], table
+        return number, place, stamp, key_of([identity(one.file) and content(one.file) for one in footage]), table
 
     # In groups, as a thread for each look at a local file would cost more than the look.
     groups = np.array_split(episodes, max(1, min(len(episodes), 8 * _READS_AT_ONCE)))
@@ -97,3 +101,7 @@ def _content(file: File) -> str:
     """Cached, so that a dataset which was copied is read once."""
     key = digest(str(file), file.identity())
     return str(cached("contents", key, lambda: {"digest": np.array(content_digest(file))})["digest"])
+
+
+def are_gone(dataset: BoundDataset, episode: int) -> bool:
+    return not any(footage.file.identity() for footage in _footage(dataset, episode))

@@ -1,7 +1,7 @@
 """The finite set of windows that a store of latents holds, their keys, and all that decides their pictures."""
 
 import json
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -9,13 +9,14 @@ from cotrain.arrays import flattened
 from cotrain.errors import CotrainError
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.recipe.mixture import Mixture
+from cotrain.recipe.mixture import Mixture, Video
 from cotrain.sampling.shuffling import Bits, scrambled
 from cotrain.sampling.stored import StoredSet, StoredStarts
 from cotrain.stores.manifest import Facts, refuse_changes
 from cotrain.stores.store import Store
 
-_WINDOW_KEYS = {"window": {"blocks", "block_steps", "frame_stride"}}
+_WINDOW_KEYS = {"blocks", "block_steps", "frame_stride"}
+_AUGMENTATION_KEYS = {"augment", "jitter", "exterior_dropout"}
 
 
 class Windows(NamedTuple):
@@ -55,8 +56,16 @@ def window_key(episode_key: Bits, start: Bits, last_row: Bits, augmentation: Bit
 
 
 def recipe_facts(recipe: Mixture) -> Facts:
+    return _facts(recipe, {"video": Video.model_fields.keys() - _AUGMENTATION_KEYS, "window": _WINDOW_KEYS})
+
+
+def augmentation_facts(recipe: Mixture) -> Facts:
+    return _facts(recipe, {"video": _AUGMENTATION_KEYS})
+
+
+def _facts(recipe: Mixture, keys: dict[str, Any]) -> Facts:
     """A key at its default is left out, so one that a later release adds spoils no store."""
-    settings = recipe.model_dump(mode="json", include={"video": True, **_WINDOW_KEYS}, exclude_defaults=True)
+    settings = recipe.model_dump(mode="json", include=keys, exclude_defaults=True)
     return {key: str(value) for key, value in flattened(settings).items()}
 
 
@@ -76,6 +85,8 @@ def check_picture_settings(store: Store, mixture: BoundMixture) -> None:
     """Of the recipe, and of those of its datasets that the store knows."""
     manifest = store.manifest
     compared = [("", manifest.facts, recipe_facts(mixture.recipe))]
+    if manifest.augmentations:
+        compared.append(("", manifest.augmentation_facts or {}, augmentation_facts(mixture.recipe)))
     compared += [
         (f" of {dataset.name}", manifest.datasets[dataset.name], dataset_facts(dataset))
         for dataset in mixture.datasets

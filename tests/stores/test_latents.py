@@ -146,7 +146,6 @@ def test_a_stale_store_names_what_differs(recipe, monkeypatch):
         r"another window \(.*\n  window.frame_stride: 3 -> 2": {"window": {"frame_stride": 2}},
         r"another window of arm.*\n  window.rows a step: 1.0 -> 2.0": {"datasets": [entry | {"frame_stride": 6}]},
         r"other pictures \(.*\n  video.height: 48 -> 32": {"video": {"height": 32}},
-        r"other pictures \(.*\n  video.jitter.hue: 0.08 -> 0.0": {"video": {"jitter": {"hue": 0}}},
         r"other pictures of arm.*\n  views: .*vertical": {"datasets": [entry | {"embodiment": flipped}]},
         "another encoder": {"precomputed": {"latents_encoder": "my_model:vae"}},
         r"no dataset by the `name` other, only arm": {"datasets": [entry | {"name": "other"}]},
@@ -168,6 +167,26 @@ def test_a_stale_store_names_what_differs(recipe, monkeypatch):
         precompute_latents(recipe)
 
 
+def test_the_jitter_counts_only_with_augmentations(recipe):
+    precompute_latents(recipe | {"video": recipe["video"] | {"augment": False}}, PICTURES)
+    CotrainStream(recipe, video={"jitter": {"hue": 0}})
+    precompute_latents(recipe, augmentations=2)
+    with pytest.raises(CotrainError, match=r"other pictures \(.*\n  video.jitter.hue: 0.08 -> 0.0"):
+        CotrainStream(recipe, video={"jitter": {"hue": 0}})
+
+
+def test_without_videos_renumbered_episodes_are_noticed(small_recipe, tmp_path):
+    def recipe_of(folder, numbers):
+        root = write_dataset(tmp_path / folder / "arm", [painted_episode(one, 20) for one in numbers], encoding=FAST)
+        return small_recipe(root, precomputed={"latents": tmp_path / "store"})
+
+    precompute_latents(recipe_of("before", (0, 1, 2)), PICTURES)
+    recipe = recipe_of("after", (1, 2))
+    shutil.rmtree(tmp_path / "after/arm/videos")
+    with pytest.raises(CotrainError, match=r"videos of arm are gone, and the numbers .* episode\(s\) 0, 1\. Restore"):
+        CotrainStream(recipe)
+
+
 def test_a_dataset_may_move_but_a_changed_video_is_encoded_again(recipe, tmp_path):
     precompute_latents(recipe, PICTURES, every=4)
     moved = shutil.copytree(tmp_path / "arm", tmp_path / "elsewhere" / "arm", copy_function=shutil.copyfile)
@@ -183,7 +202,10 @@ def test_a_dataset_may_move_but_a_changed_video_is_encoded_again(recipe, tmp_pat
     assert samples["latents.paint"][samples["episode_index"] == 1, 0, 1].tolist() == [77] * 5
 
 
-def test_a_bad_videos_windows_are_replaced_until_it_is_mended(recipe, caplog):
+@pytest.mark.parametrize("repair", ["is noticed", "goes unnoticed"])
+def test_a_bad_videos_windows_are_replaced_until_it_is_mended(recipe, caplog, monkeypatch, repair):
+    if repair == "goes unnoticed":  # as in a large file, between the pieces that are compared
+        monkeypatch.setattr("cotrain.stores.videos._content", lambda file: file.name)
     sound = (video := videos_of(recipe, 1)[0]).read_bytes()
     video.write_bytes(sound[:100])
     precompute_latents(recipe, PICTURES, every=4)

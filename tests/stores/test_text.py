@@ -2,6 +2,7 @@ import json
 import logging
 
 import pytest
+import tokenizers
 import torch
 from transformers import T5EncoderModel, UMT5Config, UMT5EncoderModel
 
@@ -87,7 +88,11 @@ def test_a_stale_store_names_what_differs(recipe, tmp_path):
     umt5(tmp_path / "one"), umt5(tmp_path / "other", seed=1)
     precompute_text(recipe, tmp_path / "one")
     state = CotrainStream(recipe).state_dict()
+    grown = tokenizers.Tokenizer.from_file(f"{recipe['tokenizer']}/tokenizer.json")
+    grown.add_tokens(["cube"])
+    grown.save(str(tmp_path / "tokenizer.json"))
     changes = {
+        r"another tokenizer \(then": {"tokenizer": tmp_path},
         "another tokenizer": {"tokenizer": str(build_tokenizer(tmp_path / "words", ["other words"]))},
         r"text.length: 512 -> 400": {"text": {"length": 400}},
         r"another encoder.*\n.*one .* -> .*other": {"precomputed": {"text_encoder": str(tmp_path / "other")}},

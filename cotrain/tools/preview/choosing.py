@@ -51,11 +51,6 @@ def examples(mixture: BoundMixture, clips: int) -> Iterator[Sample]:
 def sample_at(mixture: BoundMixture, position: int) -> Sample:
     """With the recipe's lanes. `auto` is worked out as for one rank and no accumulation."""
     recipe, order, lanes = mixture.recipe, mixture.recipe.sampling.order, mixture.recipe.sampling.lanes
-    if recipe.precomputed.latents:
-        raise CotrainError(
-            "The samples of a run from stored latents have no pictures to show.",
-            "`data.sample_at(position)` gives the episode and the start, and `data.sample` the pictures of those.",
-        )
     if lanes == "auto":
         lanes = lane_count(order, recipe.samples_per_batch(world_size=1))
         if recipe.global_batch_size is None or order == "passes":
