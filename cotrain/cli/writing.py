@@ -58,7 +58,7 @@ def export(
     from cotrain.tools.export import export_paths
 
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
-    bound = BoundMixture.open(mixture, videos=False)
+    bound = BoundMixture.open(mixture.without_stores, videos=False)
     for path in export_paths(bound, output):  # a folder has its dataset's name, so it could be that dataset
         output_of(mixture, path)
     for path in write_export(bound, output):

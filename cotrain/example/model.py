@@ -110,7 +110,7 @@ def _encode_video(images: Tensor) -> Tensor:
 
 def _patches(latents: Tensor) -> Tensor:
     """[B, C, T, H, W] to the same shape as `_encode_video` gives."""
-    size = (_PATCH_WIDTH // 4, *(2 * side // PATCH for side in LATENT_SIZE))
+    size = (_PATCH_WIDTH // 4, 2 * LATENT_SIZE[0] // PATCH, 2 * LATENT_SIZE[1] // PATCH)
     small = functional.adaptive_avg_pool3d(rearrange(latents.float(), "b c t h w -> b t c h w"), size)
     return rearrange(small, "b t c (h p) (w q) -> b t (h w) (c p q)", p=2, q=2)
 

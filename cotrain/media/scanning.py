@@ -130,7 +130,7 @@ def _frames(video: OpenVideo) -> Iterator[av.VideoFrame | None]:
 def _decode_through(file: File, shown: np.ndarray) -> _Decoded:
     with open_video(file) as video:
         decoder = video.stream.codec_context
-        came = [frame and (frame.pts, frame.key_frame) for frame in _frames(video)]
+        came = [(frame.pts, frame.key_frame) if frame else None for frame in _frames(video)]
         held_back = [(frame.pts, frame.key_frame) for frame in decoder.decode(None)]
         is_key = {one[0]: one[1] for one in [*came, *held_back] if one and one[0] is not None}
         order = np.array(list(is_key), np.int64)

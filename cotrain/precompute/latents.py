@@ -83,7 +83,7 @@ def precompute_latents(
     with ranks_together():
         run = Run("latents", loaded, output, device)
         stored_set = _stored_set(run, loaded, every, augmentations)
-        model, store = run.open(encoder and os.fspath(encoder), precision, recipe_facts(loaded))
+        model, store = run.open(os.fspath(encoder or ""), precision, recipe_facts(loaded))
         manifest = store.manifest.with_changes(**stored_set._asdict())
         if stored_set.augmentations and manifest.augmentation_facts is None:
             manifest = manifest.with_changes(augmentation_facts=augmentation_facts(loaded))

@@ -64,7 +64,7 @@ class Run:
         if not self.stored and any(PurePosixPath(name).name[0] != "." for name in self.storage.names()):
             raise CotrainError("holds files, and is no store.", "Choose a new folder.", file=self.storage.location)
 
-    def open(self, encoder: str | None, precision: str | None, facts: Facts) -> tuple[Encoder, Store]:
+    def open(self, encoder: str, precision: str | None, facts: Facts) -> tuple[Encoder, Store]:
         """By default with the encoder that the recipe names, or else the one that the store was begun with."""
         before = self.stored and self.stored.encoder
         if not (name := (encoder and folder_or_name(encoder, Path.cwd())) or self._named or (before and before.name)):

@@ -44,7 +44,7 @@ def precompute_text(
     with ranks_together():
         run = Run("text", loaded := load_mixture(recipe), output, device)
         tokenizer = collator_for(loaded).tokenizer
-        model, store = run.open(encoder and os.fspath(encoder), precision, text_facts(tokenizer))
+        model, store = run.open(os.fspath(encoder or ""), precision, text_facts(tokenizer))
         check_text_settings(store, tokenizer)
         _warn_of_other_ids(model, tokenizer)
 

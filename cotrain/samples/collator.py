@@ -137,7 +137,7 @@ def _stacked(key: str, values: Sequence[Any]) -> torch.Tensor:
             "Give every transform the same `video`, `blocks` and widths, and every sample as many frames.",
         )
     if are_tensors:
-        return torch.stack(arrays)
+        return torch.stack(list(values))
     if arrays[0].dtype.kind not in "buif":
         raise CotrainError(f"CotrainCollator: {key!r} is not numbers, and a batch holds only tensors.", "Remove it.")
     return torch.from_numpy(np.array(arrays))

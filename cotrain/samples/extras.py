@@ -13,7 +13,7 @@ from cotrain.steps.space import Parts
 
 def extra_keys(extras: Mapping[str, Extra], columns: Columns, real_steps: np.ndarray) -> Sample:
     """`columns` are [A, width], by the extra's name. A step is masked where it is padding, absent or null."""
-    keys = {}
+    keys: Sample = {}
     for name, (shape, dtype) in extras.items():
         values, mask = np.zeros((len(real_steps), *shape), dtype), np.zeros(len(real_steps), bool)
         if name in columns:

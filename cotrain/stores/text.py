@@ -37,7 +37,9 @@ class TextStore:
 
     def expect(self, prompt: str) -> None:
         """Begin to read what a batch will soon ask for."""
-        self._recent[prompt] = self._recent.pop(prompt, None) or self.store.read_later(key_of(prompt))
+        if prompt not in self._recent:
+            self._recent[prompt] = self.store.read_later(key_of(prompt))
+        self._recent.move_to_end(prompt)
         if len(self._recent) > _PROMPTS_KEPT:
             self._recent.popitem(last=False)
 

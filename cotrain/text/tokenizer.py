@@ -4,7 +4,7 @@ import os
 from bisect import bisect_left
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import tokenizers
@@ -42,7 +42,7 @@ class Tokenizer:
         self._opening, self._closing = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
         t5 = {backend.token_to_id(token): token for token in _T5_CONTROLS}
         if None not in t5 and not self._opening:  # whether or not its file says so
-            self._closing, self._pad_tokens = [backend.token_to_id("</s>")], ["<pad>"]
+            self._closing, self._pad_tokens = [cast(int, backend.token_to_id("</s>"))], ["<pad>"]
         self._unknown, self._controls = backend.token_to_id("<unk>"), {}
         if self._unknown is not None and (None not in t5 or isinstance(backend.model, tokenizers.models.Unigram)):
             added = backend.get_added_tokens_decoder()
@@ -118,7 +118,7 @@ class Tokenizer:
         if number not in self._controls:
             return [number]
         if piece.lstrip("▁") != self._controls[number].lstrip("▁") or len(piece) == 1:
-            return [self._unknown]  # whichever id a rebuilt file gives to unknown characters
+            return [cast(int, self._unknown)]  # whichever id a rebuilt file gives to unknown characters
         halves = (token for half in (piece[:-1], piece[-1:]) for token in self._backend.model.tokenize(half))
         return [plain for token in halves for plain in self._without_controls(token.id, token.value)]
 
@@ -131,7 +131,8 @@ def load_tokenizer(source: TokenizerLike) -> Tokenizer:
     if isinstance(source, Tokenizer):
         return source
     if hasattr(source, "backend_tokenizer"):
-        return Tokenizer(source.backend_tokenizer.to_str(), type(source).__name__, pad_token=source.pad_token)
+        fast: Any = source
+        return Tokenizer(fast.backend_tokenizer.to_str(), type(fast).__name__, pad_token=fast.pad_token)
     if not isinstance(source, str | os.PathLike):
         raise CotrainError(
             f"tokenizer: {source!r} is not a hub name, a folder or a fast tokenizer.", "Give one of those."
