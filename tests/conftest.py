@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,16 @@ from cotrain.text.prompts import NEGATIVE_PROMPT
 from tests.painted import SMALL
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_configure():
+    """Two processes run the tests on two cores, so more threads would only spin."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    gc.set_threshold(200_000, 50, 100)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, so no collection need look at it
 
 
 @pytest.fixture(scope="session", autouse=True)

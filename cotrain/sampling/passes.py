@@ -5,20 +5,35 @@ to each as many as it has windows inside the pass.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
+from typing import TypeVar
 
 import numpy as np
 
 from cotrain.recipe.mixture import Sampling
-from cotrain.sampling.chunks import Chunks
+from cotrain.sampling.chunks import Chunks, Entry
 from cotrain.sampling.dealing import Dealer
 from cotrain.sampling.plan import DEAL, PASS, Plan, Turn, Visit
 from cotrain.sampling.shares import Shares
 from cotrain.sampling.shuffling import scrambled
 from cotrain.sampling.windows import Starts
 
-_BEGINNINGS_KEPT = 4096
+Result = TypeVar("Result")
+_MOST_KEPT = 4096
+
+
+class _Remembered(dict[tuple[int, ...], Result]):
+    """A function's results by its arguments, as a small dataset's passes ask for the same ones over and over."""
+
+    def __init__(self, function: Callable[..., Result]) -> None:
+        self._function = function
+
+    def __missing__(self, arguments: tuple[int, ...]) -> Result:
+        if len(self) > _MOST_KEPT:
+            self.clear()
+        result = self[arguments] = self._function(*arguments)
+        return result
 
 
 class Passes(Plan):
@@ -27,6 +42,7 @@ class Passes(Plan):
         windows = self.windows_per_visit
         self._dealer = Dealer(shares, scrambled(seed, DEAL), windows_per_visit=windows, visits_before_start=lanes)
         self._chunks = [Chunks(one, windows, sampling.tile_steps) for one in starts]
+        self._counts, self._entries = _Remembered(self._count), _Remembered(self._chunk)
         self._before_start = [sum(self._progress(dataset, 0)) for dataset in range(len(starts))]
         self._beginnings: dict[tuple[int, int], list[int]] = {}
 
@@ -54,9 +70,8 @@ class Passes(Plan):
             key = scrambled(scrambled(scrambled(self._seed, PASS), dataset), number)
             sample = self._first_sample(dataset, turn, number, joined, (first, last))
             samples = [divmod((sample + nth) % steps, size) for nth, _ in enumerate(group)]
-            chunks = {chunk: self._chunks[dataset].chunk(key, chunk) for chunk in {chunk for chunk, _ in samples}}
             for chunk, nth in samples:
-                span, start = chunks[chunk][nth]
+                span, start = self._entries[dataset, key, chunk][nth]
                 windows.append(
                     (int(episodes[span]), start, stretches.setdefault((number, chunk, span), len(stretches)))
                 )
@@ -78,7 +93,7 @@ class Passes(Plan):
 
     def _progress_at_pass(self, dataset: int, number: int, during: range) -> list[int]:
         if (dataset, number) not in self._beginnings:
-            if len(self._beginnings) > _BEGINNINGS_KEPT:
+            if len(self._beginnings) > _MOST_KEPT:
                 self._beginnings.clear()
             samples = number * self._starts[dataset].steps
             position = bisect_left(
@@ -94,7 +109,13 @@ class Passes(Plan):
     def _progress(self, dataset: int, position: int) -> list[int]:
         """For each n: how many of the dataset's visits have had their n-th window before a position."""
         earlier = range(position, position - self.windows_per_visit * self.lanes, -self.lanes)
-        return [self._dealer.count(dataset, self._visits_begun(at)) for at in earlier]
+        return [self._counts[dataset, at] for at in earlier]
+
+    def _count(self, dataset: int, position: int) -> int:
+        return self._dealer.count(dataset, self._visits_begun(position))
+
+    def _chunk(self, dataset: int, key: int, number: int) -> list[Entry]:
+        return self._chunks[dataset].chunk(key, number)
 
     def _visits_begun(self, position: int) -> int:
         lanes, windows = self.lanes, self.windows_per_visit

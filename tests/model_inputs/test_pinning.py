@@ -151,9 +151,9 @@ def test_a_checkpoint_without_a_stream_is_named(picks, recipe, tmp_path):
 def test_files_that_datasets_share_are_read_once(picks, recipe, tmp_path, monkeypatch):
     pin, reads = written(tmp_path, "own", recipe(picks[0])), []
     (bad := tmp_path / "bad.yaml").write_text("datasets: {a: [0], b: [1], c: []}")
-    for module, name in ((statistics, "read_json"), (episode_lists, "read_yaml")):
+    for module, name in ((statistics, "read_json"), (episode_lists, "read_named_yaml")):
         real = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda file, real=real: reads.append(str(file)) or real(file))
+        monkeypatch.setattr(module, name, lambda file, *rest, real=real: reads.append(str(file)) or real(file, *rest))
     entries = [{"path": picks[0], "name": name, "exclude_episodes": bad} for name in "abc"]
     mixture = BoundMixture.open(recipe(*entries, statistics=pin))
     assert [dataset.index.ids.tolist() for dataset in mixture.datasets] == [[1], [0], [0, 1]]

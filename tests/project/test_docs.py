@@ -3,7 +3,9 @@
 import json
 import re
 import shlex
+import shutil
 import sys
+from contextlib import chdir
 from pathlib import Path
 from types import ModuleType
 
@@ -47,21 +49,26 @@ def droid_like(root):
     return write_dataset(root, episodes, encoding=FAST)
 
 
-@pytest.fixture
-def readers_folder(tmp_path, monkeypatch, tokenizer):
+@pytest.fixture(scope="module")
+def givens(tmp_path_factory, tokenizer):
     """What the examples take for granted: a dataset, `mix.yaml`, `last.ckpt`, and a folder in place of UMT5."""
-    monkeypatch.chdir(tmp_path)
-    Path("google").mkdir()
-    Path("google/umt5-xxl").symlink_to(tokenizer)
-    droid_like(tmp_path / "data/droid")
-    Path("data/my_robot").symlink_to("droid")
-    entry = {"path": "data/droid", "embodiment": "oxe_droid", "validation_episodes": [5]}
-    Path("mix.yaml").write_text(
-        json.dumps({"datasets": [entry], "video": {"height": 32, "width": 48}, "batches_per_epoch": 4})
-    )
-    trainer = Trainer(max_steps=1, accelerator="cpu", logger=False, enable_checkpointing=False)
-    trainer.fit(WorldActionModel(), datamodule=CotrainDataModule("mix.yaml"))
-    trainer.save_checkpoint("last.ckpt")
+    with chdir(folder := tmp_path_factory.mktemp("reader")):
+        Path("google").mkdir()
+        Path("google/umt5-xxl").symlink_to(tokenizer)
+        droid_like(folder / "data/droid")
+        Path("data/my_robot").symlink_to("droid")
+        entry = {"path": "data/droid", "embodiment": "oxe_droid", "validation_episodes": [5]}
+        small = {"video": {"height": 32, "width": 48}, "batches_per_epoch": 4, "num_workers": 0}
+        Path("mix.yaml").write_text(json.dumps({"datasets": [entry], **small}))
+        trainer = Trainer(max_steps=1, accelerator="cpu", logger=False, enable_checkpointing=False)
+        trainer.fit(WorldActionModel(), datamodule=CotrainDataModule("mix.yaml"))
+        trainer.save_checkpoint("last.ckpt")
+    return folder
+
+
+@pytest.fixture
+def readers_folder(givens, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(givens, tmp_path / "here", symlinks=True))
 
 
 @pages_with("python")

@@ -126,7 +126,7 @@ def test_failing_requests_and_an_absent_server_change_nothing(disk, bucket, stre
         return every_format(root)[:3]
 
     expected = taken(stream(*entries(disk)), 6)
-    s3.proxy.fault_share, s3.proxy.away_until = 0.4, math.inf
+    s3.proxy.fault_share, s3.proxy.away_until = 0.5, math.inf
     monkeypatch.setattr("cotrain.storage.retrying.log.warning", come_back)
     remote = stream(*entries(bucket))
     assert taken(remote, 6) == expected

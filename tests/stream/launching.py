@@ -31,7 +31,7 @@ class Job(contextlib.AbstractContextManager):
 
     def __init__(self, *arguments, **variables):
         self._seen, self._log = set(), tempfile.TemporaryFile("w+")  # noqa: SIM115
-        environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (ROOT, PROGRAMS))), "OMP_NUM_THREADS": "1"}
         self._process = subprocess.Popen(
             [sys.executable, *map(str, arguments)],
             env=environment | {name: str(value) for name, value in variables.items()},

@@ -124,7 +124,7 @@ def test_two_nodes_give_the_stream_of_one(nodes, whole):
 
 def test_statistics_are_computed_once_without_a_shared_disk(folder, nodes):
     assert [rank["measured"] for rank in nodes] == [2, 0]  # two embodiments
-    assert [bool(list(folder.glob(f"cache-{node}/statistics*/*.npz"))) for node in range(2)] == [True, False]
+    assert [bool(list(folder.glob(f"cache-{node}/statistics*/*.npz"))) for node in range(2)] == [True, True]  # sent
 
 
 def test_each_rank_reports_a_cut_video_once_in_each_run(folder, nodes):
