@@ -14,6 +14,7 @@ from cotrain.text.tokenizer import TokenizerLike, load_tokenizer
 Batch = dict[str, torch.Tensor]
 Embed = Callable[[Sequence[str], int], torch.Tensor]
 
+_NESTED = (dict, list, tuple)
 _TEXT_MASKS = {"text": "text_attention_mask", "text_negative": "text_attention_mask_negative"}
 
 
@@ -104,7 +105,7 @@ def _rows(item: Mapping[str, Any]) -> list[Mapping[str, Any]]:
             "Pass what DreamTransform or CotrainDataset gives; under transformers.Trainer, set "
             "remove_unused_columns=False.",
         )
-    if any(isinstance(value, dict | list | tuple) for value in item.values()):
+    if any(isinstance(value, _NESTED) for value in item.values()):
         item = _dotted(item)
     if isinstance(item["text"], str):
         return [item]
@@ -129,18 +130,20 @@ def _dotted(item: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _stacked(key: str, values: Sequence[Any]) -> torch.Tensor:
-    are_tensors = all(isinstance(value, torch.Tensor) for value in values)  # NumPy has no bfloat16
-    arrays = list(values) if are_tensors else [np.asarray(value) for value in values]
-    if len(shapes := {tuple(array.shape) for array in arrays}) > 1:
+    try:
+        if isinstance(values[0], torch.Tensor) and all(isinstance(value, torch.Tensor) for value in values):
+            return torch.stack(list(values))  # NumPy has no bfloat16
+        array = np.array(values)
+    except (ValueError, RuntimeError):
+        if len(shapes := {tuple(np.shape(value)) for value in values}) == 1:
+            raise
         raise CotrainError(
             f"CotrainCollator: {key!r} comes in the shapes {listing(sorted(shapes))}.",
             "Give every transform the same `video`, `blocks` and widths, and every sample as many frames.",
-        )
-    if are_tensors:
-        return torch.stack(list(values))
-    if arrays[0].dtype.kind not in "buif":
+        ) from None
+    if array.dtype.kind not in "buif":
         raise CotrainError(f"CotrainCollator: {key!r} is not numbers, and a batch holds only tensors.", "Remove it.")
-    return torch.from_numpy(np.array(arrays))
+    return torch.from_numpy(array)
 
 
 def _trimmed(batch: Batch) -> Batch:

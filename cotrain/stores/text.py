@@ -4,11 +4,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from cotrain.errors import CotrainError, brief
 from cotrain.mixture.mixture import BoundMixture
+from cotrain.render.memory import Buffers
 from cotrain.stores.contents import key_of
 from cotrain.stores.manifest import refuse_changes
 from cotrain.stores.prompts import prompt_keys, prompts_of, text_facts
@@ -24,6 +24,7 @@ class TextStore:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._recent: OrderedDict[str, Callable[[], Tensors | None]] = OrderedDict()
+        self._buffers = Buffers(shared=False)  # fresh megabytes would cost more than all the rest of a sample
 
     def check(self, mixture: BoundMixture, tokenizer: Tokenizer) -> None:
         check_text_settings(self.store, tokenizer)
@@ -46,14 +47,14 @@ class TextStore:
     def embeddings(self, prompts: Sequence[str], length: int) -> torch.Tensor:
         """bfloat16 [B, length, D], zero past each prompt's end."""
         found = [self._embedding(prompt) for prompt in prompts]
-        # NumPy's zeros cost nothing until they are written, and most of these never are.
-        padded = torch.from_numpy(np.zeros((len(found), length, found[0].shape[1]), np.int16)).view(torch.bfloat16)
-        for row, embedding in zip(padded, found, strict=True):
-            row[: len(embedding)] = embedding
+        memory = self._buffers.lease((len(found), length, found[0].shape[1] * torch.bfloat16.itemsize)).images
+        padded = torch.from_numpy(memory).view(torch.bfloat16)
+        for row, raw, embedding in zip(padded, memory, found, strict=True):
+            row[: len(embedding)], raw[len(embedding) :] = embedding, 0
         return padded
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_recent": OrderedDict()}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.store,)
 
     def _embedding(self, prompt: str) -> torch.Tensor:
         self.expect(prompt)

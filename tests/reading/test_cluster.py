@@ -1,6 +1,7 @@
 """Setting up once for many ranks and machines, and going on after an interruption."""
 
 import json
+import re
 import threading
 from contextlib import contextmanager
 from multiprocessing import Pipe
@@ -88,7 +89,8 @@ def test_four_ranks_make_no_more_requests_than_one(hub, root, recipe, tmp_path):
 
     def requests(name, ranks):
         first, last = (hub.log.index(("GET", f"/{end}/{name}/{ranks}")) for end in ("begin", "end"))
-        return sorted(hub.log[first + 1 : last])
+        # huggingface_hub makes requests of its own, once for each of its caches.
+        return sorted(one for one in hub.log[first + 1 : last] if not re.match(r"/api/(?!datasets/)", one[1]))
 
     assert requests("streamed", 4) == requests("streamed", 1) != []
     # Each machine needs its own copy of a download, but the commit and the list of files are asked for once.

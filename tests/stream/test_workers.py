@@ -22,14 +22,19 @@ def samples_of(batches):
     return [sample for batch in batches for sample in digests(batch)]
 
 
+def named_maps():
+    return {one.path for one in psutil.Process().memory_maps() if one.path.startswith("/dev/shm/")}
+
+
 def test_a_killed_worker_changes_no_batch_and_100_batches_can_be_kept(mixed, caplog):
     others, named_memory = set(workers()), set(Path("/dev/shm").iterdir())
+    mapped = named_maps()
     with CotrainStream(mixed(num_workers=2).recipe) as stream:
         kept = list(islice(stream, 10))
         victim, _ = set(workers()) - others
         victim.kill()
         kept += islice(stream, 90)
-        assert not [one for one in psutil.Process().memory_maps() if one.path.startswith("/dev/shm/")]
+        assert named_maps() <= mapped  # other tests' libraries keep semaphores there
         assert not [path for path in set(Path("/dev/shm").iterdir()) - named_memory if "cotrain" in path.name]
     assert set(workers()) <= others
     assert samples_of(kept) == stream_of(mixed(), 100)
