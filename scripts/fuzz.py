@@ -1,6 +1,6 @@
 """Feed mutated bytes to the parsers that cotrain has of its own. Each must work or raise CotrainError.
 
-python scripts/fuzz.py                                # every target, for ten minutes each
+python scripts/fuzz.py                                # every target, for ten minutes of CPU each
 python scripts/fuzz.py mp4 --seconds 60
 python scripts/fuzz.py mp4 --first 137 --cases 1      # case 137 again
 
@@ -412,13 +412,13 @@ def fuzz(target: str, seconds: float, first: int, cases: int | None) -> Counter[
     with tempfile.TemporaryDirectory() as folder:
         os.environ["COTRAIN_CACHE"] = f"{folder}/cache"
         case = TARGETS[target](Path(folder, "data"))
-        began, cpu_began = time.monotonic(), time.process_time()
+        began = time.process_time()  # not the clock: a busy machine must try no fewer cases
         with bounded():
             for number in islice(count(first), cases):
                 outcomes[outcome(case, target, number)] += 1
-                if time.monotonic() - began > seconds or outcomes["failed"] == 10:
+                if time.process_time() - began > seconds or outcomes["failed"] == 10:
                     break
-    spent = f"{time.monotonic() - began:.0f} s ({time.process_time() - cpu_began:.0f} s of CPU)"
+    spent = f"{time.process_time() - began:.0f} s of CPU"
     counts = ", ".join(f"{number:,} {name}" for name, number in outcomes.items())
     print(f"{target}: {outcomes.total():,} cases in {spent}: {counts}", flush=True)
     return outcomes
@@ -427,7 +427,7 @@ def fuzz(target: str, seconds: float, first: int, cases: int | None) -> Counter[
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=f"of {', '.join(TARGETS)}; by default all")
-    parser.add_argument("--seconds", type=float, default=600, help="for each target")
+    parser.add_argument("--seconds", type=float, default=600, help="of CPU, for each target")
     parser.add_argument("--first", type=int, default=0, help="the first case's number")
     parser.add_argument("--cases", type=int, help="stop after so many")
     given = parser.parse_args()
