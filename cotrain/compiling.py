@@ -10,6 +10,7 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,9 @@ class _OptionalCache(FunctionCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
-            return super().load_overload(sig, target_context)
+            # numba's own method first imports all that it could ever compile, which takes longer than all the rest.
+            rtsys.initialize(target_context)
+            return self._load_overload(sig, target_context)
         except Exception as error:  # noqa: BLE001 - unpickling damaged bytes can raise anything
             log.info("Compiled code in %s cannot be read (%r); compiling it again.", self.cache_path, error)
             with suppress(OSError):

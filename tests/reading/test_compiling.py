@@ -1,6 +1,8 @@
 """The cache of compiled code may cost time, but never a result."""
 
 import resource
+import subprocess
+import sys
 
 import numba
 import pytest
@@ -42,3 +44,14 @@ def test_a_full_disk(caplog):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert "Set NUMBA_CACHE_DIR" in caplog.text
+
+
+def test_cached_code_runs_without_the_rest_of_the_compiler(tmp_path):
+    """Importing that would double the time that a worker takes to start."""
+    (script := tmp_path / "script.py").write_text(
+        "import sys, numpy as np; from cotrain.compiling import compiled\n"
+        "def total(size): return np.ones(size).sum()\n"
+        "print(compiled()(total)(3), 'numba.typed.typeddict' in sys.modules)"
+    )
+    runs = [subprocess.check_output([sys.executable, script], text=True).split() for _ in range(2)]
+    assert runs == [["3.0", "True"], ["3.0", "False"]]
