@@ -106,6 +106,7 @@ def _split_rgb_row(rgb: np.ndarray, row: np.ndarray) -> None:
 @_compiled
 def _spread_chroma(u: np.ndarray, v: np.ndarray, yuv: np.ndarray, pairs: np.ndarray) -> None:
     """Two rows and two columns of luma share the result."""
+    simd.use_widest()
     v_red, u_green, v_green, u_blue = yuv[2], yuv[3], yuv[4], yuv[5]
     red, green, blue = pairs[0], pairs[1], pairs[2]
     for x in range(len(u)):
@@ -117,6 +118,7 @@ def _spread_chroma(u: np.ndarray, v: np.ndarray, yuv: np.ndarray, pairs: np.ndar
 
 @_compiled
 def _convert_yuv_row(luma: np.ndarray, shifts: np.ndarray, yuv: np.ndarray, row: np.ndarray) -> None:
+    simd.use_widest()
     black, gain = i16(yuv[0]), i16(yuv[1])
     red, green, blue = _planes(row)
     to_red, to_green, to_blue = shifts[0], shifts[1], shifts[2]
@@ -143,6 +145,7 @@ def _read_row(frame: np.ndarray, source: FrameLayout, y: int, is_first: bool, sc
 
 @_compiled
 def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, row: np.ndarray) -> None:
+    simd.use_widest()
     taps = len(weights)
     for tap in range(0, taps, 2):
         upper, lower = ring[(first + tap) % taps], ring[(first + tap + 1) % taps]
@@ -183,12 +186,14 @@ def _resize_row(blended: np.ndarray, columns: int, resize: Resize, row: np.ndarr
 
 @_compiled
 def _scale_row(row: np.ndarray, factor: f32, offset: f32) -> None:
+    simd.use_widest()
     for x in range(len(row)):
         row[x] = _clamp(row[x] * factor + offset)
 
 
 @_compiled
 def _saturate_row(row: np.ndarray, factor: f32) -> None:
+    simd.use_widest()
     red, green, blue = _planes(row)
     for x in range(len(red)):
         r, g, b = red[x], green[x], blue[x]
@@ -202,6 +207,7 @@ def _turn_hue_row(row: np.ndarray, turns: f32) -> None:
 
     A channel that rests at one of them has first to use up its distance from the middle level.
     """
+    simd.use_widest()
     red, green, blue = _planes(row)
     sixths = f32(6) * turns
     for x in range(len(red)):
@@ -231,6 +237,7 @@ def _jitter_row(row: np.ndarray, jitter: Jitter, mean_grey: f32) -> None:
 
 @_compiled
 def _grey_sum(row: np.ndarray) -> f32:
+    """Wider vectors would add in another order, and so change a pixel here and there."""
     red, green, blue = _planes(row)
     total = _ZERO
     for x in range(len(red)):

@@ -1,4 +1,4 @@
-"""What numba cannot say by itself: eight float32 at once, and a prefetch.
+"""What numba cannot say by itself: eight float32 at once, a prefetch, and the width of a loop's vectors.
 
 These are LLVM's own vectors, which it turns into the instructions of whatever processor it runs on. Nothing here
 checks bounds. After an edit, touch `kernel.py`, or numba goes on using what it compiled before.
@@ -107,3 +107,13 @@ def prefetch(typing: Any, array: types.Array, at: types.Integer) -> Any:
         builder.call(builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind), arguments)
 
     return types.void(array, types.intp), build
+
+
+@intrinsic
+def use_widest(typing: Any) -> Any:
+    """Vectorise the calling function's loops with AVX-512 if there is any. On Intel's processors LLVM would not."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's `add` knows only a few
+
+    return types.void(), build
