@@ -25,6 +25,7 @@ import numpy as np
 import psutil
 from PIL import Image
 from running import in_turns, parser, spread
+from workers import take, two_against_one
 
 from cotrain import CotrainStream
 from cotrain.media.encoding import Encoding, write_video
@@ -139,15 +140,14 @@ class Case:
     write: Callable[[Path, Footage], None]
     bare: Callable[[Path, Footage], Decode]
     fps: float | None = FPS
-    times_workers: bool = False
 
 
 CASES = {
-    "videos": Case(write_videos, by_pyav, fps=None, times_workers=True),
+    "videos": Case(write_videos, by_pyav, fps=None),
     "hdf5-raw": Case(hdf5_writer(lambda frames: {"data": frames, "chunks": (1, *frames.shape[1:])}), by_h5py),
     "hdf5-gzip": Case(hdf5_writer(lambda frames: {"data": frames, "compression": "gzip"}), by_h5py),
-    "hdf5-jpeg": Case(hdf5_writer(padded_jpegs), by_mjpeg, times_workers=True),
-    "rlds": Case(write_records, by_mjpeg, times_workers=True),
+    "hdf5-jpeg": Case(hdf5_writer(padded_jpegs), by_mjpeg),
+    "rlds": Case(write_records, by_mjpeg),
 }
 
 
@@ -157,16 +157,13 @@ def cpu_s() -> float:
     return time.process_time() + sum(os.times()[2:4]) + running
 
 
-def streamed(recipe: Mixture, workers: int, clock: Callable[[], float]) -> float:
-    """Milliseconds of `clock` for a sample."""
-    samples = TIMED_WITH_WORKERS if workers else TIMED
-    with CotrainStream(recipe.with_changes(num_workers=workers), rank=0, world_size=1) as stream:
-        for _ in islice(stream, WARM_UP // BATCH):
-            pass
-        began = clock()
-        for _ in islice(stream, samples // BATCH):
-            pass
-        return 1000 * (clock() - began) / samples
+def streamed(recipe: Mixture) -> float:
+    """CPU milliseconds for a sample."""
+    with CotrainStream(recipe, rank=0, world_size=1) as stream:
+        take(stream, WARM_UP)
+        began = cpu_s()
+        take(stream, TIMED)
+        return 1000 * (cpu_s() - began) / TIMED
 
 
 def bare(recipe: Mixture, decode: Decode) -> tuple[float, float]:
@@ -205,13 +202,10 @@ def measure(name: str, root: Path, footage: Footage, tokenizer: str, repeats: in
     keys = {"datasets": [{"path": str(root), "fps": case.fps}], "tokenizer": tokenizer, "batch_size": BATCH}
     recipe = load_mixture(keys, {"sampling": {"lanes": LANES}, "num_workers": 0})
     decode = case.bare(root, footage)
-    contenders = {"cotrain": lambda: streamed(recipe, 0, cpu_s), "bare": lambda: bare(recipe, decode)}
-    if with_workers and case.times_workers:
-        contenders["workers"] = lambda: streamed(recipe, 1, time.perf_counter) / streamed(recipe, 2, time.perf_counter)
-    results = in_turns(contenders, repeats)
+    results = in_turns({"cotrain": lambda: streamed(recipe), "bare": lambda: bare(recipe, decode)}, repeats)
     ratios = [ours / sum(theirs) for ours, theirs in zip(results["cotrain"], results["bare"], strict=True)]
     cells = [f"{np.median(values):.1f}" for values in (results["cotrain"], *zip(*results["bare"], strict=True))]
-    speed_up = spread(results["workers"], 2) if "workers" in results else ""
+    speed_up = two_against_one(recipe, TIMED_WITH_WORKERS, WARM_UP) if with_workers else ""
     return f"| {name} | {' | '.join(cells)} | {spread(ratios, 2)} | {speed_up} |"
 
 

@@ -2,7 +2,8 @@
 
 A step is a fixed amount of work, sized to last as long as one GPU's step (4.5 samples a second). Short stretches of
 steps with and without the loader take turns, so that the drifting speed of a shared machine cancels out. Waiting for
-data is included.
+data is included. The second figure is far less noisy: the time in which the loop does anything but its own work. It
+misses only what makes that work slower, such as colder caches.
 """
 
 import time
@@ -30,17 +31,24 @@ def small_torch_calls(rounds: int) -> None:
     values = torch.ones(16)
     for _ in range(rounds):
         values = values.mul(1.0)
+    bytearray(1 << 16)  # malloc tidies up after small blocks once a large one is asked for: any real step does that
 
 
 def stretch(work, rounds: int, batches=None) -> tuple[float, float]:
-    """Seconds in all, and those in which the loop's thread was not running."""
-    wall, cpu = time.perf_counter(), time.thread_time()
+    """Seconds in all, and those in which the loop's thread was not at its own work."""
+    began, working = time.perf_counter(), 0.0
     for step in range(FED_STEPS + SETTLING_STEPS):
         if batches and step < FED_STEPS:
             next(batches)
+        before = time.thread_time()
         work(rounds)
-    wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
-    return wall, wall - cpu
+        working += time.thread_time() - before
+    wall = time.perf_counter() - began
+    return wall, wall - working
+
+
+def step_s(work, rounds: int) -> float:
+    return stretch(work, rounds)[0] / (FED_STEPS + SETTLING_STEPS)
 
 
 def main() -> None:
@@ -61,15 +69,18 @@ def main() -> None:
         next(batches)
     for work in (small_torch_calls, pure_python):
         time.sleep(1)  # lets the loader fill its queue and fall idle
-        rounds = round(100_000 * (FED_STEPS + SETTLING_STEPS) / stretch(work, 100_000)[0] / given.samples_per_second)
+        rounds = 1000
+        for _ in range(3):
+            rounds = round(rounds / np.mean([step_s(work, rounds) for _ in range(5)]) / given.samples_per_second)
         alone, fed = np.array(
             [(stretch(work, rounds), stretch(work, rounds, batches)) for _ in range(given.repeats)]
         ).transpose(1, 2, 0)
         slower, stalled = 100 * (fed - alone) / (alone[0].mean() * FED_STEPS / (FED_STEPS + SETTLING_STEPS))
         error = slower.std() / len(slower) ** 0.5
         print(
-            f"{work.__name__}: slower by {slower.mean():.1f}% (standard error {error:.1f}), "
-            f"of which {stalled.mean():.1f} points are spent waiting",
+            f"{work.__name__}, at {(FED_STEPS + SETTLING_STEPS) / alone[0].mean():.1f} steps a second: "
+            f"slower by {slower.mean():.1f}% (standard error {error:.1f}), "
+            f"and kept from its work for {stalled.mean():.1f}%",
             flush=True,
         )
 

@@ -1,5 +1,6 @@
 """How cotrain scales: with workers, with run length, with episode and file length, and with the number of episodes."""
 
+import argparse
 import json
 import sys
 import time
@@ -12,7 +13,7 @@ import psutil
 from running import bench, in_turns, last_json, parser, spread
 from workloads import build, build_many_episodes, build_many_files
 
-PARTS = ("workers", "context", "lengths", "flat", "episodes")
+PARTS = ("workers", "first", "context", "lengths", "flat", "episodes")
 
 
 def data_module(root: str, tokenizer: str, **overrides):
@@ -22,6 +23,22 @@ def data_module(root: str, tokenizer: str, **overrides):
     return lambda: CotrainDataModule(
         datasets=[entry], tokenizer=tokenizer, batch_size=4, batches_per_epoch=10**6, **overrides
     )
+
+
+def worker_speeds(given: argparse.Namespace, windows: int, samples: int) -> object:
+    from workers import two_against_one
+
+    from cotrain.recipe.loading import load_mixture
+
+    entry = {"path": build("h264", given.footage, given.folder), "embodiment": "oxe_droid"}
+    keys = {"datasets": [entry], "tokenizer": given.tokenizer, "batch_size": 4}
+    return two_against_one(load_mixture(keys, {"sampling": {"windows_per_visit": windows}}), samples, samples // 8)
+
+
+def measure_first_batch(root: str, tokenizer: str) -> dict:
+    make, began = data_module(root, tokenizer), time.perf_counter()
+    next(iter(make().train_dataloader()))
+    return {"seconds": time.perf_counter() - began}
 
 
 def measure_run(root: str, tokenizer: str) -> list:
@@ -72,18 +89,16 @@ def main() -> None:
         contenders = {}
         for setting in settings:
             workload, *overrides = setting.split()
-            root, samples = build(workload, given.footage, given.folder), 128 if setting.endswith("visit=1") else 512
-            contenders[setting] = partial(bench, root, given.tokenizer, *overrides, samples=samples)
+            root = build(workload, given.footage, given.folder)
+            contenders[setting] = partial(bench, root, given.tokenizer, *overrides)
         return list(in_turns(contenders, given.repeats).values())
 
-    for windows in (16, 1) if "workers" in given.parts else ():
-        one, two = runs(*(f"h264 num_workers={count} sampling.windows_per_visit={windows}" for count in (1, 2)))
-        slow, fast = ([run["samples_per_second"] for run in group] for group in (one, two))
-        print(
-            f"Samples a second at {windows} window(s) a visit: {spread(slow, 1)} with one worker, "
-            f"{spread(fast, 1)} with two: {median(fast) / median(slow):.2f} times"
-        )
-        print(f"First batch, seconds: {spread([run['first_batch_s'] for run in two], 2)}", flush=True)
+    for windows, samples in ((16, 1024), (1, 256)) if "workers" in given.parts else ():
+        print(f"Two workers against one, at {windows} window(s) a visit: {worker_speeds(given, windows, samples)}")
+    if "first" in given.parts:
+        root = build("h264", given.footage, given.folder)
+        _, *warm = (in_a_fresh_process(measure_first_batch, root, given.tokenizer) for _ in range(1 + given.repeats))
+        print(f"First batch after imports, seconds: {spread([run['seconds'] for run in warm], 2)}", flush=True)
     if "context" in given.parts:
         plain, more = runs("h264", "h264 window.history=[-6,-3] window.goal=last")
         without, with_them = (median(run["cpu_ms_per_sample"] for run in group) for group in (plain, more))
