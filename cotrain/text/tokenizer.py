@@ -1,5 +1,6 @@
 """Token ids straight from a tokenizer's own file, so that they do not depend on the transformers version."""
 
+import codecs
 import os
 from bisect import bisect_left
 from functools import lru_cache
@@ -24,12 +25,13 @@ class Tokenizer:
     """Any fast tokenizer, such as UMT5's. Text never yields a control id, whatever it spells."""
 
     def __init__(
-        self, definition: str, origin: object, length: int = TEXT_LENGTH, pad_token: str | None = None
+        self, definition: str | bytes, origin: object, length: int = TEXT_LENGTH, pad_token: str | None = None
     ) -> None:
         """`definition` is the content of a tokenizer.json."""
-        self.definition = definition.encode()  # as a str, UMT5's would take four bytes a character
+        # As a str, UMT5's would take four bytes a character.
+        self.definition = definition.encode() if isinstance(definition, str) else definition
         try:
-            self._backend = backend = tokenizers.Tokenizer.from_str(definition)
+            self._backend = backend = tokenizers.Tokenizer.from_buffer(self.definition)
         except Exception as error:  # noqa: BLE001 - the library raises nothing narrower
             raise CotrainError(f"{origin}: not a tokenizer's file ({error}).", "Download it again.") from None
         self._origin, self._pad_tokens = origin, [(backend.padding or {}).get("pad_token", "<pad>"), *_PAD_TOKENS]
@@ -58,7 +60,7 @@ class Tokenizer:
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.definition.decode(), "tokenizer", self.length, self.pad_token)
+        return type(self), (self.definition, "tokenizer", self.length, self.pad_token)
 
     def encode(self, prompt: str) -> tuple[np.ndarray, np.ndarray]:
         """Ids and attention mask, int64 [length]: between the tokenizer's own control ids, and padded on the right."""
@@ -147,9 +149,9 @@ def load_tokenizer(source: TokenizerLike) -> Tokenizer:
     try:
         status = file.stat()
         return _read(file, (status.st_size, status.st_mtime_ns))
-    except (OSError, UnicodeDecodeError) as error:
+    except OSError as error:
         raise CotrainError(
-            f"tokenizer {file}: cannot be read ({getattr(error, 'strerror', error)}).",
+            f"tokenizer {file}: cannot be read ({error.strerror}).",
             f"Name a folder that holds {FILE_NAME}, or a hub model such as google/umt5-xxl.",
         ) from None
 
@@ -157,7 +159,7 @@ def load_tokenizer(source: TokenizerLike) -> Tokenizer:
 @lru_cache(maxsize=2)
 def _read(file: Path, version: tuple[int, int]) -> Tokenizer:
     """Cached, as UMT5 takes a second and several hundred MB."""
-    return Tokenizer(file.read_text(encoding="utf-8-sig"), file)
+    return Tokenizer(file.read_bytes().removeprefix(codecs.BOM_UTF8), file)
 
 
 def _download(name: str) -> Path:
