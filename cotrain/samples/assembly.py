@@ -113,14 +113,15 @@ def _action_keys(
         action, mask = pseudo_action(pseudo_kind, inputs.pseudo_actions, ordinary, real_steps, width)
     else:
         action, mask = ordinary.padded("action", width)
-    target, target_mask = segmentation_target(ordinary) if is_segmentation else np.split(np.zeros(3, np.float32), [2])
+    no_target = np.zeros(2, np.float32), np.zeros(1, np.float32)
+    target, target_mask = segmentation_target(ordinary) if is_segmentation else no_target
     return {
         "action": action,
         "action_mask": mask,
         "has_real_action": np.array(bool(mask.any()) and not is_segmentation),
         # DreamZero moves a LAPA action into `action`, and leaves these three empty.
-        "lapa_action": np.zeros_like(action),
-        "lapa_action_mask": np.zeros_like(mask),
+        "lapa_action": np.zeros(action.shape, np.float32),
+        "lapa_action_mask": np.zeros(mask.shape, bool),
         "has_lapa_action": np.array(False),
         "segmentation_target": target,
         "segmentation_target_mask": target_mask,

@@ -105,7 +105,7 @@ def _rows(item: Mapping[str, Any]) -> list[Mapping[str, Any]]:
             "Pass what DreamTransform or CotrainDataset gives; under transformers.Trainer, set "
             "remove_unused_columns=False.",
         )
-    if any(isinstance(value, _NESTED) for value in item.values()):
+    if any(issubclass(kind, _NESTED) for kind in set(map(type, item.values()))):
         item = _dotted(item)
     if isinstance(item["text"], str):
         return [item]
@@ -131,7 +131,7 @@ def _dotted(item: Mapping[str, Any]) -> dict[str, Any]:
 
 def _stacked(key: str, values: Sequence[Any]) -> torch.Tensor:
     try:
-        if isinstance(values[0], torch.Tensor) and all(isinstance(value, torch.Tensor) for value in values):
+        if not isinstance(values[0], np.ndarray) and all(isinstance(value, torch.Tensor) for value in values):
             return torch.stack(list(values))  # NumPy has no bfloat16
         array = np.array(values)
     except (ValueError, RuntimeError):

@@ -1,16 +1,23 @@
 """An embodiment's layout on a canvas of a given size."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from cotrain.errors import CotrainError
-from cotrain.recipe.embodiment import Embodiment, Slot
-from cotrain.samples.shot import Box, Framing
+from cotrain.recipe.embodiment import Embodiment, Slot, View
+from cotrain.samples.shot import Box, Framing, PickledOnce
 
 _FLIP_AXES = {None: (), "vertical": (0,), "horizontal": (1,)}
 
 
 def framings(embodiment: Embodiment, height: int, width: int) -> tuple[Framing, ...]:
-    return tuple(
+    return _framings(embodiment.listed_views, embodiment.slots, height, width)
+
+
+@lru_cache(maxsize=1024)
+def _framings(views: tuple[View, ...], slots: tuple[Slot, ...], height: int, width: int) -> tuple[Framing, ...]:
+    return PickledOnce(
         Framing(
             name=view.name,
             slot=slot_box(slot, height, width),
@@ -21,7 +28,7 @@ def framings(embodiment: Embodiment, height: int, width: int) -> tuple[Framing, 
             exterior=view.exterior,
             optional=view.optional,
         )
-        for view, slot in zip(embodiment.listed_views, embodiment.slots, strict=False)
+        for view, slot in zip(views, slots, strict=False)
     )
 
 

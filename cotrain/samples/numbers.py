@@ -50,7 +50,7 @@ def window_numbers(
         past_state, past_action = ({name: part[steps:] for name, part in one.items()} for one in (states, actions))
         keys |= history_keys(codec, recipe, past_state, past_action, rows.real_history, has_motion=not kind)
         checked += [keys["history_state"], keys["history_action"]]
-    if not all(np.isfinite(values).all() for values in checked):
+    if checked and not np.isfinite(np.concatenate(checked, axis=None)).all():
         raise DataFault(
             f"NaN or infinity in rows {rows.history.min(initial=rows.steps[0])} to {rows.steps[-2]}.",
             "Fix them, or leave the episode out with `exclude_episodes`.",
@@ -76,7 +76,7 @@ def _read(reader: WindowReader, rows: WindowRows) -> tuple[Columns, Parts, Parts
     """The columns, the state's parts and the action's, each [A + N, width]: the steps, then the history."""
     robot, shape = reader.dataset.robot, reader.dataset.shape
     # Masked history takes the start's row, so that no row is read which the sample does not show.
-    nearest = np.append(rows.steps[:-1], np.where(rows.real_history, rows.history, rows.steps[0]))
+    nearest = np.concatenate([rows.steps[:-1], np.where(rows.real_history, rows.history, rows.steps[0])])
     if not reader.dataset.interpolates:
         columns = reader.numbers(nearest)
         return columns, gather(robot.state, columns), gather(robot.action, columns)

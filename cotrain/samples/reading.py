@@ -9,7 +9,7 @@ from cotrain.errors import DataFault
 from cotrain.formats.protocol import Columns
 from cotrain.media.footage import Track
 from cotrain.mixture.dataset import BoundDataset
-from cotrain.samples.shot import Stretch
+from cotrain.samples.shot import PickledOnce, Stretch
 from cotrain.sampling.plan import Pick
 from cotrain.sampling.windows import WindowRows
 
@@ -26,8 +26,8 @@ class WindowReader:
     @cached_property
     def tracks(self) -> tuple[Track | None, ...]:
         """For each view."""
-        reader = self.dataset.reader
-        return tuple(reader.track(self.episode, camera) if camera else None for camera in self.dataset.robot.cameras)
+        reader, cameras = self.dataset.reader, self.dataset.robot.cameras
+        return PickledOnce(reader.track(self.episode, camera) if camera else None for camera in cameras)
 
     @property
     def stretch(self) -> Stretch | None:
@@ -39,12 +39,12 @@ class WindowReader:
 
     def frames_of(self, window: WindowRows) -> np.ndarray:
         """The rows whose pictures it shows."""
-        return np.append(window.steps[:: self.dataset.shape.window.frame_stride], window.context)
+        return np.concatenate([window.steps[:: self.dataset.shape.window.frame_stride], window.context])
 
     def numbers(self, rows: np.ndarray) -> Columns:
         """`rows` is int64, in any order, and may repeat."""
         first = int(rows.min())
-        return {name: values[rows - first] for name, values in self._read(first, int(rows.max())).items()}
+        return _taken(self._read(first, int(rows.max())), rows - first)
 
     def _read(self, first: int, last: int) -> Columns:
         dataset = self.dataset
@@ -89,7 +89,7 @@ class StretchReader(WindowReader):
     def numbers(self, rows: np.ndarray) -> Columns:
         if self._shared is None:
             return super().numbers(rows)
-        return {name: values[rows - self._first] for name, values in self._shared.items()}
+        return _taken(self._shared, rows - self._first)
 
     @cached_property
     def _shared(self) -> Columns | None:
@@ -108,4 +108,8 @@ class EpisodeReader(WindowReader):
         self.nbytes = sum(values.nbytes for values in self._whole.values()) + _READER_BYTES
 
     def numbers(self, rows: np.ndarray) -> Columns:
-        return {name: values.take(rows, axis=0) for name, values in self._whole.items()}
+        return _taken(self._whole, rows)
+
+
+def _taken(columns: Columns, rows: np.ndarray) -> Columns:
+    return {name: values.take(rows, axis=0) for name, values in columns.items()}

@@ -1,8 +1,10 @@
 """What a sample's images are to show, and what they did. A worker process needs no more than this."""
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
@@ -10,6 +12,19 @@ from cotrain.samples.augmentation import Augmentation
 
 if TYPE_CHECKING:  # serving has no use for PyAV
     from cotrain.media.footage import Track
+
+Item = TypeVar("Item")
+
+
+class PickledOnce(tuple[Item, ...]):
+    """For what many shots share, and never changes. A worker gets a plain tuple."""
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps(tuple(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,7 @@ class Plan(ABC):
     def __init__(self, starts: Sequence[Starts], shares: Shares, sampling: Sampling, *, seed: int, lanes: int) -> None:
         self._starts, self._shares, self._seed = starts, shares, seed
         self._tile_steps, self._draws_goals = sampling.tile_steps, isinstance(starts[0].shape.window.goal, tuple)
+        self._goal_key = scrambled(seed, GOAL)
         self.lanes, self.windows_per_visit = lanes, sampling.windows_per_visit
         self._latest: dict[tuple[int, bool], tuple[tuple[int, int], Visit]] = {}  # or each window would work it out
 
@@ -85,8 +86,7 @@ class Plan(ABC):
         starts = [visit.starts[nth] % ROWS for nth in together]
         positions = [turn.first_position + nth * self.lanes for nth in together]
         # Drawn here, as the stretch must hold the goals of the windows that are still to come.
-        key = scrambled(self._seed, GOAL)
-        draws = [scrambled(key, at) / 2**64 for at in positions] if self._draws_goals else [1.0] * len(starts)
+        draws = [scrambled(self._goal_key, at) / 2**64 if self._draws_goals else 1.0 for at in positions]
         episode, augmentation = visit.episodes[turn.nth], visit.starts[turn.nth] // ROWS
         return Pick(visit.dataset, episode, starts, draws, (turn.visit, attempt, stretch), positions[-1], augmentation)
 
