@@ -64,7 +64,7 @@ def _pieces(schema: Schema, kind: Kind, notes: list[str]) -> dict[str, Piece]:
         notes.append(
             f"These columns are not used as {kind}: {listing(unused)}. List them in an embodiment recipe to use them."
         )
-    if not columns:
+    if not columns and schema.columns:  # nobody expects numbers in a folder of videos
         notes.append(f"No {kind} column was found, so the {kind} is zero with a false mask.")
     return {name: Piece(column, 0, schema.columns[column].width) for name, column in columns.items()}
 

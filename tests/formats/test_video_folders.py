@@ -240,6 +240,11 @@ def test_a_bad_clip_is_a_fault_of_its_episode_alone(tmp_path):
             reader.track(episode, "video")
 
 
+def test_a_sound_folder_gives_no_warning(tmp_path, small_data, caplog):
+    small_data(write_files(tmp_path, {"a.mp4": clip_bytes(0, 30), "a.txt": "wave"}))
+    assert caplog.messages == []
+
+
 def test_files_of_other_sizes_and_rates_are_sampled_by_time(tmp_path, small_data):
     files = {"a.mp4": clip_bytes(0, 60, 30), "b.mp4": clip_bytes(1, 32, 16, (48, 48)), "a.txt": "a", "b.txt": "b"}
     write_files(tmp_path, files)
