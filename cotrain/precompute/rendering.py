@@ -63,7 +63,7 @@ def rendered(mixture: BoundMixture, pool: Pool, tiles: Iterable[Tile]) -> Iterat
         for windows in tile.batches:
             lease = pool.buffers.lease(memory_shape(mixture.recipe, len(windows)))
             promises = [_submitted(pool, shots[window], lease, row) for row, window in enumerate(windows)]
-            waiting.append((tile, windows, lease.images, promises))
+            waiting.append((tile, windows, lease.array, promises))
             if len(waiting) * len(windows) > pool.samples_ahead + len(windows):
                 yield _finished(*waiting.popleft())
     while waiting:

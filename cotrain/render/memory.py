@@ -1,4 +1,4 @@
-"""Memory for a batch's images, which workers paint into. It is used again once every tensor that viewed it is gone.
+"""Memory for a batch's images or text embeddings. It is used again once every tensor that viewed it is gone.
 
 Fresh memory costs a page fault for each page, which is dearer than writing it.
 """
@@ -36,7 +36,7 @@ class Buffer:
 @dataclass(frozen=True)
 class Lease:
     buffer: Buffer
-    images: np.ndarray  # uint8 [B, T, H, W, 3], not cleared. The lease lasts as long as any view of it
+    array: np.ndarray  # uint8, not cleared. The lease lasts as long as any view of it
 
 
 class Buffers:
@@ -51,9 +51,9 @@ class Buffers:
         if buffer is None or buffer.size < prod(shape) or buffer.forks_before != Buffer.forks:
             buffer = Buffer(prod(shape), shared=self._shared)
             self.alive[buffer.key] = buffer
-        images = np.ndarray(shape, np.uint8, buffer.memory)
-        weakref.finalize(images, self._idle.append, buffer).atexit = False
-        return Lease(buffer, images)
+        array = np.ndarray(shape, np.uint8, buffer.memory)
+        weakref.finalize(array, self._idle.append, buffer).atexit = False
+        return Lease(buffer, array)
 
     def free_idle(self) -> None:
         self._idle = deque(maxlen=_MOST_IDLE)

@@ -37,7 +37,7 @@ class InProcess:
         from cotrain.render.renderer import render  # numba, which a process with workers never needs
 
         try:
-            return render(shot, lease.images, row, self._kept)
+            return render(shot, lease.array, row, self._kept)
         finally:
             if shot.stretch:
                 self._kept.release(shot.position)

@@ -119,7 +119,7 @@ class WorkerProcess:
                 self._mapped.add(buffer.key)
                 connection.send(messages.Map(buffer.key, buffer.size))
                 messages.send_descriptor(connection, buffer.descriptor)
-            connection.send(messages.Paint(id(job), shot, buffer.key, job.lease.images.shape, job.row, job.priority))
+            connection.send(messages.Paint(id(job), shot, buffer.key, job.lease.array.shape, job.row, job.priority))
 
     @contextmanager
     def _talking(self) -> Iterator[Connection]:

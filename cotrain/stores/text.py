@@ -47,7 +47,7 @@ class TextStore:
     def embeddings(self, prompts: Sequence[str], length: int) -> torch.Tensor:
         """bfloat16 [B, length, D], zero past each prompt's end."""
         found = [self._embedding(prompt) for prompt in prompts]
-        memory = self._buffers.lease((len(found), length, found[0].shape[1] * torch.bfloat16.itemsize)).images
+        memory = self._buffers.lease((len(found), length, found[0].shape[1] * torch.bfloat16.itemsize)).array
         padded = torch.from_numpy(memory).view(torch.bfloat16)
         for row, raw, embedding in zip(padded, memory, found, strict=True):
             row[: len(embedding)], raw[len(embedding) :] = embedding, 0

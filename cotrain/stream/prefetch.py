@@ -69,7 +69,7 @@ class Prefetcher:
     def _requested(self, pool: Pool, candidates: Sequence[Candidates]) -> tuple[list[Request], np.ndarray]:
         lease = pool.buffers.lease(memory_shape(self._recipe, len(candidates)))
         submits = [partial(self._submit, pool, lease, row) for row in range(len(candidates))]
-        return [Request(one, submits[row], lease.images, row) for row, one in enumerate(candidates)], lease.images
+        return [Request(one, submits[row], lease.array, row) for row, one in enumerate(candidates)], lease.array
 
     def _submit(self, pool: Pool, lease: Lease, row: int, description: Description, urgent: bool) -> Promise:
         if self._stores.text:

@@ -1,7 +1,7 @@
 """Set-up on a large folder of clips: how often a video is opened, and how the time grows with the number of clips.
 
 Every clip is a link to one video of the footage, and has a caption of its own. Each set-up runs in a fresh process,
-and is timed from after the imports and the tokenizer.
+and is timed from after the imports and the tokenizer. Every set-up, warm or not, also decodes a frame of one video.
 """
 
 import io
@@ -89,7 +89,7 @@ def measure_set_up(root: str, tokenizer: str) -> dict:
     began, cpu_began = time.perf_counter(), time.process_time()
     CotrainDataModule(root, tokenizer=tokenizer).setup("fit")
     seconds, cpu_s = time.perf_counter() - began, time.process_time() - cpu_began
-    return {"seconds": seconds, "cpu_s": cpu_s, "videos": len(opened), "most": max(opened.values(), default=0)}
+    return {"seconds": seconds, "cpu_s": cpu_s, "videos": len(opened), "again": opened.total() - len(opened)}
 
 
 def main() -> None:
@@ -97,7 +97,7 @@ def main() -> None:
     arguments.add_argument("--only", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     arguments.add_argument("--clips", type=int, default=100_000, help="a tenth as many are measured too")
     given = arguments.parse_args()
-    print("| Layout | Clips | First set-up, s (CPU) | Videos opened; most often | Warm, s (CPU) | Opened when warm |")
+    print("| Layout | Clips | First set-up, s (CPU) | Videos opened; again | Warm, s (CPU) | Opened when warm |")
     print("|---|---|---|---|---|---|")
     for layout in given.only:
         for count in (given.clips // 10, given.clips):
@@ -109,7 +109,7 @@ def main() -> None:
                 )
             cells = [
                 f"{first['seconds']:.1f} ({first['cpu_s']:.1f})",
-                f"{first['videos']:,}; {first['most']}",
+                f"{first['videos']:,}; {first['again']}",
                 f"{spread([run['seconds'] for run in warm], 2)} ({median(run['cpu_s'] for run in warm):.2f})",
                 str(max(run["videos"] for run in warm)),
             ]

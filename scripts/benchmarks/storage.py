@@ -36,7 +36,7 @@ def loop(path: str, tokenizer: str, samples: int, step_s: float = 0.0, pause: bo
     """In a process of its own. Prints a line once it is set up, and at the end what it saw."""
     from cotrain import CotrainStream
 
-    began, hasher, waits, windows = time.time(), hashlib.blake2b(), [], []
+    began, hasher, waits, cpu_s, windows = time.time(), hashlib.blake2b(), [], [], []
     entry = {"path": path, "embodiment": "oxe_droid"}
     with CotrainStream(datasets=[entry], tokenizer=tokenizer, batch_size=1, **keys) as stream:
         print(flush=True)
@@ -46,12 +46,14 @@ def loop(path: str, tokenizer: str, samples: int, step_s: float = 0.0, pause: bo
         for batch in islice(stream, samples):
             waits.append((came := time.time()) - asked)
             first = first or came
+            cpu_s.append(time.process_time())
             windows.append([int(batch["episode_index"]), *batch["frame_index"][0, [0, -1]].tolist()])
             for value in () if step_s else batch.values():
                 hasher.update(value.contiguous().numpy())
             time.sleep(max(0.0, came + step_s - time.time()))
             asked = time.time()
-        seen = {"waits": waits, "windows": windows, "digest": hasher.hexdigest(), "skips": stream.tally.skips}
+        seen = {"waits": waits, "cpu_s": cpu_s, "windows": windows, "digest": hasher.hexdigest()}
+        seen["skips"] = stream.tally.skips
     times = first and {"first_s": first - began, "with_imports_s": first - psutil.Process().create_time()}
     print(json.dumps(seen | (times or {})))
 
@@ -95,7 +97,8 @@ class Bench:
         samples = self.given.samples
         print(
             f"{root.name}, {folder_bytes(root) / 1e6:,.0f} MB:\n"
-            f"  waiting after the first {FIRST_BATCHES} batches: {waiting(seen)}; from disk {waiting(local)}\n"
+            f"  waiting after the first {FIRST_BATCHES} batches: {waiting(seen)}\n"
+            f"  the same from disk: {waiting(local)}\n"
             f"  fetched {fetched / 1e6:.1f} MB with set-up, for {needed / 1e6:.1f} needed: {fetched / needed:.2f}\n"
             f"  a sample: {len(served) / samples:.2f} requests, {fetched / samples / 1e3:.0f} kB\n"
             f"  first batch: {seen['first_s']:.1f} s, {seen['with_imports_s']:.1f} s with Python's imports; "
@@ -169,7 +172,8 @@ def result(run: subprocess.Popen, answer: str = "\n") -> dict:
 
 def waiting(seen: dict) -> str:
     waits = np.array(seen["waits"][FIRST_BATCHES:])
-    return f"{waits.mean() / (waits.mean() + 1 / SAMPLES_A_SECOND):.2%} (at most {waits.max():.3f} s)"
+    share, cpu_s = waits.mean() / (waits.mean() + 1 / SAMPLES_A_SECOND), np.diff(seen["cpu_s"][FIRST_BATCHES:]).mean()
+    return f"{share:.2%} (at most {waits.max():.3f} s; {1000 * cpu_s:.1f} ms of CPU a sample in the training process)"
 
 
 def last_words(run: subprocess.Popen) -> str:

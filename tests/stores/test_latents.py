@@ -249,3 +249,11 @@ def test_a_transform_that_wants_pictures_is_told_why_there_are_none(recipe):
     precompute_latents(recipe, PICTURES)
     with pytest.raises(CotrainError, match="'darker' asks for `images`"):
         next(CotrainStream(recipe, transforms=["darker"]))
+
+
+def test_a_store_in_a_bucket_gives_the_same_samples(recipe, s3):
+    remote = recipe | {"precomputed": {"latents": f"{s3.bucket()}/store"}}
+    for keys in (recipe, remote):
+        precompute_latents(keys, PICTURES, every=4)
+    expected, found = (samples_of(CotrainStream(keys), 16) for keys in (recipe, remote))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
