@@ -23,6 +23,13 @@ class DecodeAhead(NamedTuple):
     stretch: bytes  # pickled
 
 
+class Fetch(NamedTuple):
+    """Bring a remote file's bytes into the block cache."""
+
+    call: bytes  # pickled
+    at_once: int  # the most threads for its format
+
+
 class Map(NamedTuple):
     """The buffer's descriptor follows."""
 

@@ -5,10 +5,14 @@ import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import cycle
 
+import numpy as np
+
+from cotrain.media.footage import Track
 from cotrain.render import messages
 from cotrain.render.memory import Buffers, Lease
-from cotrain.render.process import Job, WorkerProcess
+from cotrain.render.process import UNPICKLABLE, Job, WorkerProcess
 from cotrain.render.stretches import KeptStretches
 from cotrain.samples.shot import Shot, Shown, Stretch
 
@@ -51,17 +55,32 @@ class WorkerPool:
         self.samples_ahead = max(8, 3 * workers)
         self._workers = [WorkerProcess(budget_bytes / workers) for _ in range(workers)]
         self._owners: dict[int, WorkerProcess] = {}
+        self._in_turn = cycle(self._workers)
 
     def submit(self, shot: Shot, lease: Lease, row: int, *, urgent: bool = False) -> Promise:
-        worker = self._owner(shot.stretch) if shot.stretch else self._least_busy()
+        worker = self._owner(shot.stretch.lane) if shot.stretch else self._least_busy()
         worker.unmap_all_but(self.buffers.alive)
         worker.submit(job := Job(shot, lease, row, messages.URGENT if urgent else messages.IN_TURN))
         return partial(_outcome, worker, job)
 
     def decode_ahead(self, stretch: Stretch) -> None:
         """In whatever time its worker has to spare."""
-        with suppress(pickle.PicklingError, AttributeError, TypeError):  # its first window reports that
-            self._owner(stretch).tell(messages.DecodeAhead(pickle.dumps(stretch)))
+        with suppress(*UNPICKLABLE):  # its first window reports that
+            self._owner(stretch.lane).tell(messages.DecodeAhead(pickle.dumps(stretch)))
+
+    def fetch(self, track: Track, rows: np.ndarray, lane: int | None, at_once: int) -> None:
+        """On the lane's worker, which then knows the file when it comes to decode. `at_once` is for all of them."""
+        worker = next(self._in_turn) if lane is None else self._owner(lane)
+        with suppress(*UNPICKLABLE):  # its first window reports that
+            call = pickle.dumps(partial(track.fetch, rows))
+            worker.start()
+            worker.tell(messages.Fetch(call, math.ceil(at_once / len(self._workers))))
+
+    def has_painted(self, memory: np.ndarray) -> bool:
+        """Whether no worker has any more to do for this batch."""
+        for worker in self._workers:
+            worker.collect(wait=False)
+        return not any(job.lease.array is memory for worker in self._workers for job in worker.jobs.values())
 
     def forget(self) -> None:
         self._owners.clear()
@@ -75,8 +94,8 @@ class WorkerPool:
             worker.jobs.clear()
         self.buffers.free_idle()
 
-    def _owner(self, stretch: Stretch) -> WorkerProcess:
-        return self._owners.setdefault(stretch.lane, self._workers[len(self._owners) % len(self._workers)])
+    def _owner(self, lane: int) -> WorkerProcess:
+        return self._owners.setdefault(lane, self._workers[len(self._owners) % len(self._workers)])
 
     def _least_busy(self) -> WorkerProcess:
         for worker in self._workers:

@@ -21,6 +21,8 @@ from cotrain.samples.shot import Shot, Shown
 
 log = logging.getLogger(__name__)
 
+UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
+
 _MOST_DEATHS = 5  # in a row, with no job done between them
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
@@ -35,7 +37,7 @@ class Job:
 
 
 class WorkerProcess:
-    """The process starts with the first job. It is a fresh program, so no script needs a `__main__` guard."""
+    """The process starts with its first work. It is a fresh program, so no script needs a `__main__` guard."""
 
     _all: ClassVar["weakref.WeakSet[WorkerProcess]"] = weakref.WeakSet()
 
@@ -51,7 +53,7 @@ class WorkerProcess:
         if self._running:
             self._send_job(job)
         else:
-            self._start()
+            self.start()
 
     def tell(self, message: object) -> None:
         """Something that need not be said again to a replacement."""
@@ -67,8 +69,7 @@ class WorkerProcess:
     def collect(self, *, wait: bool) -> None:
         """Take the answers that have come; with `wait`, the next answer or death."""
         while self.jobs:
-            if not self._running:
-                self._start()
+            self.start()
             answer = None
             with self._talking() as connection:
                 if not wait and not connection.poll():
@@ -89,7 +90,10 @@ class WorkerProcess:
         running, self._running, self._mapped = self._running, None, set()
         return running[2]() if running else None
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Unless it is running."""
+        if self._running:
+            return
         ours, theirs = Pipe()
         with theirs:
             arguments = map(str, (theirs.fileno(), os.getpid(), self._budget))
@@ -108,7 +112,7 @@ class WorkerProcess:
         buffer = job.lease.buffer
         try:
             shot = pickle.dumps(job.shot, pickle.HIGHEST_PROTOCOL)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
+        except UNPICKLABLE as error:
             self.jobs.pop(id(job)).outcome = CotrainError(
                 f"its footage cannot be sent to a worker process ({error}).",
                 "Build it from plain values and importable classes, or set `num_workers: 0`.",

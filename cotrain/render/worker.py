@@ -8,6 +8,7 @@ import pickle
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -22,6 +23,7 @@ from cotrain.render import messages
 from cotrain.render.renderer import render
 from cotrain.render.stretches import KeptStretches
 from cotrain.samples.shot import Shown, Stretch
+from cotrain.storage.crew import Crew
 
 _PARENT_CHECK_S = 0.5
 
@@ -29,24 +31,25 @@ _PARENT_CHECK_S = 0.5
 class _LogsToParent(logging.Handler):
     """At once, so that a wait for the storage is heard of while it lasts."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, send: Callable[[object], None]) -> None:
         super().__init__()
-        self._connection = connection
+        self._send = send
 
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(ConnectionError):  # the listener is about to end the process
-            self._connection.send(messages.Logged(record.name, record.levelno, record.getMessage()))
+        self._send(messages.Logged(record.name, record.levelno, record.getMessage()))
 
 
 class Worker:
-    """One thread listens, so that the training process never waits to send. The other does the work."""
+    """One thread listens, so that the training process never waits to send. Another decodes and paints."""
 
     def __init__(self, connection: Connection, parent: int, budget_bytes: float) -> None:
         self._connection, self._parent, self._kept = connection, parent, KeptStretches(budget_bytes)
         self._buffers: dict[int, mmap.mmap] = {}
+        self._crews: dict[int, Crew] = {}  # by their size
         self._tasks: PriorityQueue[tuple[int, int, partial[Any]]] = PriorityQueue()
         self._arrivals, self._position, self._jumps = count(), -1, 0
-        logging.getLogger("cotrain").addHandler(_LogsToParent(connection))
+        self._sending = threading.Lock()
+        logging.getLogger("cotrain").addHandler(_LogsToParent(self._send))
 
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
@@ -71,8 +74,13 @@ class Worker:
                 self._later(message.priority, partial(self._paint, message))
             case messages.DecodeAhead():
                 self._later(messages.WHEN_IDLE, partial(self._plan_decoding, message.stretch, self._jumps))
+            case messages.Fetch():
+                crew = self._crews.setdefault(message.at_once, Crew(message.at_once))
+                crew.take(lambda: pickle.loads(message.call)())
             case messages.Forget():
                 self._jumps += 1
+                for crew in self._crews.values():
+                    crew.tasks.clear()
                 self._later(messages.IN_TURN, partial(self._forget))
             case messages.Map():
                 descriptor = messages.receive_descriptor(self._connection)
@@ -93,8 +101,11 @@ class Worker:
         except Exception as error:  # noqa: BLE001 - the training process raises it
             outcome = error if type(error).__module__ == "builtins" else RuntimeError(repr(error))  # it must unpickle
             outcome.add_note(f"In a worker process:\n{traceback.format_exc()}")
-        with suppress(ConnectionError):  # the listener is about to end the process
-            self._connection.send(messages.Painted(job.job, outcome))
+        self._send(messages.Painted(job.job, outcome))
+
+    def _send(self, message: object) -> None:
+        with self._sending, suppress(ConnectionError):  # the listener is about to end the process
+            self._connection.send(message)
 
     def _rendered(self, job: messages.Paint) -> Shown:
         try:

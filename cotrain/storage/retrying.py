@@ -4,7 +4,7 @@ import errno
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -27,7 +27,7 @@ _ADVICE = {
     errno.ENOSPC: "Free some space",
     errno.ENOENT: "Check that the storage is mounted, and that the dataset has not been moved",
 }
-_may_wait = ContextVar("may_wait", default=True)
+_may_wait: ContextVar[Callable[[], bool]] = ContextVar("may_wait", default=lambda: True)
 
 
 class Failure(OSError):
@@ -48,7 +48,7 @@ def patiently(
             result = action()
         except (OSError, MemoryError) as error:
             is_first, began = began is None, began or time.monotonic()
-            waited, patience = time.monotonic() - began, patience_s(error) if _may_wait.get() else 0
+            waited, patience = time.monotonic() - began, patience_s(error) if _may_wait.get()() else 0
             if waited >= patience:
                 raise outage(error, file, waited, doing) from error
             if is_first:
@@ -62,13 +62,18 @@ def patiently(
 
 
 @contextmanager
-def without_waiting() -> Iterator[None]:
-    """In this thread a failure is an `Outage` at once, and is not logged."""
-    token = _may_wait.set(False)
+def waiting_while(is_wanted: Callable[[], bool]) -> Iterator[None]:
+    """In this thread a failure is an `Outage` as soon as the result is no longer wanted."""
+    token = _may_wait.set(is_wanted)
     try:
         yield
     finally:
         _may_wait.reset(token)
+
+
+def without_waiting() -> AbstractContextManager[None]:
+    """In this thread a failure is an `Outage` at once, and is not logged."""
+    return waiting_while(lambda: False)
 
 
 def outage(error: OSError | MemoryError, file: object, waited_s: float, doing: str = "reading") -> Outage:

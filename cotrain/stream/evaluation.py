@@ -65,10 +65,11 @@ class EvaluationLoader:
 
     def _candidates(self) -> Iterator[list[Candidates]]:
         coming = chain.from_iterable(self._batches)
-        with Fetcher(self._mixture) as fetcher:
+        with Fetcher(self._mixture, self._prefetcher.pool(self._consumer)) as fetcher:
             for number, windows in enumerate(self._batches):
                 for window in islice(coming, len(windows) + (0 if number else SAMPLES_AHEAD)):
                     fetcher.fetch_window(*self._windows[window])
+                fetcher.tell_workers()
                 yield [partial(self._describe, window) for window in windows or [None]]
 
     def _describe(self, window: int | None, attempt: int) -> Description:

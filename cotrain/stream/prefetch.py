@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from cotrain.samples.describing import Description
 from cotrain.samples.shot import split_memory
 from cotrain.samples.transforms import Transforms
 from cotrain.stores.opening import Stores
+from cotrain.stream.background import Background
 from cotrain.stream.faults import FaultLog
 from cotrain.stream.ranks import Consumer, Ranks
 from cotrain.stream.requests import Candidates, Request, memory_shape
@@ -40,25 +41,41 @@ class Prefetcher:
         self._recipe, self._collator, self._faults, self._stores = recipe, collator, faults, stores
         self._transforms = Transforms.of(recipe.transforms)
         self._pool: Pool | None = None
+        self.background = Background()
 
     def pool(self, consumer: Consumer) -> Pool:
+        self.background.settle()
         if self._pool is None:
             self._pool = pool_for(self._recipe, consumer.ranks)
         return self._pool
 
     def deliveries(
-        self, batches: Iterable[Sequence[Candidates]], consumer: Consumer
+        self, batches: Iterable[Sequence[Candidates]], consumer: Consumer, *, in_background: bool = False
     ) -> Generator[Delivery, None, None]:
+        """`in_background` is for batches without end."""
         pool = self.pool(consumer)
         waiting: deque[tuple[list[Request], np.ndarray]] = deque()
-        for candidates in batches:
-            waiting.append(self._requested(pool, candidates))
-            if len(waiting) > math.ceil(pool.samples_ahead / len(candidates)):
+
+        def delivered() -> Iterator[Delivery]:
+            for candidates in batches:
+                waiting.append(self._requested(pool, candidates))
+                if len(waiting) > math.ceil(pool.samples_ahead / len(candidates)):
+                    yield self._delivery(*waiting.popleft(), consumer, is_crowded=_is_crowded(pool))
+            while waiting:
                 yield self._delivery(*waiting.popleft(), consumer, is_crowded=_is_crowded(pool))
-        while waiting:
-            yield self._delivery(*waiting.popleft(), consumer, is_crowded=_is_crowded(pool))
+
+        if in_background and isinstance(pool, WorkerPool):
+            yield from self.background.one_ahead(
+                delivered(), lambda: pool.has_painted(waiting[0][1]), uses_cuda=consumer.pinned
+            )
+        else:
+            for delivery in delivered():
+                yield delivery
+                del delivery  # or its memory could not be used for the next
+                self.background.settle()
 
     def close(self) -> None:
+        self.background.settle()
         if self._pool:
             self._pool.close()
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -140,6 +141,7 @@ class CotrainStream(Iterator[Batch]):
 
         It always has `images`, and also `latents` if a store holds just these pictures.
         """
+        self._prefetcher.background.settle()
         bound = self.mixture.datasets[index := self.mixture.index_of(dataset)]
         reader = WindowReader(bound, bound.episode_numbered(episode))
         if not 0 <= start < (length := bound.index.lengths[reader.episode]):
@@ -159,6 +161,7 @@ class CotrainStream(Iterator[Batch]):
         wanted = torch.as_tensor(listed).reshape(-1).tolist()
         if not wanted or not all(type(position) is int and position >= 0 for position in wanted):
             raise CotrainError(f"Positions are whole numbers from 0, not {wanted}.", "Take them from a training batch.")
+        self._prefetcher.background.settle()
         samples, faults = TrainingSamples(self.mixture, self._plan()), FaultLog(self.mixture)
         candidates = [partial(samples.describe, position) for position in wanted]
         return self._collator([lone_sample(self.recipe, one, faults, self._stores) for one in candidates])
@@ -229,6 +232,7 @@ class CotrainStream(Iterator[Batch]):
         return f"{type(self).__name__}: {overview(self.recipe, self.mixture)}"
 
     def __getstate__(self) -> dict[str, Any]:
+        self._prefetcher.background.settle()
         return vars(self) | {"_ahead": None}
 
     def _use(self, opened: Opened) -> None:
@@ -243,8 +247,9 @@ class CotrainStream(Iterator[Batch]):
             return Continuation.of(state, opened.mixture, current, opened.collator.tokenizer)
 
     def _take(self, continuation: Continuation) -> None:
-        self.mixture.become(continuation.mixture)
         self.cursor.fingerprint, self._ahead = continuation.fingerprint, None
+        self._prefetcher.background.settle()
+        self.mixture.become(continuation.mixture)
         for note in continuation.notes if continuation.notes != self._notes else ():  # Lightning loads a state twice
             log.warning("%s", note)
         self._notes = continuation.notes
@@ -261,7 +266,7 @@ class CotrainStream(Iterator[Batch]):
         return self.batch_size * self.consumer.ranks.world_size * self.consumer.accumulation
 
     def _whereabouts(self) -> object:
-        return self.position, self._plan(), self.consumer
+        return self.position, self._plan(), self.consumer, os.getpid()  # a fork has none of its parent's threads
 
     def _deliveries(self) -> Generator[Delivery, None, None]:
         plan, ranks, pool = self._plan(), self.consumer.ranks, self._prefetcher.pool(self.consumer)
@@ -274,15 +279,16 @@ class CotrainStream(Iterator[Batch]):
                 *(plan.lanes, apart, STEPS_APART * self._samples_per_step()),
             )
         pool.forget()
-        samples = RisingSamples(self.mixture, plan)
+        # A plan keeps what it last worked out, so each walk through the stream has its own.
+        new_plan = partial(self.mixture.plan, self.cursor.order, plan.lanes)
+        is_remote = reads_remotely(self.mixture)
+        samples = RisingSamples(self.mixture, new_plan() if is_remote else plan)
         if self.mixture.stored_set:
             samples = StoredSamples(self.mixture, plan, frame_budget_bytes(self.recipe, ranks.on_this_machine))
         batches = training_batches(samples, pool, self.position, ranks, self.batch_size)
-        deliveries = self._prefetcher.deliveries(batches, self.consumer)
-        if not reads_remotely(self.mixture):
-            return deliveries
-        own_plan = self.mixture.plan(self.cursor.order, plan.lanes)
-        return fetched_ahead(deliveries, self.mixture, own_plan, self.position, ranks, self.batch_size, pool)
+        if is_remote:
+            batches = fetched_ahead(batches, self.mixture, new_plan(), self.position, ranks, self.batch_size, pool)
+        return self._prefetcher.deliveries(batches, self.consumer, in_background=is_remote)
 
 
 def pins(recipe: Mixture, *, on_cuda: bool) -> bool:

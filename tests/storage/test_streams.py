@@ -4,7 +4,10 @@ import io
 import json
 import logging
 import math
+import multiprocessing
+import pickle
 import threading
+import time
 from itertools import islice
 
 import numpy as np
@@ -12,11 +15,13 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from cotrain import CotrainDataset, CotrainStream
+from cotrain import CotrainDataset, CotrainStream, register_transform
 from cotrain.errors import CotrainError, Outage
 from cotrain.formats.opening import matching_datasets, open_dataset
 from cotrain.media.encoding import Encoding, write_video
 from cotrain.storage.addresses import storage_at
+from cotrain.storage.retrying import patiently
+from cotrain.stream.background import Background
 from tests.formats.clip_files import clip_bytes, write_files, write_tar
 from tests.formats.hdf5_files import film, numbers, write_episode
 from tests.formats.rlds_writing import simple_episode, write_rlds
@@ -73,6 +78,13 @@ def wait_for_fetching():
     for thread in threading.enumerate():
         if thread.name == "cotrain-fetch":
             thread.join()
+
+
+def until(is_so):
+    deadline = time.monotonic() + 120
+    while not is_so():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def every_format(root):
@@ -158,6 +170,65 @@ def test_visits_are_fetched_early_in_a_request_each_and_no_more_of_a_long_file(l
     monkeypatch.setattr("cotrain.stream.fetching.Fetcher.fetch_stretch", lambda *_: None)
     taken(remote, 64)
     assert s3.proxy.served == served
+
+
+def test_with_workers_the_training_process_opens_no_video(long_video, stream, s3, monkeypatch):
+    remote = stream(s3.upload(long_video), sampling={"lanes": 2}, batch_size=1, num_workers=1)
+    opened = []
+    monkeypatch.setattr("av.open", lambda *arguments, **_: opened.append(arguments))
+    monkeypatch.setattr("cotrain.render.pool.WorkerPool.decode_ahead", lambda *_: None)
+    s3.proxy.reset()
+    taken(remote, 2)
+    until(lambda: len(s3.proxy.served) >= 6)  # the ten windows that were asked for lie in three visits
+    assert opened == []
+
+
+transform_threads = set()
+
+
+@register_transform("note_thread")
+def note_thread(sample, rng):
+    transform_threads.add(threading.current_thread())
+    return sample
+
+
+def test_a_batch_that_is_made_early_is_the_same_whatever_happens_meanwhile(disk, bucket, stream):
+    keys = {"validation": {"max_windows": 4}, "transforms": [{"transform": "note_thread"}]}
+    entries = [{"path": f"{root}/v2", "embodiment": RAW, "validation_episodes": [1]} for root in (disk, bucket)]
+    local, remote = stream(entries[0], **keys), stream(entries[1], num_workers=2, **keys)
+    held_out = taken(local.validation_loaders()[0])
+    for _ in range(4):
+        assert taken(remote, 2) == taken(local, 2)
+        assert taken(remote.validation_loaders()[0]) == held_out
+    assert transform_threads > {threading.main_thread()}
+
+    assert taken(remote, 1) == taken(local, 1)
+    expected, (ours, theirs) = taken(local, 2), multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(taken(remote, 2)))
+    child.start()
+    assert ours.poll(120)
+    assert ours.recv() == expected
+    child.join()
+    with pickle.loads(pickle.dumps(remote)) as copy:
+        assert taken(copy, 2) == taken(remote, 2) == expected
+
+
+def test_work_in_the_background_stops_waiting_for_the_storage_once_it_is_dropped():
+    background, tries = Background(), []
+
+    def fail():
+        tries.append(threading.current_thread())
+        raise OSError("away")
+
+    def items():
+        yield "first"
+        yield patiently(fail, "file", lambda _: math.inf)
+
+    ahead = background.one_ahead(items(), lambda: True, uses_cuda=False)
+    assert next(ahead) == "first"
+    until(lambda: len(tries) > 1)
+    ahead.close()
+    until(lambda: not tries[0].is_alive())
 
 
 def test_what_lies_between_a_window_and_a_distant_goal_is_not_fetched(long_video, s3):

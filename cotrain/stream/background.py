@@ -1,0 +1,58 @@
+"""Make the next batch on a thread while the loop trains.
+
+This is for remote datasets, whose tables may keep a reader waiting. It would slow a loop that keeps Python busy by
+more than it saves, so data on a disk goes without it.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+import torch
+
+from cotrain.storage.retrying import waiting_while
+
+Item = TypeVar("Item")
+
+
+class Background:
+    """The thread and its caller share the workers, so they never run cotrain's code at the same time."""
+
+    def __init__(self) -> None:
+        self._running: tuple[int, Future[Any]] | None = None  # with the process that it runs in
+
+    def settle(self) -> None:
+        """Call this before using anything that the thread may."""
+        if self._running and self._running[0] == os.getpid():
+            wait([self._running[1]])
+        self._running = None
+
+    def one_ahead(
+        self, items: Iterator[Item], is_ready: Callable[[], bool], *, uses_cuda: bool
+    ) -> Generator[Item, None, None]:
+        """The endless `items`. Unless one `is_ready`, it is left to the caller, whose wait Ctrl-C can end."""
+        dropped = threading.Event()
+
+        def early() -> Item | None:
+            with waiting_while(lambda: not dropped.is_set() and threading.main_thread().is_alive()):
+                return next(items) if is_ready() else None
+
+        # A new thread would pin memory through the first GPU, whichever is this rank's.
+        device = (torch.cuda.set_device, (torch.cuda.current_device(),)) if uses_cuda else (None, ())
+        thread, item = ThreadPoolExecutor(1, "cotrain-batch", *device), None
+        try:
+            while True:
+                self.settle()
+                item = item or next(items)
+                self._running = os.getpid(), (made := thread.submit(copy_context().run, early))
+                yield item
+                item = made.result()
+        finally:
+            dropped.set()
+            thread.shutdown(wait=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
