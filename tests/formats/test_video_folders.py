@@ -26,8 +26,8 @@ PARTS = [("wave", 0, range(5, 15)), ("nod, twice", 0, range(12, 20))]
 ROWS = [{"video": "a.mp4", "prompt": "wave"}, {"video": "b.mp4", "prompt": "nod"}]
 
 
-def reader_of(path, fps=None, rate=None, **options):
-    dataset = open_dataset(str(path), fps=fps, rate=rate, options=options, retry_seconds=0)
+def reader_of(path, fps=None, rate=None, format=None, **options):
+    dataset = open_dataset(str(path), format=format, fps=fps, rate=rate, options=options, retry_seconds=0)
     return dataset.reader(cameras=["video"], texts=list(dataset.schema.texts))
 
 
@@ -99,6 +99,12 @@ SEGMENTS = {
     "milliseconds": 'video,start_ms,end_ms,text\na.mp4,500,1500,wave\na.mp4,1200,2000,"nod, twice"',
     "frames": 'video,start_frame,stop_frame,text\na.mp4,5,15,wave\na.mp4,12.0,,"nod, twice"',
     "durations": 'video,start,duration,text\na.mp4,.5,1,wave\na.mp4,1.2,0.9,"nod, twice"',
+    "a count of frames": 'video,start_frame,num_frames,text\na.mp4,5,10,wave\na.mp4,12,8,"nod, twice"',
+    "finish": CLEAN.replace("end", "finish"),
+    "fractions of milliseconds": 'video,start_ms,end_ms,text\na.mp4,500.000,1500.000,wave\na.mp4,1200,,"nod, twice"',
+    "a pair in a cell": 'video,segment,text\na.mp4,"[0.5, 1.5]",wave\na.mp4,"[1.2, 2]","nod, twice"',
+    "Panda-70M": "videoID,timestamp,caption,score\n"
+    """a,"[['0:00:00.500', '0:00:01.500'], ['0:00:01.200', '0:00:02.000']]","['wave', 'nod, twice']","[0.4, 0.5]\"""",
     "times before frames": "video_id,start_timestamp,stop_timestamp,start_frame,stop_frame,narration\n"
     'a,00:00:00.50,00:00:01.50,30,90,wave\na,00:00:01.20,00:00:02.00,72,120,"nod, twice"',
 }
@@ -121,6 +127,11 @@ NESTED = {
     "ActivityNet": {"a": {"duration": 2, "timestamps": SPANS, "sentences": SAID}},
     "HowTo100M": {"a": {"start": [0.5, 1.2], "end": [1.5, 2], "text": SAID}},
     "YouCook2": {"database": {"a": {"annotations": [{"segment": SPANS[at], "sentence": SAID[at]} for at in (0, 1)]}}},
+    "below a caption and bounds of the whole": [
+        {"video": "a.mp4", "caption": "gestures", "start": 0, "end": 2}
+        | {"clips": [{"span": SPANS[at], "text": SAID[at]} for at in (0, 1)]}
+    ],
+    "beside a caption of the whole": {"a": {"caption": "gestures", "timestamps": SPANS, "sentences": SAID}},
     "by file": {"a.mp4": [{"start": SPANS[at][0], "end": SPANS[at][1], "text": SAID[at]} for at in (0, 1)]},
 }
 
@@ -128,6 +139,63 @@ NESTED = {
 @pytest.mark.parametrize("form", NESTED)
 def test_segments_however_json_nests_them(tmp_path, form):
     assert_clips(reader_of(write_files(tmp_path, {"a.mp4": 0, "l.json": NESTED[form]})), PARTS)
+
+
+@pytest.mark.parametrize("form", ["pairs", "below a caption and bounds of the whole"])
+def test_parquet_holds_segments_as_json_does(tmp_path, form):
+    assert_clips(reader_of(write_files(tmp_path, {"a.mp4": 0, "l.parquet": NESTED[form]})), PARTS)
+
+
+DOUBTFUL_BOUNDS = {
+    "offset,duration|0.5,1": {"start_column": "offset"},
+    "in,out|0.5,1.5": {"start_column": "in", "stop_column": "out"},
+    "start,duration_ms|0.5,1000": {"length_column": "duration_ms"},
+    "start_frame,duration|5,10": {"length_column": "duration"},
+    "clip_start_sec,clip_end_sec,video_start_sec,video_end_sec|0,1,0.5,1.5": {
+        "start_column": "video_start_sec",
+        "stop_column": "video_end_sec",
+    },
+}
+
+
+@pytest.mark.parametrize("bounds", DOUBTFUL_BOUNDS)
+def test_bounds_that_leave_a_doubt_are_asked_for_and_then_read(tmp_path, bounds):
+    names, cells = bounds.split("|")
+    write_files(tmp_path, {"a.mp4": 0, "l.csv": f"video,text,{names}\na.mp4,wave,{cells}"})
+    with pytest.raises(CotrainError, match=rf"l\.csv: .*`{next(iter(DOUBTFUL_BOUNDS[bounds]))}`"):
+        reader_of(tmp_path)
+    assert_clips(reader_of(tmp_path, **DOUBTFUL_BOUNDS[bounds]), PARTS[:1])
+
+
+def test_options_choose_among_a_list_s_bounds(tmp_path):
+    write_files(tmp_path, {"a.mp4": 0, "l.csv": "video,text,start,end,start_frame,end_frame\na.mp4,wave,0,1,5,15"})
+    assert_clips(reader_of(tmp_path, unit="frames"), PARTS[:1])
+    assert_clips(reader_of(tmp_path, stop_column=False), WHOLE[:1])
+
+
+def test_a_missing_video_is_not_made_up_from_another_split(tmp_path):
+    lists = {f"{split}/metadata.csv": "file_name,text\n0.mp4,wave" for split in ("test", "train")}
+    assert list(reader_of(write_files(tmp_path, {"test/0.mp4": 0, **lists})).index.faults) == [1]
+
+
+def test_ids_of_videos_outside_the_dataset_are_told_a_path_that_works(tmp_path):
+    write_files(tmp_path, {"film/a.mp4": 0, "notes/l.csv": "video_id,text\na,wave"})
+    with pytest.raises(CotrainError, match="a folder that holds both"):
+        reader_of(tmp_path / "notes/l.csv", video_folder="../film")
+    assert_clips(reader_of(tmp_path, format="videos", list="notes/l.csv"), WHOLE[:1])
+
+
+def test_the_tables_beside_numbered_tars_are_not_lists(tmp_path):
+    for number, text in enumerate([b"wave", b"nod"]):
+        write_tar(tmp_path / f"0{number}.tar", {f"{number}.mp4": clip_bytes(number), f"{number}.txt": text})
+        write_files(tmp_path, {f"0{number}.parquet": ROWS, f"0{number}_stats.json": {"count": 1}})
+    assert_clips(reader_of(tmp_path), WHOLE)
+
+
+def test_thousands_are_not_taken_for_fractions_in_a_field(tmp_path, small_data):
+    write_files(tmp_path, {**CLIPS, "l.csv": 'video,text,views\na.mp4,wave,"1,250"\nb.mp4,nod,900'})
+    with pytest.raises(CotrainError, match="1,250"):
+        small_data({"path": tmp_path, "where": {"views": {"min": 500}}})
 
 
 def test_videos_alone_are_clips_and_their_names_can_be_captions(tmp_path):
@@ -195,6 +263,11 @@ REFUSED = {
     "video,action start,action end,text\na.mp4,0,1,wave": "`start_column`",
     "video,clipStartAt,text\na.mp4,1,wave": "`start_column`",
     "video,span,text\na.mp4,0:01-0:02,wave": "whether span mark",
+    "video,cut,text\na.mp4,1-2,wave": "whether cut mark",
+    "video,timestamp,text\na.mp4,1.5,wave": "whether timestamp mark",
+    "video,start,num_frames,text\na.mp4,1,5,wave": "whether num_frames says where",
+    "video;start_ms;end_ms;text\na.mp4;0;1.500;wave": "a fraction or thousands",
+    "video,span,text\na.mp4,[soon],wave": "line 2: span is '[soon]'",
     "video,text\nc,wave": "could be any of x/c.mp4, y/c.mp4",
     "video,text\nhttps://example.invalid/a.mp4,wave": "not on this machine",
     "video,text," + ",".join(map(str, range(1000))): "past the limit",

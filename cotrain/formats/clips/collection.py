@@ -88,7 +88,7 @@ class Collection:
             sheet = read_list(self.files.storage, name, self._options)
             column = next((column for column in sheet.columns if field_name(column) == field), "\0")
             cells = [row.get(column) for row in clip_rows(sheet, self._options)]
-            values += field_values(cells) if sheet.separator else cells
+            values += field_values(cells, sheet.separator) if sheet.separator else cells
         return values
 
     def _recorded(self, field: str) -> list[Any]:

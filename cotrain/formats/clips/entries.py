@@ -3,19 +3,21 @@
 import posixpath
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
 from cotrain import limits
 from cotrain.errors import CotrainError, listing
 from cotrain.formats.clips.catalogue import Cut
-from cotrain.formats.clips.cuts import named_column, read_cuts
+from cotrain.formats.clips.cuts import read_cuts
 from cotrain.formats.clips.files import Files, is_picture, is_video
 from cotrain.formats.clips.options import ClipOptions
-from cotrain.formats.clips.sheet import PATH_NAMES, TEXT_NAMES, Row, Sheet, column_like, squashed
+from cotrain.formats.clips.sheet import PATH_NAMES, TEXT_NAMES, Row, Sheet, column_like, named_column, squashed
 from cotrain.storage.folder import stays_inside
 
 MOST_WORDINGS = 16
+LIST_FOLDERS = ("annotations", "annotation", "captions", "labels", "lists", "metadata", "splits")
 _ROWS_LOOKED_AT = 8
 _DEEPEST_PREFIX = 32
 _ELSEWHERE = re.compile(r"[A-Za-z]:/|[A-Za-z][\w+]*://")
@@ -130,6 +132,9 @@ class _Paths:
             raise self._sheet.error(row, f"{path} is outside the list's folder.", advice)
         if name.startswith("/"):
             is_named = posixpath.normpath(name).startswith(posixpath.normpath(self._allowed) + "/")
+            if is_named and not posixpath.splitext(name)[1]:
+                advice = "Give a folder that holds both as `path`, with `format: videos` and the option `list`."
+                raise self._sheet.error(row, f"{path} has no suffix, and only the dataset is searched for ids.", advice)
             if self._options.allow_outside or is_named:
                 return name
             advice = "Move the file into the dataset or, if you trust the list, set the option `allow_outside: true`."
@@ -138,12 +143,20 @@ class _Paths:
             return name
         # A list in a folder of its own may count from the top, and an id names no folder and no suffix.
         found = files.videos_called(name) or files.videos_called(posixpath.normpath(path))
-        if self._options.video_folder and self._allowed != "./":
-            found = [video for video in found if video.startswith(self._allowed)]
+        found = [video for video in found if video.startswith(self._searched)]
         if len(found) > 1:
             advice = "Give its whole path, or set the option `video_folder`."
             raise self._sheet.error(row, f"{path} could be any of {listing(found, 4)}.", advice)
         return found[0] if found else name
+
+    @cached_property
+    def _searched(self) -> str:
+        """What train/metadata.csv lacks is not to be made up from test/, whose videos have the same names."""
+        folder = self._allowed.removeprefix("./")
+        is_beside = posixpath.basename(self._sheet.file.name).lower().startswith("metadata.")
+        is_beside &= folder.lower().rstrip("/") not in LIST_FOLDERS
+        keeps_to_it = self._options.video_folder or is_beside
+        return folder if keeps_to_it or any(video.startswith(folder) for video in self._files.videos) else ""
 
     def _unreachable(self, row: int, path: str, cause: str, advice: str) -> CotrainError:
         """Lists often keep the whole paths of the machine that they were made on."""

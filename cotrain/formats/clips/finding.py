@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from cotrain.errors import CotrainError, Outage, listing
-from cotrain.formats.clips.entries import path_column
+from cotrain.formats.clips.entries import LIST_FOLDERS, path_column
 from cotrain.formats.clips.files import Files, is_picture, is_video
 from cotrain.formats.clips.lists import SPREADSHEETS, TABLE_SUFFIXES, read_list
 from cotrain.formats.clips.options import ClipOptions
@@ -15,11 +15,10 @@ from cotrain.formats.clips.sidecars import TEXT_SUFFIXES, Sidecars
 
 _METADATA = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
 _LINES = re.compile(r"videos?\.txt", re.IGNORECASE)
-_LIST_FOLDERS = ("annotations", "annotation", "captions", "labels", "lists", "metadata", "splits")
 _PAPERWORK = (".md", ".pdf", "license", "license.txt", "readme", "readme.txt", "thumbs.db", "desktop.ini")
 _ENDINGS = (*TABLE_SUFFIXES, *SPREADSHEETS, "videos.txt", "video.txt")
 _MOST_TRIED = 16
-_CHOOSE = "Give one as the dataset's `path`, or as the option `list`."
+_CHOOSE = "Give one as the dataset's `path`, or as the option `list`. If none is, set `list: false`."
 
 
 def are_clips(names: Sequence[str]) -> bool:
@@ -45,8 +44,11 @@ def possible_lists(names: Sequence[str]) -> list[str]:
     if any(name.lower().endswith(".json") for name in tables):
         sidecars = set(map(Sidecars(tables, (".json",)).of, filter(is_video, names)))
         tables = [name for name in tables if name not in sidecars]
+    # video2dataset keeps a table of its downloads and their counts beside each numbered tar.
+    shards = {name[: -len(".tar")] for name in names if re.search(r"\d\.tar$", name)} if tables else ()
+    tables = [name for name in tables if name.removesuffix(".parquet").removesuffix("_stats.json") not in shards]
     at_the_top = [name for name in tables if "/" not in name]
-    return at_the_top or [name for name in tables if posixpath.dirname(name).lower() in _LIST_FOLDERS]
+    return at_the_top or [name for name in tables if posixpath.dirname(name).lower() in LIST_FOLDERS]
 
 
 def read_possible_lists(

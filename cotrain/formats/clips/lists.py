@@ -1,14 +1,17 @@
 """Read a list of clips from CSV, JSON, JSON lines, parquet or a pair of text files."""
 
+import ast
+import json
 import posixpath
 import re
 from collections.abc import Iterable
-from itertools import chain, zip_longest
+from itertools import chain, count, zip_longest
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cotrain.errors import CotrainError, DataFault, brief
+from cotrain.formats.clips.bounds import is_bound, is_start
 from cotrain.formats.clips.delimited import parse_delimited
 from cotrain.formats.clips.files import is_video
 from cotrain.formats.clips.options import ClipOptions
@@ -32,6 +35,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 SPREADSHEETS = (".xlsx", ".xls", ".ods")
 # Tools save JSON lines as .json, and arrays as .jsonl.
 _TWO_OBJECTS = re.compile(r"\s*\{.*\}\s*\n[\s\ufeff]*\{")
+_BULKY = re.compile(r"binary|^\w*list<\w+: (\w*list<\w+: )*(float|double|halffloat)")  # embedded files, and features
 
 
 def read_list(storage: Storage, name: str, options: ClipOptions) -> Sheet:
@@ -49,7 +53,8 @@ def read_list(storage: Storage, name: str, options: ClipOptions) -> Sheet:
             return _of_records(file, enumerate(records_of(parse_json(text, file), file)))
         if suffix == ".txt" and (options.captions or is_video(_lines(text.lstrip()[:5000] or ".")[0])):
             return _of_lines(storage, name, _lines(text), options)
-        return parse_delimited(text, file, exactly(options.path_column) if options.path_column else PATH_NAMES)
+        sheet = parse_delimited(text, file, exactly(options.path_column) if options.path_column else PATH_NAMES)
+        return sheet if options.start_column is False else _with_lists_read(sheet)
     except DataFault as fault:
         raise fatal(fault) from None
 
@@ -74,13 +79,30 @@ def _of_records(file: File, numbered: Iterable[tuple[int, Row]], *, has_lines: b
     return Sheet(file, list(dict.fromkeys(chain.from_iterable(rows))), rows, lines if has_lines else None)
 
 
+def _with_lists_read(sheet: Sheet) -> Sheet:
+    """pandas writes a list into a cell as Python shows it, as in Panda-70M. Only lists of times give that away."""
+    first = sheet.rows[0] if sheet.rows else {}
+    if not (times := [name for name in sheet.columns if is_bound(name) and first.get(name, "").startswith("[")]):
+        return sheet
+    has_segments = is_start(times[0]) or re.match(r"\[\s*\[", first[times[0]])
+
+    def record(at: int) -> Row:
+        row = {name: cell or None for name, cell in sheet.rows[at].items()}
+        for name in sheet.columns if has_segments else times:
+            if (cell := row.get(name)) and cell[0] + cell[-1] == "[]":
+                try:
+                    row[name] = json.loads(json.dumps(ast.literal_eval(cell)))
+                except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+                    raise sheet.error(at, f"{name} is {cell[:60]!r}.", "Write it as a list in JSON.") from None
+        return row
+
+    return _of_records(sheet.file, zip(sheet.lines or (), map(record, count()), strict=False), has_lines=True)
+
+
 def _parquet_rows(file: File) -> list[Row]:
     def read(parquet: pq.ParquetFile) -> list[Row]:
         check_extent(file, parquet.metadata.num_rows, parquet.metadata.num_columns)
-        # Features and embedded files are of no use here, and may be large.
-        names = [
-            one.name for one in parquet.schema_arrow if not re.search(r"binary|list<\w+: (fl|do|ha)", str(one.type))
-        ]
+        names = [one.name for one in parquet.schema_arrow if is_bound(one.name) or not _BULKY.search(str(one.type))]
         table = parquet.read(names, use_threads=False)
         table.validate(full=True)
         try:

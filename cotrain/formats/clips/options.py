@@ -25,7 +25,10 @@ class ClipOptions(Section):
     """Take each caption from the name of the video's folder, or of the video."""
     start_column: str | Literal[False] | None = None
     """With false, the clips are whole files."""
-    stop_column: str | None = None
+    stop_column: str | Literal[False] | None = None
+    """With false, a clip lasts until the next start in its video."""
+    length_column: str | None = None
+    """In place of a stop."""
     unit: Literal["seconds", "milliseconds", "frames"] | None = None
     """Of the start and the stop. By default their columns' names tell."""
     stop_is_last_frame: bool | None = None

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from cotrain.errors import CotrainError
-from cotrain.formats.clips.cuts import is_start, is_stop
+from cotrain.formats.clips.bounds import PAIR_NAMES, is_bound, is_start, is_stop
 from cotrain.formats.clips.files import is_picture, is_video
 from cotrain.formats.clips.sheet import LIST_COLUMNS, PATH_NAMES, TEXT_NAMES, Row, column_like
 from cotrain.storage.file import File
 
 _SEGMENT_KEYS = ("t2w_windows", "segments", "clips", "windows", "narrations", "annotations", "events", "actions")
-_PAIR_NAMES = ("(time)?(segment|span|interval|range|window)s?", "timestamps?")  # of [start, stop], in seconds
 _NARRATION_PASSES = ("narration_pass_1", "narration_pass_2")  # Ego4D's
 
 
@@ -49,10 +48,10 @@ def segments_of(record: Row) -> Iterator[Row]:
     elif key := next((key for key in _SEGMENT_KEYS if _are_segments(record, key)), None):
         renamed = {"end_frame": "last_frame"} if key == "t2w_windows" else {}  # Cosmos 3 counts its last frame in
         for segment in record[key]:
-            yield _unpaired(_shared(record, key) | {renamed.get(name, name): segment[name] for name in segment})
+            yield _segment({renamed.get(name, name): segment[name] for name in segment}, record, key)
     elif keys := _parallel_lists(record):
         for cells in zip(*(record[key] for key in keys), strict=True):
-            yield _unpaired(_shared(record, *keys) | dict(zip(keys, cells, strict=True)))
+            yield _segment(dict(zip(keys, cells, strict=True)), record, *keys)
     else:
         yield _unpaired(record)
 
@@ -67,25 +66,31 @@ def _are_segments(record: Row, key: str) -> bool:
         return False
     if not segments:
         return not column_like(record, TEXT_NAMES)
-    return bool(column_like(segments[0], (*TEXT_NAMES, *PATH_NAMES, *_PAIR_NAMES))) or any(map(is_start, segments[0]))
+    return bool(column_like(segments[0], (*TEXT_NAMES, *PATH_NAMES, *PAIR_NAMES))) or any(map(is_start, segments[0]))
 
 
-def _shared(record: Row, *keys: str) -> Row:
-    """The video's own duration is not a segment's."""
-    return {name: value for name, value in record.items() if name not in (*keys, "duration")}
+def _segment(own: Row, record: Row, *keys: str) -> Row:
+    """With the rest of its video's record, whose caption and bounds give way to its own whatever they are called."""
+    has_text, has_bounds = column_like(own, TEXT_NAMES), any(map(is_bound, own))
+    shared = {
+        f"whole_{name}" if has_text and column_like([name], TEXT_NAMES) else name: value
+        for name, value in record.items()
+        if name not in (*keys, "duration") and not (has_bounds and is_bound(name))
+    }
+    return _unpaired(shared | own)
 
 
 def _parallel_lists(record: Row) -> list[str]:
     """The keys of lists with an item for each segment, as in ActivityNet Captions and HowTo100M."""
     lists = {key: value for key, value in record.items() if isinstance(value, list) and value}
-    pairs = column_like([key for key, value in lists.items() if isinstance(value[0], list)], _PAIR_NAMES)
+    pairs = column_like([key for key, value in lists.items() if isinstance(value[0], list)], PAIR_NAMES)
     times = pairs or next((key for key in lists if is_start(key)), None)
     alike = [key for key, value in lists.items() if len(value) == len(lists[times])] if times else []
     return alike if column_like(alike, TEXT_NAMES) else []
 
 
 def _unpaired(row: Row) -> Row:
-    key = column_like([key for key, value in row.items() if isinstance(value, list) and len(value) == 2], _PAIR_NAMES)
+    key = column_like([key for key, value in row.items() if isinstance(value, list) and len(value) == 2], PAIR_NAMES)
     if key is None or any(is_start(name) or is_stop(name) for name in row):
         return row
     return {name: value for name, value in row.items() if name != key} | {"start": row[key][0], "end": row[key][1]}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cotrain import limits
-from cotrain.errors import CotrainError, DataFault
+from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.storage.file import File, LfsPointer, refuse_pointer
 from cotrain.storage.json_files import check_size
 
@@ -73,6 +73,14 @@ def column_like(columns: Iterable[str], patterns: Iterable[str]) -> str | None:
 
 def exactly(name: str) -> tuple[str]:
     return (re.escape(squashed(name)),)
+
+
+def named_column(sheet: Sheet, option: str, name: str) -> str:
+    if (column := name if name in sheet.columns else column_like(sheet.columns, exactly(name))) is None:
+        raise CotrainError(
+            f"it has no column {name!r}.", f"Set `{option}` to one of: {listing(sheet.columns)}.", file=sheet.file
+        )
+    return column
 
 
 def read_text(file: File, limit: int = LIST_BYTES) -> str:

@@ -15,6 +15,8 @@ cmu_stretch: {fps: 10}
 dlr_edan_shared_control: {fps: 5}
 dobbe: {fps: 3.75}
 droid: {fps: 15}
+droid_100: {fps: 15}
+droid_101: {fps: 15}
 fmb: {fps: 10, bgr: [image_side_1, image_side_2, image_wrist_1, image_wrist_2]}
 fractal20220817_data: {fps: 3}
 furniture_bench_dataset: {fps: 10}
@@ -23,6 +25,7 @@ jaco_play: {fps: 10}
 kuka: {fps: 10}
 language_table: {fps: 10}
 nyu_franka_play_dataset: {fps: 3}
+r2d2_faceblur: {fps: 15}
 roboturk: {fps: 10}
 stanford_hydra_dataset: {fps: 10, bgr: [image, wrist_image]}
 taco_play: {fps: 15}

@@ -1,0 +1,125 @@
+"""Which columns of a list say where each clip starts and stops."""
+
+import re
+from typing import NamedTuple
+
+from cotrain.errors import CotrainError, listing
+from cotrain.formats.clips.options import ClipOptions
+from cotrain.formats.clips.sheet import Sheet, column_like, named_column, squashed
+from cotrain.formats.words import words_of
+
+PAIR_NAMES = ("(time)?(segment|span|interval|range|window)s?", "timestamps?")  # of [start, stop], in seconds
+
+_OF = "(clip|segment)?"
+_START, _STOP = f"{_OF}(start|begin|first|from)", f"{_OF}(stop|end|last|to|finish|until)"
+_LENGTH, _FRAME_COUNT = f"{_OF}(duration|length)", f"{_OF}((n|num|number(of)?)frames|framecount)"
+# Times come first, as EPIC-KITCHENS' frame numbers do not count its videos' own frames.
+_UNITS = {
+    "seconds": "(time(stamp)?)?(in)?(s|secs?|seconds)?",
+    "milliseconds": "(time(stamp)?)?(in)?(ms|msec|millis|milliseconds)",
+    "frames": "(in)?frames?(index|idx|number|no|id)?",
+}
+_ANY_UNIT = "|".join(_UNITS.values())
+_MOMENT = "timestamp(s|sec|seconds)"  # Ego4D's narrations
+_EDIT_POINT = f"(clip|segment|time|frame|cut|trim)?(offset|in|out)(point)?({_ANY_UNIT})"
+_SPAN = "(time)?(segment|span|interval|range|window|stamp)s?|times?|cuts?|trim"
+_TIME = r"\d{1,6}([.,]\d+)?|\d{1,2}(:\d\d){1,2}([.,]\d+)?"
+_TWO_TIMES = r"(?!\d{4}-\d\d-)\W*\d[\d:.]*\W*([-,;\u2013] *|to )\W*\d.*"  # not a date
+_NAME_THEM = "Set the options `start_column`, `stop_column` and `unit`, or `start_column: false` for whole videos."
+
+
+class Bounds(NamedTuple):
+    start: str | None = None
+    stop: str | None = None
+    length: str | None = None
+    unit: str = "frames"
+    length_unit: str = "frames"
+
+
+def is_start(name: str) -> bool:
+    return not {"start", "begin", "onset"}.isdisjoint(words_of(name))
+
+
+def is_stop(name: str) -> bool:
+    return not {"stop", "end"}.isdisjoint(words_of(name))
+
+
+def is_bound(name: str) -> bool:
+    return is_start(name) or is_stop(name) or column_like([name], PAIR_NAMES) is not None
+
+
+def bounds_of(sheet: Sheet, options: ClipOptions) -> Bounds:
+    """A guess that is wrong would give every caption the wrong frames, so a list that leaves a doubt is refused."""
+    if options.start_column is False:
+        return Bounds()
+
+    def given(option: str) -> str | None:
+        return named_column(sheet, option, name) if (name := getattr(options, option)) else None
+
+    def like(word: str, unit: str) -> str | None:
+        reversed_ = f"{'frame' if unit == 'frames' else '(time|t)'}{word}" if unit != "milliseconds" else "(?!)"
+        return column_like(sheet.columns, [word + _UNITS[unit], reversed_])
+
+    start, stop, length = given("start_column"), given("stop_column"), given("length_column")
+    if start or stop:
+        unit = _named_unit(start or stop or "") or "seconds"
+    else:
+        units = [options.unit, *_UNITS] if options.unit else _UNITS
+        unit = next((unit for unit in units if like(_START, unit) or like(_STOP, unit)), "seconds")
+    if not start and (start := like(_START, unit) or column_like(sheet.columns, [_MOMENT])):
+        _refuse_rival_starts(sheet)
+    if not (stop or length or options.stop_column is False):
+        stop = like(_STOP, unit)
+        length = None if stop or not start else like(_LENGTH, unit)
+        if start and not (stop or length) and unit == "frames":
+            length = column_like(sheet.columns, [_FRAME_COUNT])
+        if not (start and (stop or length)):
+            _refuse_unknown_bounds(sheet, start, stop)
+    unit = options.unit or unit
+    length_unit = _named_unit(length or "") or unit
+    if (length_unit == "frames") != (unit == "frames"):
+        cause = f"{length} is in {length_unit}, and the starts are in {unit}."
+        raise CotrainError(cause, "Give both as frames, or both as times.", file=sheet.file)
+    return Bounds(start, stop, length, unit, length_unit)
+
+
+def _named_unit(column: str) -> str | None:
+    last = words_of(column)[-1:]
+    if "frame" in squashed(column):
+        return "frames"
+    if re.search("(ms|msec|milli.*)$", squashed(column)):
+        return "milliseconds"
+    return "seconds" if last and last[0] in ("s", "sec", "secs", "seconds") else None
+
+
+def _refuse_rival_starts(sheet: Sheet) -> None:
+    """`clip_start` may count from a clip that `video_start` places in its video."""
+    by_subject = {
+        found[1]: column
+        for column in sheet.columns
+        if is_start(column) and (found := re.fullmatch(f"(.*?)(start|begin)({_ANY_UNIT})", squashed(column)))
+    }
+    if len(by_subject) > 1:
+        cause = f"any of {listing(by_subject.values())} could say where a clip starts in its video."
+        raise CotrainError(cause, _NAME_THEM, file=sheet.file)
+
+
+def _refuse_unknown_bounds(sheet: Sheet, start: str | None, stop: str | None) -> None:
+    def holds_times(column: str) -> bool:
+        name, cell = squashed(column), str(sheet.rows[0].get(column))[:200] if sheet.rows else ""
+        if re.fullmatch(_TIME, cell):
+            return bool(re.fullmatch(f"{_EDIT_POINT}|time(stamp)?", name))
+        return bool(re.fullmatch(_SPAN, name) and re.fullmatch(_TWO_TIMES, cell))
+
+    others = [column for column in sheet.columns if column not in (start, stop)]
+    if doubtful := [one for one in others if is_start(one) or is_stop(one) or (not start and holds_times(one))]:
+        cause = f"it is not clear whether {listing(doubtful)} mark a part of each video."
+        raise CotrainError(cause, _NAME_THEM, file=sheet.file)
+    ends = [f"({_LENGTH}|{_STOP}|dur|len)({_ANY_UNIT})", _FRAME_COUNT, _EDIT_POINT]
+    if start and (end := column_like(others, ends)):
+        raise CotrainError(
+            f"it is not clear whether {end} says where each clip stops.",
+            "Name it in the option `length_column` or `stop_column`, or set `stop_column: false` if a clip lasts until "
+            "the next start.",
+            file=sheet.file,
+        )
