@@ -1,5 +1,6 @@
 """From a recipe's `path` to a dataset: find its storage, and recognise its format."""
 
+import glob
 from collections.abc import Callable, Mapping
 from itertools import compress
 from pathlib import Path
@@ -133,7 +134,11 @@ def _remote_storage(address: str, retry_seconds: float) -> tuple[Storage, str | 
         return listed, None
     if parent and parent.has(name):
         return parent, name
-    raise CotrainError("there is nothing at this address.", "Check it; the letters' case counts.", file=address)
+    is_pattern = "::" in address and glob.has_magic(address)
+    advice = (
+        "A chain with `::` takes no pattern, so list each one." if is_pattern else "Check it; the letters' case counts."
+    )
+    raise CotrainError("there is nothing at this address.", advice, file=address)
 
 
 def _storage(

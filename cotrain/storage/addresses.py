@@ -39,6 +39,9 @@ def storage_at(address: str, retry_seconds: float) -> Folder | ObjectStore:
 def object_store_at(address: str, retry_seconds: float) -> ObjectStore:
     refuse_credentials(address)
     scheme, _, rest = address.partition("://")
+    if scheme == "hf":
+        cause = "on the Hub cotrain reads a dataset or one whole file. It writes nothing there, and matches no files."
+        raise CotrainError(cause, "Name one file, or use a folder or a bucket.", file=address)
     if extra := "::" not in address and _EXTRAS.get(scheme.lower()):
         try:
             from cotrain.storage.bucket import Bucket

@@ -24,7 +24,7 @@ class Outdated(Exception):
 
 
 def failure(error: Exception, client: Client, *, is_about_a_file: bool) -> Exception:
-    text = str(error)
+    text = re.sub(r'https?://\S+|(path|uri|location): (Some\(\s*)?".*', "", str(error))  # a name may hold any word
     status = next(iter(re.findall(r"status code: (\d{3})", text)), "")
     code = next(iter(re.findall(r"<Code>(\w+)</Code>", text)), "")
     answer = " ".join(filter(None, (status, code)))
@@ -40,7 +40,7 @@ def failure(error: Exception, client: Client, *, is_about_a_file: bool) -> Excep
         return Outdated()
     if "redirect" in text.lower() or code == "AuthorizationHeaderMalformed":
         kind = Failure if client.follow_redirect() else Refused
-        return kind("the bucket is in another region", "Set AWS_DEFAULT_REGION to the bucket's")
+        return kind("the bucket is in another region", "Set AWS_REGION to the bucket's")
     if status in ("400", "401", "403") and code not in _PASSING:
         return Refused(f"{client.endpoint} refused {client.credentials}: {answer}", client.advice)
     if answer:

@@ -78,7 +78,8 @@ class Bucket(ObjectStore):
             return self.ask(partial(self._directly_in, prefix))
         while len(page) >= _PAGE:
             files += (page := self.ask(pages.next))
-        return _without_folder_markers(files, prefix), []
+        # obstore drops the slash that ends a folder's marker, so a listing that resumes from one goes back a little.
+        return _without_folder_markers(list(dict(files).items()), prefix), []
 
     def _directly_in(self, prefix: str) -> tuple[Files, list[str]]:
         found = self._request(lambda store: store.list_with_delimiter(prefix or None))
@@ -97,6 +98,10 @@ class Bucket(ObjectStore):
             cause: Exception = error
         except (exceptions.BaseError, OSError, ValueError) as error:
             cause = failure(error, client, is_about_a_file=is_about_a_file)
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # Rust's, which cannot be imported
+                raise
+            cause = Refused("no URL can be made of the bucket's name and the endpoint", "Look for stray characters")
         if isinstance(cause, Refused):
             forget_client(bucket)
         raise cause  # outside the handler, so that it does not carry the client's error along

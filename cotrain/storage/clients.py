@@ -133,7 +133,8 @@ class S3Client(Client):
         from botocore import UNSIGNED
         from botocore.config import Config
 
-        meta = self._session.create_client("s3", self._region, config=Config(signature_version=UNSIGNED)).meta
+        region = self._region or os.environ.get("AWS_REGION") or None  # which the CLI reads, and botocore does not
+        meta = self._session.create_client("s3", region, config=Config(signature_version=UNSIGNED)).meta
         url = urlsplit(meta.endpoint_url)
         self.endpoint = url.netloc.rpartition("@")[2]
         self.credentials = f"the credentials from {self._source.method}" if keys else "a request with no credentials"
@@ -149,7 +150,11 @@ class S3Client(Client):
             config |= {"session_token": keys.token} if keys.token else {}
         bundle = self._session.get_config_variable("ca_bundle")
         options = _OPTIONS | ({"root_certificate": Path(bundle).read_bytes()} if bundle else {})
-        return S3Store(self._name, config=config, client_options=options, retry_config=_NO_RETRIES)
+        settings: Any = {"config": config, "client_options": options, "retry_config": _NO_RETRIES}
+        if keys and not keys.token and "AWS_SESSION_TOKEN" in os.environ:  # obstore would send it with these keys
+            own = {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key}
+            settings["credential_provider"] = lambda: own | {"token": None, "expires_at": None}
+        return S3Store(self._name, **settings)
 
 
 _KINDS = {"s3": S3Client, "s3a": S3Client, "gs": GoogleClient}

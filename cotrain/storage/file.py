@@ -93,8 +93,8 @@ class Storage(ABC):
     def file(self, name: str) -> "File":
         return File(self, name)
 
-    def unlisted(self) -> "Storage":
-        """The same files, light enough to be sent to a worker with every sample."""
+    def narrowed(self, folders: Iterable[str]) -> "Storage":
+        """Light enough to be sent to a worker with every sample. If these folders hold files, it may know no other."""
         return self
 
     def fetch(self, names: Iterable[str]) -> None:  # noqa: B027

@@ -4,12 +4,15 @@ import errno
 import logging
 import os
 import posixpath
+import re
 import secrets
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
 from typing import Any, Self, TypeVar
+from urllib.parse import quote, unquote
 
 import fsspec
 
@@ -24,6 +27,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+_DEEPEST = 32
 # Each file system has its own word for a file's version.
 _VERSIONS = (
     *("etag", "generation", "sha", "checksum", "crc", "content-md5", "digest"),
@@ -51,6 +55,8 @@ class FileSystem(ObjectStore):
         """fsspec's own `find` passes over a folder that it fails to read."""
         for name, info in self._infos(folder).items():
             path = posixpath.join(folder, name)
+            if path.count("/") > _DEEPEST:
+                raise Refused(f"its folders are more than {_DEEPEST} deep", "Remove any link that leads in a circle")
             if info["type"] == "directory":
                 yield from self.list_files(path)
             else:
@@ -86,6 +92,10 @@ class FileSystem(ObjectStore):
     def remove(self, name: str) -> None:
         self._request(name, lambda system, path: system.exists(path) and system.rm_file(path))
 
+    @property
+    def _is_on_the_web(self) -> bool:
+        return self.address.lower().startswith(("http://", "https://"))
+
     def _listed_identity(self, name: str, info: dict[str, Any]) -> Identity:
         try:
             return self.look_up(name) if info.get("size") is None else self._described(info)
@@ -101,7 +111,15 @@ class FileSystem(ObjectStore):
     def _infos(self, folder: str) -> dict[str, dict[str, Any]]:
         def listed(system: Any, path: str) -> dict[str, dict[str, Any]]:
             infos = {info["name"].rstrip("/"): info for info in system.ls(path, detail=True)}
-            return {name.rpartition("/")[2]: info for name, info in infos.items() if name != path}
+            named = {}
+            for name, info in infos.items():
+                last = name.rpartition("/")[2]
+                if name == path or (self._is_on_the_web and re.search("[?#]", last)):  # an index page's own links
+                    continue
+                with suppress(FileNotFoundError):  # a link that leads nowhere
+                    is_link = info.get("islink") or info["type"] not in ("file", "directory")
+                    named[unquote(last) if self._is_on_the_web else last] = system.info(name) if is_link else info
+            return named
 
         try:
             return self._request(folder, listed)
@@ -110,12 +128,15 @@ class FileSystem(ObjectStore):
 
     def _request(self, name: str, make: Callable[[Any, str], Result]) -> Result:
         """`make` is given the file system, and the name as a path in it."""
+        system = None
         try:
             system, root = fsspec.core.url_to_fs(self.address)
             system.invalidate_cache()
-            return make(system, posixpath.join(root, name).rstrip("/"))
+            return make(system, posixpath.join(root, quote(name) if self._is_on_the_web else name).rstrip("/"))
         except Exception as error:  # noqa: BLE001 - each file system has errors of its own
             failure = _failure(error)
+        if system and not isinstance(failure, FileNotFoundError):
+            system.clear_instance_cache()  # or a connection that has dropped would be used for every try
         raise failure  # outside the handler, so that it does not carry the file system's error along
 
 

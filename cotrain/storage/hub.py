@@ -2,6 +2,7 @@
 
 import errno
 import os
+import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -26,6 +27,12 @@ def hub_storage(place: Place, files: Listing, retry_seconds: float, *, stream: b
         return HubStream(place.location, retry_seconds, place=place).listed(files)
     snapshot = hub_requests.repository_folder(place.repository) / "snapshots" / place.commit
     return HubDownload(place, str(snapshot / place.path), files, retry_seconds)
+
+
+def hub_file(address: str, retry_seconds: float) -> File:
+    place = Place.of(address, None, [], retry_seconds)
+    folder, name = posixpath.split(place.path)
+    return hub_storage(place.at(folder), place.at(folder).files(retry_seconds), retry_seconds, stream=False).file(name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +81,7 @@ class HubDownload(Storage):
         identity = self.files.get(name)
         return File(replace(self, listing=Listing.of([(name, identity)] if identity else [])), name)
 
-    def unlisted(self) -> Self:
+    def narrowed(self, folders: Iterable[str]) -> Self:
         return replace(self, listing=None)
 
     def lacks(self, name: str) -> bool:

@@ -32,6 +32,7 @@ _ADDRESS = re.compile(r"hf://(?:datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/([^@]*))?(?:
 _REVISION_THEN_PATH = re.compile(r"(refs/[^/]+/[^/]+|(?!refs/)[^/]+)/(.*)")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _ANY_FILE = ".gitattributes"
+_DEFAULT_REVISION = ".cotrain_default"  # beside `refs`: what the address stood for when it named no revision
 
 
 @dataclass(frozen=True)
@@ -184,7 +185,7 @@ def _resolved(repository: str, revision: str | None, tags: Tags, retry_seconds: 
         )
         return remembered
     if commit:
-        _remember(repository, name, commit)
+        _remember(repository, name, commit, is_default=not revision)
     return name, commit
 
 
@@ -210,7 +211,9 @@ def _asked(repository: str, revision: str | None, tags: Tags, retry_seconds: flo
 def _remembered(repository: str, revision: str | None, tags: Tags) -> tuple[str, str] | None:
     """As huggingface_hub's cache has it."""
     folder = hub_requests.repository_folder(repository)
-    for name, marker in [(revision, "")] if revision else [*tags, ("main", "")]:
+    with suppress(OSError, ValueError):
+        revision = revision or (folder / _DEFAULT_REVISION).read_text()
+    for name, marker in [(revision, "")] if revision else tags:
         with suppress(OSError, ValueError):
             commit = (folder / "refs" / name).read_text().strip()
             if _COMMIT.fullmatch(commit) and (folder / "snapshots" / commit / marker).exists():
@@ -218,9 +221,12 @@ def _remembered(repository: str, revision: str | None, tags: Tags) -> tuple[str,
     return None
 
 
-def _remember(repository: str, revision: str, commit: str) -> None:
+def _remember(repository: str, revision: str, commit: str, *, is_default: bool) -> None:
     """For offline runs, and because `hf cache prune` deletes a snapshot that no revision names."""
     folder = hub_requests.repository_folder(repository)
+    draft = folder / f".{secrets.token_hex(8)}"
     with suppress(OSError):  # the cache may be read-only, and complete
         (folder / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / "refs" / revision, commit.encode(), by_way_of=folder / f".{secrets.token_hex(8)}")
+        write_atomically(folder / "refs" / revision, commit.encode(), by_way_of=draft)
+        if is_default:
+            write_atomically(folder / _DEFAULT_REVISION, revision.encode(), by_way_of=draft)

@@ -21,7 +21,7 @@ from cotrain.errors import CotrainError, Outage, brief
 from cotrain.limits import MIB
 from cotrain.storage.changes import Identity
 from cotrain.storage.remote import Refused
-from cotrain.storage.retrying import Failure
+from cotrain.storage.retrying import Failure, may_wait
 
 log = logging.getLogger(__name__)
 
@@ -172,9 +172,10 @@ def _wait_for_the_rate_limit(headers: Any, repository: str, patience_s: float) -
     """Its window is longer than the usual patience, so the wait that the Hub names comes on top of that."""
     window = re.search(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", headers.get("RateLimit", ""))
     named = window[1] if window else headers.get("Retry-After", "")
-    if patience_s and named.isdecimal() and (wait_s := min(int(named), _LONGEST_RATE_LIMIT_S)):
+    if patience_s and may_wait() and named.isdecimal() and (wait_s := min(int(named), _LONGEST_RATE_LIMIT_S)):
         log.warning("hf://%s: the Hub's rate limit is reached. Waiting %d s, as it asks.", repository, wait_s)
-        time.sleep(wait_s)
+        for _ in range(wait_s):
+            time.sleep(1 if may_wait() else 0)
 
 
 def _response(error: BaseException) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from cotrain import limits
 from cotrain.errors import CotrainError
+from cotrain.recipe.loading import HUB_PREFIX
 from cotrain.recipe.yaml_files import parse_yaml_file, read_yaml
 from cotrain.storage.addresses import is_remote, object_store_at, split
 from cotrain.storage.file import File, Missing
@@ -15,6 +16,10 @@ from cotrain.storage.retrying import RETRY_S
 def named_file(address: str, retry_seconds: float = RETRY_S) -> File:
     if not is_remote(address):
         return local_file(Path(address))
+    if address.startswith(HUB_PREFIX):
+        from cotrain.storage.hub import hub_file  # slow to import
+
+        return hub_file(address, retry_seconds)
     folder, name = split(address)
     return object_store_at(folder, retry_seconds).held().file(name)
 

@@ -93,6 +93,11 @@ class Remote(Storage):
     def unlisted(self) -> Self:
         return replace(self, snapshot=None)
 
+    def narrowed(self, folders: Iterable[str]) -> Self:
+        listing = self.snapshot and self.snapshot.listing
+        inside = listing and listing.within(f"{folder}/" for folder in folders)
+        return self.listed(inside) if inside else self.unlisted()
+
     def names(self, folder: str = "") -> list[str]:
         if not self.snapshot:
             return self.attempt(folder, partial(self._listing, folder)).names()

@@ -48,7 +48,7 @@ def patiently(
             result = action()
         except (OSError, MemoryError) as error:
             is_first, began = began is None, began or time.monotonic()
-            waited, patience = time.monotonic() - began, patience_s(error) if _may_wait.get()() else 0
+            waited, patience = time.monotonic() - began, patience_s(error) if may_wait() else 0
             if waited >= patience:
                 raise outage(error, file, waited, doing) from error
             if is_first:
@@ -59,6 +59,10 @@ def patiently(
             return result
         time.sleep(min(pause, patience - waited))
         pause = min(2 * pause, _LONGEST_PAUSE_S)
+
+
+def may_wait() -> bool:
+    return _may_wait.get()()
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from cotrain.cli.stats import stats
 from cotrain.errors import Outage
 from cotrain.formats.opening import matching_datasets, open_dataset
 from cotrain.storage import hub_requests, remote, retrying
+from cotrain.storage.hub_commits import Place
 from tests.formats.clip_files import write_files
 from tests.formats.hdf5_files import film, numbers, write_episode
 from tests.formats.rlds_writing import simple_episode, write_rlds
@@ -149,7 +150,31 @@ def test_a_rate_limit_is_waited_out_for_as_long_as_the_hub_says(hub, v2, monkeyp
     hub.failures, slept = {"v3.0": [(429, headers)]}, []
     monkeypatch.setattr(hub_requests.time, "sleep", slept.append)
     open_dataset(ADDRESS, retry_seconds=10)
-    assert max(slept) == 240
+    assert slept.count(1) == 240
+    hub.failures = {"v3.0": [(429, headers)]}
+    with retrying.without_waiting(), pytest.raises(Outage, match="too many requests"):
+        open_dataset(ADDRESS, retry_seconds=10)
+    assert slept.count(1) == 240
+
+
+def test_offline_a_streamed_dataset_keeps_its_tag_although_others_are_cached(hub, v2, v3, monkeypatch):
+    hub.publish("v2.1", v2)
+    hub.publish("main", v2)
+    commit = hub.publish("v3.0", v3)
+    for address, stream in ((f"{ADDRESS}@main", False), (f"{ADDRESS}@v2.1", False), (ADDRESS, True)):
+        open_dataset(address, stream=stream)
+    go_offline(monkeypatch)
+    tags = [(tag, "meta/info.json") for tag in ("v3.0", "v2.1")]
+    assert Place.of(ADDRESS, None, tags, 0).commit == commit
+
+
+def test_a_recipe_may_name_a_file_on_the_hub(hub, v2, small_data):
+    (v2 / "bad.yaml").write_text("[1]")
+    hub.publish("main", v2)
+    assert_episodes(small_data({"path": v2, "embodiment": RAW, "exclude_episodes": f"{ADDRESS}/bad.yaml"}), [0, 2])
+    for name, message in {"absent.yaml": "no such file", "b*.yaml": "one whole file"}.items():
+        with pytest.raises(CotrainError, match=message):
+            small_data({"path": v2, "exclude_episodes": f"{ADDRESS}/{name}"})
 
 
 def test_without_a_connection_the_downloaded_commit_is_used_with_a_warning(hub, v2, monkeypatch, caplog):

@@ -8,14 +8,16 @@ import threading
 import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from cotrain.errors import CotrainError, Outage
 from cotrain.formats.opening import open_dataset
 from cotrain.recipe.loading import load_mixture
 from cotrain.storage.addresses import delete_file, storage_at, write_file
 from scripts.benchmarks.proxy import s3_error
-from tests.formats.clip_files import clip_bytes
+from tests.formats.clip_files import clip_bytes, write_files
 from tests.s3_server import KEY, SECRET
 
 
@@ -60,6 +62,25 @@ def test_a_long_listing_is_whole_although_its_pages_fail(s3, monkeypatch):
     assert any("start-after" in one.path for one in s3.proxy.served)
 
 
+def test_a_listing_that_resumes_from_a_folder_s_marker_names_each_file_once(s3, monkeypatch):
+    monkeypatch.setattr("cotrain.storage.bucket._PAGE", 7)
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "7")
+    names, root, failures = [*"abcde", "f.txt", "f/1", "g"], s3.bucket(), [s3_error(503, "SlowDown")]
+    for name in [*names, "f/"]:
+        s3.put(f"{root}/{name}", b"" if name == "f/" else b"1")
+    s3.proxy.intercept = lambda request: failures.pop() if failures and "continuation" in request.path else None
+    assert storage_at(root, 9).names() == names
+    assert not failures
+
+
+def test_an_object_s_name_is_not_taken_for_the_store_s_words(s3, folder):
+    s3.put(f"{folder}/redirect", b"content")
+    storage = storage_at(folder, 0).opened("a")
+    s3.proxy.intercept = lambda _: s3_error(503, "SlowDown")
+    with pytest.raises(Outage, match="answered 503 SlowDown"):
+        storage.file("redirect").read_bytes()
+
+
 def test_ranks_that_start_together_make_the_requests_of_one(s3, folder):
     program = (
         "import sys; from cotrain.storage import addresses, bucket; print(flush=True); input();"
@@ -92,6 +113,18 @@ def test_a_profile_gives_the_keys_the_region_and_the_endpoint(s3, folder, monkey
     s3.proxy.intercept = expire
     assert storage_at(folder, 5).names() == ["a"]
     assert [("OLD" in one, KEY in one, "/eu-west-3/" in one) for one in signatures] == [(1, 0, 1), (0, 1, 1)]
+
+
+def test_the_environment_gives_a_profile_its_region_and_not_a_stale_token(s3, folder, monkeypatch, tmp_path):
+    (keys := tmp_path / "keys").write_text(f"[default]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys))
+    monkeypatch.setenv("AWS_REGION", "eu-north-1")
+    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(f"AWS_{name}")
+    seen = headers_seen(s3)
+    assert storage_at(folder, 0).names() == ["a"]
+    assert "/eu-north-1/" in seen[0]["Authorization"]
+    assert "security-token" not in seen[0]["Authorization"]
 
 
 def test_with_no_credentials_a_request_is_unsigned_and_a_refusal_says_so(s3, folder, monkeypatch):
@@ -131,6 +164,36 @@ def test_a_zip_is_read_in_place(s3, tmp_path):
         file.writestr("clips/a.mp4", clip_bytes(0))
         file.writestr("clips/a.txt", "wave")
     assert open_dataset(f"zip://clips::{archive}").reader().index.lengths.tolist() == [20]
+    with pytest.raises(CotrainError, match="takes no pattern"):
+        open_dataset(f"zip://c*::{archive}")
+
+
+def test_links_are_followed_through_fsspec(tmp_path):
+    write_files(tmp_path, {"far/a": b"longer than the name of its link" * 9, "in/b": b"1"})
+    for name, target in {"a": "../far/a", "folder": "../far", "nowhere": "absent"}.items():
+        (tmp_path / "in" / name).symlink_to(target)
+    storage = storage_at(f"file://{tmp_path}/in", 0).opened("a")
+    assert storage.names() == ["a", "b", "folder/a"]
+    assert storage.file("a").read_bytes() == (tmp_path / "far/a").read_bytes()
+    (tmp_path / "in/self").symlink_to(".")
+    with pytest.raises(Outage, match="leads in a circle"):
+        storage_at(f"file://{tmp_path}/in", 0).names()
+
+
+def test_a_connection_that_has_dropped_is_made_again():
+    class Dropping(MemoryFileSystem):
+        protocol, is_connected = "dropping", True
+
+        def ls(self, *arguments, **options):
+            if not self.is_connected:
+                raise EOFError
+            return []
+
+    fsspec.register_implementation("dropping", Dropping, clobber=True)
+    Dropping().is_connected = False
+    with pytest.raises(Outage, match="EOFError"):
+        storage_at("dropping://a", 0).names()
+    assert storage_at("dropping://a", 0).names() == []
 
 
 def test_a_web_server_s_error_is_not_taken_for_a_missing_file(s3, tmp_path):
@@ -138,11 +201,11 @@ def test_a_web_server_s_error_is_not_taken_for_a_missing_file(s3, tmp_path):
         def send_head(self):
             return self.send_error(503) if self.path.endswith("busy") else super().send_head()
 
-    (tmp_path / "a").write_text("content")
+    (tmp_path / (name := "é 50% #1")).write_text("content")
     with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         storage = storage_at(f"http://127.0.0.1:{server.server_port}", 0)
-        assert (storage.opened("a").file("a").read_bytes(), storage.has("b")) == (b"content", False)
+        assert (storage.opened(name).file(name).read_bytes(), storage.has("b")) == (b"content", False)
         with pytest.raises(Outage, match="status 503"):
             storage.has("busy")
         server.shutdown()
@@ -165,6 +228,7 @@ def test_a_list_may_name_its_videos_by_address_but_not_above_itself(s3, folder):
         ("{}/a", "nor a file of a known format"),
         ("{}", "not a dataset in a known format"),
         ("s3://*/a", "names no one bucket"),
+        ("s3://two words/a", "no URL can be made"),
         ("s4://bucket/a", "this kind of address is not known"),
         ("webdav://host/a", "fsspec lacks a package"),
     ],
@@ -188,7 +252,15 @@ def test_a_stray_line_break_an_unknown_profile_and_a_missing_extra_are_named(fol
 
 @pytest.mark.parametrize(
     "address",
-    ["s3://KEY:hush/hush@bucket/a", "ftp://me:hush@host/a", "https://hush@host/a", "az://box/a?sv=1&sig=hush", "${AT}"],
+    [
+        "s3://KEY:hush/hush@bucket/a",
+        "sftp://me@lab.org:hush@host/a",
+        "zip://a::ftp://me:hush@host/a",
+        "ftp://me:hush@host/a",
+        "https://hush@host/a",
+        "az://box/a?sv=1&sig=hush",
+        "${AT}",
+    ],
 )
 def test_an_address_that_holds_a_credential_is_refused_without_repeating_it(address, monkeypatch):
     monkeypatch.setenv("AT", "s3://KEY:hush@bucket/a")
@@ -201,4 +273,5 @@ def test_an_address_that_holds_a_credential_is_refused_without_repeating_it(addr
 
 def test_ports_accounts_revisions_and_patterns_are_no_credentials():
     paths = ["http://host:80/a@b", "abfs://box@me.dfs.core.windows.net/a", "hf://o/n@v2", "s3://b/day=1/run_?/x=2"]
+    paths += ["zip://a::sftp://me@host/a.zip", "zip://a::abfs://box@me.dfs.core.windows.net/a", "github://o:n@main/a"]
     assert [entry.path for entry in load_mixture({"datasets": paths}).datasets] == paths

@@ -26,6 +26,7 @@ from tests.formats.clip_files import clip_bytes, write_files, write_tar
 from tests.formats.hdf5_files import film, numbers, write_episode
 from tests.formats.rlds_writing import simple_episode, write_rlds
 from tests.painted import RAW, painted_dataset
+from tests.reading.test_images import FRONT, store_pictures
 from tests.s3_server import KEY, SECRET, TOKEN
 
 FORMATS = {
@@ -280,6 +281,16 @@ def test_an_object_that_changes_under_a_run_is_named(long_video, stream, s3, cha
     with pytest.raises(Outage, match=f"{address}/a.mp4: .*{message}"):
         taken(remote, 8)
     assert remote.tally.skips == 0
+
+
+def test_a_picture_file_that_goes_under_a_run_costs_no_sample(tmp_path, stream, s3):
+    root = painted_dataset(tmp_path / "pictures", (14,))
+    (folder := root / f"images/{FRONT}/episode_000000").mkdir(parents=True)
+    store_pictures(root, lambda content, _, frame: (folder / f"{frame}.png").write_bytes(content) and f"{frame}.png")
+    remote = stream(address := s3.upload(root), on_error={"retry_seconds": 0})
+    s3.delete(f"{address}/images/{FRONT}/episode_000000/6.png")
+    with pytest.raises(Outage, match=r"6\.png: .*it was there at set-up, and has gone"):
+        taken(remote, 8)
 
 
 def test_the_files_that_a_recipe_names_may_be_in_a_bucket(disk, stream, s3, tmp_path):

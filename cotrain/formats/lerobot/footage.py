@@ -37,6 +37,11 @@ class Timestamps:
         return numbers_of(rows, "timestamp", self.table)[:, 0]
 
 
+def picture_folders(column: str, episode: int) -> list[str]:
+    """LeRobot writes only a picture's own name, and keeps the file in a folder for the camera and episode."""
+    return [f"images/{column}/episode{mark}{episode:06d}" for mark in "_-"]
+
+
 @dataclass(frozen=True)
 class TablePictures(Footage):
     """A column with one picture a row: its encoded bytes, or the path of its file."""
@@ -92,6 +97,5 @@ class TablePictures(Footage):
                 "Make it relative to that folder.",
                 file=self.file,
             )
-        # LeRobot writes only the file's name, and keeps the file in a folder for the camera and episode.
-        paths = [name, *(f"images/{self.column}/episode{mark}{self.number:06d}/{name}" for mark in "_-")]
+        paths = [name, *(f"{folder}/{name}" for folder in picture_folders(self.column, self.number))]
         return self.storage.file(next((path for path in paths if stays_inside(path) and self.storage.has(path)), name))
