@@ -6,6 +6,7 @@ more than it saves, so data on a disk goes without it.
 
 import os
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
@@ -16,6 +17,8 @@ import torch
 from cotrain.storage.retrying import waiting_while
 
 Item = TypeVar("Item")
+
+_HEAD_START_S = 0.001  # for the caller, which would otherwise lose the GIL before it has its batch
 
 
 class Background:
@@ -37,6 +40,7 @@ class Background:
         dropped = threading.Event()
 
         def early() -> Item | None:
+            time.sleep(_HEAD_START_S)
             with waiting_while(lambda: not dropped.is_set() and threading.main_thread().is_alive()):
                 return next(items) if is_ready() else None
 
