@@ -110,6 +110,9 @@ class Format(ABC):
         """The recipe's `fps`, or else the one that is `stored`. A rate is never guessed."""
         if fps := self.settings.fps or stored:
             return fps
+        if self.options_type is None:
+            advice = "For a recipe to give `fps`, set `options_type` on its class, if only to an empty `Section`."
+            raise CotrainError(f"{why}, and {type(self).__name__} takes no `fps`.", advice, file=self.location)
         raise CotrainError(
             f"{why}.",
             "Give the dataset its frames a second: `fps: N` in the recipe, or datasets.0.fps=N on the command line.",

@@ -56,9 +56,10 @@ def _format_of_file(storage: Storage, name: str) -> type[Format]:
     file, formats = storage.file(name), known_formats().values()
     for marker in (one.marker for one in formats if one.marker and str(file).endswith(f"/{one.marker}")):
         raise CotrainError("a part of a dataset.", f"Give its folder, {str(file).removesuffix(marker)}.", file=file)
+    if fitting := [one for one in formats if name.lower().endswith(one.suffixes)]:
+        # Where a plug-in shares a suffix, it takes only the files in folders that it recognises.
+        return next((one for one in fitting[:-1] if one.recognises(storage)), fitting[-1])
     _refuse_unread([name], file)
-    if format_ := next((one for one in formats if name.lower().endswith(one.suffixes)), None):
-        return format_
     suffixes = listing(suffix for one in formats for suffix in one.suffixes)
     raise CotrainError(
         "not a dataset folder, nor a file of a known format.",

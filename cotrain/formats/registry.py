@@ -65,6 +65,8 @@ def _check(name: str, format_: object) -> None:
         raise CotrainError(
             f"The format {name!r} is already {known.__module__}.{known.__name__}.", "Choose another name."
         )
+    if not isinstance(format_.suffixes, tuple):
+        raise CotrainError(f"The format {name!r} has `suffixes` that are no tuple.", 'Write them as (".npz",).')
     if not (format_.marker or format_.suffixes):
         raise CotrainError(
             f"The format {name!r} has no `marker`.",

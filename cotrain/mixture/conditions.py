@@ -30,7 +30,10 @@ def failing_episodes(
 
 def _fields(dataset: Dataset, ids: np.ndarray, names: list[str], instructions: Sequence[str]) -> dict[str, list[Any]]:
     fields: dict[str, list[Any]] = {}
-    if listed := [name for name in names if name not in _OWN_FIELDS]:
+    listed = [name for name in names if name not in _OWN_FIELDS]
+    if "task" in names and "task" in dataset.format.episode_field_names():  # such as a folder's name
+        listed.append("task")
+    if listed:
         known = [*_OWN_FIELDS, *dataset.format.episode_field_names()]
         if unknown := next((name for name in listed if name not in known), None):
             raise CotrainError(
@@ -39,9 +42,12 @@ def _fields(dataset: Dataset, ids: np.ndarray, names: list[str], instructions: S
             )
         rows = np.searchsorted(dataset.format.episodes().numbers, ids).tolist()
         fields = {name: [every[row] for row in rows] for name, every in dataset.format.episode_fields(listed).items()}
-    if len(listed) < len(names):
+    if not set(names).isdisjoint(_OWN_FIELDS):
         index = dataset.reader(texts=instructions).index
-        fields |= {"task": _tasks(index), "length": index.lengths.tolist()}
+        tasks = _tasks(index)
+        for said, named in zip(tasks, fields.get("task", ()), strict=False):
+            said += named if isinstance(named, list) else [named]
+        fields |= {"task": tasks, "length": index.lengths.tolist()}
     return fields
 
 

@@ -121,7 +121,9 @@ class Tokenizer:
             return [number]
         if piece.lstrip("▁") != self._controls[number].lstrip("▁") or len(piece) == 1:
             return [cast(int, self._unknown)]  # whichever id a rebuilt file gives to unknown characters
-        halves = (token for half in (piece[:-1], piece[-1:]) for token in self._backend.model.tokenize(half))
+        halves = [token for half in (piece[:-1], piece[-1:]) for token in self._backend.model.tokenize(half)]
+        if any(token.value == piece for token in halves):  # a vocabulary of whole words knows neither half
+            return [cast(int, self._unknown)]
         return [plain for token in halves for plain in self._without_controls(token.id, token.value)]
 
 

@@ -327,6 +327,45 @@ def test_a_missing_frame_rate_is_asked_for(write, tmp_path):
         open_dataset(str(tmp_path), options=options)
 
 
+def test_where_tests_the_task_in_a_path_beside_the_instructions(tmp_path, small_data):
+    entry = {"path": tmp_path, **robomind(tmp_path)[0]}
+    for task in ("pick_bread", "lift the loaf"):
+        small_data(entry | {"where": {"task": task}})
+        with pytest.raises(CotrainError, match="no episode is left"):
+            small_data(entry | {"where": {"task": {"none_of": [task]}}})
+
+
+def test_the_nearest_robot_s_folder_gives_the_colours(tmp_path):
+    options = robomind(root := tmp_path / "h5_sim_and_real", "h5_ur_1rgb")[0]["options"]
+    reader = open_dataset(str(root), fps=30, options=options).reader()
+    frames = reader.track(0, "observations/rgb_images/camera_top").read(np.array([3]))
+    assert read_film(to_rgb(frames.clip))[0, 0] == 3
+
+
+def test_aloha_s_folder_of_validation_episodes_is_a_split(tmp_path):
+    for split in ("train", "val"):
+        act(tmp_path / split)
+    assert open_dataset(str(tmp_path), fps=50).schema.evaluation_splits == {"val": (range(2, 3), range(3, 4))}
+
+
+def test_depth_maps_and_text_are_no_cameras(tmp_path):
+    depth = ragged(encoded(np.full((LENGTH, 32, 32), 900, np.uint16), "PNG"))
+    arrays = {"obs/depth": depth, "obs/lang": np.array([b"open it"] * LENGTH), "obs/top": film(0, LENGTH)}
+    write_hdf5(tmp_path / "run.h5", arrays)
+    for options in ({}, {"cameras": "obs/{camera}"}):
+        assert list(open_dataset(str(tmp_path), fps=10, options=options).schema.cameras) == ["top"]
+
+
+def test_an_observation_after_the_last_action_is_explained_and_then_left_out(tmp_path, small_data):
+    write_episode(tmp_path / "episode_1.hdf5", {"top": film(1, LENGTH)}, column(1, 14), column(2, 14)[:-1])
+    notes = open_dataset(str(tmp_path), fps=10).schema.notes
+    assert re.search("action has 19 rows, and observations/qpos has 20.*final_observation", notes[0])
+    options = {"length_from": "action", "final_observation": True}
+    batch = small_data(as_stored({"path": tmp_path, "fps": 10, "options": options})).sample(0, 1, 6)
+    assert_numbers(batch, 6, column(1, 14), column(2, 14))
+    assert read_film(batch["images"][0, 0]).tolist() == [6, 1, 0]
+
+
 def test_masks_and_attributes_describe_episodes(tmp_path):
     robomimic(tmp_path)
     format_ = (dataset := open_dataset(str(tmp_path))).format

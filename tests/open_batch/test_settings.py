@@ -48,6 +48,11 @@ def word_tokenizer(folder, controls, template=None):
     return folder
 
 
+def test_a_vocabulary_of_whole_words_gives_its_unknown_id(tmp_path):
+    tokenizer = load_tokenizer(word_tokenizer(tmp_path, ["<unk>", "</s>", "<pad>"]))
+    assert tokenizer.encode("lift that")[0][:4].tolist() == [6, 0, 1, 2]
+
+
 def test_another_tokenizer_has_its_own_control_ids_and_text_stays_text(tmp_path):
     folder = word_tokenizer(tmp_path, ["[UNK]", "[PAD]", "[CLS]", "[SEP]"], "[CLS] $A [SEP]")
     collator = pickle.loads(pickle.dumps(CotrainCollator(folder, text_length=7)))

@@ -149,8 +149,15 @@ def _fitting_families(opened: OpenFile) -> list[Family]:
 
 
 def _lies_in(family: Family, file: File) -> bool:
-    globs = family.folders.split("|") if family.folders else ()
-    return not globs or any(fnmatchcase(folder, glob) for folder in str(file).split("/")[:-1] for glob in globs)
+    """The nearest folder that any family names decides."""
+    for folder in reversed(posixpath.normpath(str(file)).split("/")[:-1]) if family.folders else ():
+        if any(_names(other, folder) for other in map(load_family, family_names())):
+            return _names(family, folder)
+    return not family.folders
+
+
+def _names(family: Family, folder: str) -> bool:
+    return any(fnmatchcase(folder, glob) for glob in (family.folders or "").split("|") if glob)
 
 
 def _groups(opened: OpenFile, template: str) -> list[str]:

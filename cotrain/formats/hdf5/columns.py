@@ -45,7 +45,7 @@ def _array(opened: OpenFile, episode: Episode, array: str, width: int, stored: i
     shape = opened.ask("shape", episode.inside(array))
     if not shape:
         raise _fault(episode, array, "is missing")
-    if shape[0] == stored:
+    if episode.layout.has_every_row(shape[0], stored):
         return _numbers(opened, episode, array, rows)
     if shape[0] < stored and index_arrays(episode.layout, array):
         return _spread(opened, episode, array, width, stored)[rows]

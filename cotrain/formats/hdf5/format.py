@@ -91,7 +91,7 @@ class Hdf5(Format):
             texts={name: name for name in self._texts},
             parts_file="HDF5 layout",
             evaluation_splits=self._evaluation_splits(),
-            notes=tuple(self._notes(probes[0].episode)),
+            notes=tuple(self._notes(probes[0])),
             bottom_up_cameras=frozenset(cameras.values() if self._recording.is_bottom_up else ()),
             bgr_cameras=raw if layout.raw_colours == "bgr" else frozenset(),
         )
@@ -112,7 +112,7 @@ class Hdf5(Format):
                 opencv_colours=colours and found.inside(colours),
                 rgb_marker=(layout.rgb_marker or "").encode(),
                 raw_sizes=layout.raw_sizes,
-                spare_rows=layout.spare_rows,
+                spare_rows=layout.spare_rows + layout.final_observation,
             )
         if (video := found.beside(layout.videos[camera], camera=camera)) is None:
             cause = f"its path is not like {listing(layout.path)}, so its videos cannot be found."
@@ -227,7 +227,7 @@ class Hdf5(Format):
                 raise CotrainError(
                     f"`options.{key}` has {listing(absent)}, which was not found. The arrays with a row for each "
                     f"step: {listing(example.columns)}.",
-                    "Fix or remove it.",
+                    _uneven(example, self._options) or "Fix or remove it.",
                     file=example.episode.file,
                 )
 
@@ -241,19 +241,33 @@ class Hdf5(Format):
             if _EVALUATION.fullmatch(name)
         }
 
-    def _notes(self, example: Episode) -> Iterator[str]:
+    def _notes(self, example: Probe) -> Iterator[str]:
         layout, fps, stored = self._layout, self.settings.fps, self._recording.fps
         if layout.family == CUSTOM and not self._options.model_fields_set:
             yield (
                 "Its HDF5 files are of no known family, so each is taken for one episode, with upright RGB pictures. "
                 "Look at `cotrain preview`, and describe what differs in `options`."
             )
+        if uneven := _uneven(example, layout):
+            yield f"A part of the state or the action is left out. {uneven}"
         if fps and stored and fps != stored:
             yield f"The recipe's `fps` of {fps:g} is used, although its files were recorded at {stored:g}."
         for name, sources in layout.texts.items():
-            sought = side_files(example, sources)
+            sought = side_files(example.episode, sources)
             if sought and not any(map(self.storage.has, sought)):
                 yield f"{posixpath.basename(sought[0])} was not found, so {name!r} is not read from it."
+
+
+def _uneven(example: Probe, layout: Layout) -> str | None:
+    """What to say if a declared array is there, with another number of rows than the episode."""
+    declared = [part.column for parts in (*layout.state.values(), *layout.action.values()) for part in parts]
+    if not (uneven := [words for name, words in example.uneven_arrays.items() if name in declared]):
+        return None
+    return (
+        f"{listing(uneven, 3)}, and {example.length_from} has {example.arrays[example.length_from].shape[0]}. If the "
+        "observations go on for one row after the last action, set `options.length_from` to the action's array, with "
+        "`options.final_observation: true`."
+    )
 
 
 def _ask_if_readable(episode: Episode, question: str, *arguments: object) -> Any:

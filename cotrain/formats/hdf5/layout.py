@@ -93,6 +93,8 @@ class Layout(Section):
     """A group whose arrays list episodes by name."""
     length_from: str | None = None
     """An array, or a glob, with one row for each step; by default the state's."""
+    final_observation: bool = False
+    """Whether arrays may have one row more than that, for what followed the last action. It is not used."""
     ignore: Several[str] = ()
     """Globs of arrays."""
     fps: Several[Source] = ()
@@ -128,6 +130,9 @@ class Layout(Section):
         if any(source.file or source.name for source in self.fps):
             raise ValueError("fps: give an `attribute` or an `array`, or set the dataset's own `fps`")
         return self
+
+    def has_every_row(self, rows: int, stored: int) -> bool:
+        return rows in (stored, stored + self.final_observation)
 
     @property
     def spare_rows(self) -> int:

@@ -21,6 +21,7 @@ import psutil
 _BLOCK_BYTES, _BLOCKS_KEPT = 1 << 15, 256
 _MEMORY_BYTES = 512 << 20
 _READ_BYTES = 128 << 20
+_HEAD_BYTES = 26  # as far as the colour type of a PNG
 _MOST_OBJECTS = 10_000
 _MOST_LINKS = 64
 _IDLE_S = 120
@@ -119,7 +120,7 @@ class Questions:
                 kind, head = _kind(array), None
                 if array.size and (kind, array.ndim) in (("uint8", 2), ("bytes", 1), ("ragged", 1)):
                     with suppress(OSError):  # it is reported if the array is ever used
-                        head = array[:1][0].tobytes()[:8]
+                        head = array[:1][0].tobytes()[:_HEAD_BYTES]
                 found[name] = (array.shape, kind, array.dtype.name, head)
         return found
 

@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from cotrain.recipe.pieces import Piece
 from cotrain.storage.file import RESTORE, LfsPointer
 
 _SMALLEST_PICTURE_BYTES = 100
+_DEPTH_MAP = bytes([16, 0])  # in a PNG's header: 16 bits, and grey
 
 
 class Array(NamedTuple):
@@ -46,6 +48,16 @@ class Probe:
     columns: Mapping[str, NumericColumn]
     wordings: Mapping[str, int]  # by text: how many
     recording: Recording
+
+    @property
+    def uneven_arrays(self) -> dict[str, str]:
+        """The arrays of numbers that are no columns for their length, each in words."""
+        return {
+            name: f"{name} has {array.shape[0]} rows"
+            for name, array in self.arrays.items()
+            if array.kind == "number" and name not in self.columns and array.shape[0] > 1
+            if array.shape[0] != self.arrays[self.length_from].shape[0]
+        }
 
     def why_unusable(self, camera: str) -> str | None:
         if (array := self.arrays.get(camera)) is None:  # a video
@@ -124,7 +136,7 @@ def _probe(episode: Episode, opened: OpenFile) -> Probe:
         name: NumericColumn(width, shape=shape[1:], dtype=dtype)
         for name, (shape, kind, dtype, _) in arrays.items()
         if kind in ("number", "uint8") and name not in cameras
-        if shape[0] == stored or (shape[0] and index_arrays(layout, name))
+        if layout.has_every_row(shape[0], stored) or (shape[0] and index_arrays(layout, name))
         if 0 < (width := math.prod(shape[1:])) <= limits.VECTOR_WIDTH
     }
     for part in (part for choices in layout.action.values() for part in choices):
@@ -150,10 +162,17 @@ def _cameras(layout: Layout, arrays: Mapping[str, Array]) -> Iterator[tuple[str,
         for key, (shape, kind, _, head) in arrays.items():
             parts = {} if template is None else parts_of(template, key)
             is_large = template is not None and (len(shape) == 1 or shape[1] >= _SMALLEST_PICTURE_BYTES)
-            is_encoded = holds_entries(shape, kind) and (is_large or (head or b"").startswith(SIGNATURES))
+            is_encoded = holds_entries(shape, kind) and _may_be_a_photograph(head or b"", kind, is_named=is_large)
             if parts is not None and key not in taken and (holds_pixels(shape, kind) or is_encoded):
                 taken.add(key)
                 yield key, parts.get("camera", posixpath.basename(key))
+
+
+def _may_be_a_photograph(head: bytes, kind: str, *, is_named: bool) -> bool:
+    if head.startswith(SIGNATURES):
+        return not (head.startswith(b"\x89PNG") and head[24:26] == _DEPTH_MAP)
+    is_text = kind == "bytes" and re.fullmatch(rb"[^\0-\x08\x0e-\x1f\xff]+\0*", head)
+    return is_named and not is_text
 
 
 def _length_from(episode: Episode, arrays: Mapping[str, Array], cameras: Sequence[str]) -> str:
