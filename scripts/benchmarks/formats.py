@@ -40,7 +40,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))  # for the tests' writers
 
 FPS, LENGTH, EPISODES = 15, 192, 2
 BATCH, LANES, WARM_UP, TIMED, PAINTED = 4, 4, 32, 128, 16
-TIMED_WITH_WORKERS = 512
+TIMED_WITH_WORKERS, WARM_UP_WITH_WORKERS = 512, 128  # they have the default 64 lanes, as they decode a round ahead
 SPECKS, IN_A_SHARD = np.zeros((LENGTH, 8, 8, 3), np.uint8), 50
 
 Footage = dict[str, np.ndarray]  # by camera: uint8 [LENGTH, H, W, 3]
@@ -205,7 +205,7 @@ def measure(name: str, root: Path, footage: Footage, tokenizer: str, repeats: in
     results = in_turns({"cotrain": lambda: streamed(recipe), "bare": lambda: bare(recipe, decode)}, repeats)
     ratios = [ours / sum(theirs) for ours, theirs in zip(results["cotrain"], results["bare"], strict=True)]
     cells = [f"{np.median(values):.1f}" for values in (results["cotrain"], *zip(*results["bare"], strict=True))]
-    speed_up = two_against_one(recipe, TIMED_WITH_WORKERS, WARM_UP) if with_workers else ""
+    speed_up = two_against_one(load_mixture(keys), TIMED_WITH_WORKERS, WARM_UP_WITH_WORKERS) if with_workers else ""
     return f"| {name} | {' | '.join(cells)} | {spread(ratios, 2)} | {speed_up} |"
 
 
