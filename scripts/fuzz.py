@@ -24,7 +24,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count, islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -407,18 +407,27 @@ def outcome(case: Case, target: str, number: int) -> str:
     return "read"
 
 
+def cpu_s() -> float:
+    """With that of the processes that run h5py."""
+    seconds = time.process_time() + sum(os.times()[2:4])
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            seconds += sum(child.cpu_times()[:2])
+    return seconds
+
+
 def fuzz(target: str, seconds: float, first: int, cases: int | None) -> Counter[str]:
     outcomes = Counter(read=0, refused=0, failed=0)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["COTRAIN_CACHE"] = f"{folder}/cache"
         case = TARGETS[target](Path(folder, "data"))
-        began = time.process_time()  # not the clock: a busy machine must try no fewer cases
+        began = cpu_s()  # not the clock: a busy machine must try no fewer cases
         with bounded():
             for number in islice(count(first), cases):
                 outcomes[outcome(case, target, number)] += 1
-                if time.process_time() - began > seconds or outcomes["failed"] == 10:
+                if outcomes["failed"] == 10 or (number % 16 == 0 and cpu_s() - began > seconds):
                     break
-    spent = f"{time.process_time() - began:.0f} s of CPU"
+    spent = f"{cpu_s() - began:.0f} s of CPU"
     counts = ", ".join(f"{number:,} {name}" for name, number in outcomes.items())
     print(f"{target}: {outcomes.total():,} cases in {spent}: {counts}", flush=True)
     return outcomes
