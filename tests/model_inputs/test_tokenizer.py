@@ -69,7 +69,7 @@ def test_a_tokenizer_survives_pickling(tokenizer):
     [
         (None, "cannot be read"),
         (b"{", "not a tokenizer's file"),
-        (b"\xff\xfe\x00", "cannot be read"),
+        (b"\xff\xfe\x00", "not a tokenizer's file"),
         (
             tokenizers.Tokenizer(tokenizers.models.WordLevel({"[UNK]": 0}, "[UNK]")).to_str().encode(),
             "no padding token",
