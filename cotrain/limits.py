@@ -4,6 +4,7 @@ MIB = 1 << 20
 
 RECIPE_BYTES = 2 * MIB
 RECIPE_DEPTH = 32
+FOLDER_DEPTH = 32  # in a dataset
 RECIPE_VALUES = 1_000_000  # with YAML aliases expanded
 
 JSON_BYTES = 64 * MIB  # a whole .json file, or one line of a .jsonl file

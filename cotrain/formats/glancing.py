@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from cotrain import limits
 from cotrain.storage.file import Storage
 from cotrain.storage.folder import Folder
 
 _FOLDERS_ENTERED = (16, 4, 2, 1, 1, 1, 1)  # at each depth
-_DEEPEST = 32
 _LEFT_ABOUT = ("__MACOSX", "lost+found", "@eaDir")
 # A link that ends so is taken for a file unseen, as there may be a million of them.
 _FILES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".txt", ".json", ".jpg", ".png", ".parquet", ".hdf5", ".h5")
@@ -38,7 +38,7 @@ def glance(storage: Storage) -> list[str]:
 
 def walk(storage: Storage) -> list[str]:
     """The names of all files. Links to folders are followed, but not round in a circle."""
-    return _visible(storage, (None,) * _DEEPEST)
+    return _visible(storage, (None,) * limits.FOLDER_DEPTH)
 
 
 def is_visible(name: str) -> bool:

@@ -145,14 +145,12 @@ class S3Client(Client):
             "region": "us-east-1" if meta.region_name == "aws-global" else meta.region_name,
             "skip_signature": not keys,
         }
-        if keys:
-            config |= {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key}
-            config |= {"session_token": keys.token} if keys.token else {}
+        own = {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key} if keys else {}
+        config |= own | ({"session_token": keys.token} if keys and keys.token else {})
         bundle = self._session.get_config_variable("ca_bundle")
         options = _OPTIONS | ({"root_certificate": Path(bundle).read_bytes()} if bundle else {})
         settings: Any = {"config": config, "client_options": options, "retry_config": _NO_RETRIES}
         if keys and not keys.token and "AWS_SESSION_TOKEN" in os.environ:  # obstore would send it with these keys
-            own = {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key}
             settings["credential_provider"] = lambda: own | {"token": None, "expires_at": None}
         return S3Store(self._name, **settings)
 

@@ -16,6 +16,7 @@ from urllib.parse import quote, unquote
 
 import fsspec
 
+from cotrain import limits
 from cotrain.errors import CotrainError, brief
 from cotrain.storage.changes import Identity
 from cotrain.storage.folder import Kind
@@ -27,7 +28,6 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_DEEPEST = 32
 # Each file system has its own word for a file's version.
 _VERSIONS = (
     *("etag", "generation", "sha", "checksum", "crc", "content-md5", "digest"),
@@ -55,8 +55,9 @@ class FileSystem(ObjectStore):
         """fsspec's own `find` passes over a folder that it fails to read."""
         for name, info in self._infos(folder).items():
             path = posixpath.join(folder, name)
-            if path.count("/") > _DEEPEST:
-                raise Refused(f"its folders are more than {_DEEPEST} deep", "Remove any link that leads in a circle")
+            if path.count("/") > limits.FOLDER_DEPTH:
+                cause = f"its folders are more than {limits.FOLDER_DEPTH} deep"
+                raise Refused(cause, "Remove any link that leads in a circle")
             if info["type"] == "directory":
                 yield from self.list_files(path)
             else:

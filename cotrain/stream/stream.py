@@ -284,7 +284,7 @@ class CotrainStream(Iterator[Batch]):
         is_remote = reads_remotely(self.mixture)
         samples = RisingSamples(self.mixture, new_plan() if is_remote else plan)
         if self.mixture.stored_set:
-            samples = StoredSamples(self.mixture, plan, frame_budget_bytes(self.recipe, ranks.on_this_machine))
+            samples = StoredSamples(self.mixture, samples.plan, frame_budget_bytes(self.recipe, ranks.on_this_machine))
         batches = training_batches(samples, pool, self.position, ranks, self.batch_size)
         if is_remote:
             batches = fetched_ahead(batches, self.mixture, new_plan(), self.position, ranks, self.batch_size, pool)

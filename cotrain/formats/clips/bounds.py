@@ -1,6 +1,7 @@
 """Which columns of a list say where each clip starts and stops."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from cotrain.errors import CotrainError, listing
@@ -44,6 +45,7 @@ def is_stop(name: str) -> bool:
     return not {"stop", "end"}.isdisjoint(words_of(name))
 
 
+@lru_cache(maxsize=4096)  # it is asked of every key of every segment
 def is_bound(name: str) -> bool:
     return is_start(name) or is_stop(name) or column_like([name], PAIR_NAMES) is not None
 

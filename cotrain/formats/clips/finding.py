@@ -45,7 +45,9 @@ def possible_lists(names: Sequence[str]) -> list[str]:
         sidecars = set(map(Sidecars(tables, (".json",)).of, filter(is_video, names)))
         tables = [name for name in tables if name not in sidecars]
     # video2dataset keeps a table of its downloads and their counts beside each numbered tar.
-    shards = {name[: -len(".tar")] for name in names if re.search(r"\d\.tar$", name)} if tables else ()
+    shards = (
+        {name[: -len(".tar")] for name in names if name.endswith(".tar") and name[-5:-4].isdecimal()} if tables else ()
+    )
     tables = [name for name in tables if name.removesuffix(".parquet").removesuffix("_stats.json") not in shards]
     at_the_top = [name for name in tables if "/" not in name]
     return at_the_top or [name for name in tables if posixpath.dirname(name).lower() in LIST_FOLDERS]

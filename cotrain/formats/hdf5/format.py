@@ -261,10 +261,17 @@ class Hdf5(Format):
 def _uneven(example: Probe, layout: Layout) -> str | None:
     """What to say if a declared array is there, with another number of rows than the episode."""
     declared = [part.column for parts in (*layout.state.values(), *layout.action.values()) for part in parts]
-    if not (uneven := [words for name, words in example.uneven_arrays.items() if name in declared]):
+    stored = example.arrays[example.length_from].shape[0]
+    uneven = [
+        f"{name} has {rows} rows"
+        for name, array in example.arrays.items()
+        if name in declared and name not in example.columns and array.kind == "number"
+        if (rows := array.shape[0]) > 1 and rows != stored
+    ]
+    if not uneven:
         return None
     return (
-        f"{listing(uneven, 3)}, and {example.length_from} has {example.arrays[example.length_from].shape[0]}. If the "
+        f"{listing(uneven, 3)}, and {example.length_from} has {stored}. If the "
         "observations go on for one row after the last action, set `options.length_from` to the action's array, with "
         "`options.final_observation: true`."
     )

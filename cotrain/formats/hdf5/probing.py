@@ -49,16 +49,6 @@ class Probe:
     wordings: Mapping[str, int]  # by text: how many
     recording: Recording
 
-    @property
-    def uneven_arrays(self) -> dict[str, str]:
-        """The arrays of numbers that are no columns for their length, each in words."""
-        return {
-            name: f"{name} has {array.shape[0]} rows"
-            for name, array in self.arrays.items()
-            if array.kind == "number" and name not in self.columns and array.shape[0] > 1
-            if array.shape[0] != self.arrays[self.length_from].shape[0]
-        }
-
     def why_unusable(self, camera: str) -> str | None:
         if (array := self.arrays.get(camera)) is None:  # a video
             return None
