@@ -14,7 +14,7 @@ PACKAGE = Path(cotrain.__file__).parent
 # Each may import only those before it.
 LAYERS = [
     *("errors", "limits", "arrays", "spacing", "progress", "parallel", "compiling", "output", "cache", "words"),
-    *("answers", "spreading"),
+    *("answers", "spreading", "lazy"),
     *("recipe", "storage", "media", "formats", "steps", "text", "artifacts", "statistics", "sampling", "mixture"),
     *("samples", "render", "serving", "stores", "stream", "precompute"),
     *("integrations", "example", "tools", "demo", "cli", "__main__"),
@@ -63,9 +63,16 @@ def test_only_the_lerobot_format_knows_its_file_names():
     assert [name for name in knowing if not name.startswith("formats/lerobot/")] == []
 
 
+# A worker also imports the module of any footage that it is sent.
+WORKER_MODULES = ", cotrain.".join(
+    ["render.worker", *(name.removesuffix(".py").replace("/", ".") for name in modules_with(r"^class \w+\(Footage\)"))]
+)
+
+
 @pytest.mark.parametrize(
     ("module", "unwanted"),
-    [("stream.stream", ["lightning", "numba"]), ("render.worker", ["torch", "pydantic", "pyarrow"])],
+    [("stream.stream", ["lightning", "numba"]), (WORKER_MODULES, ["torch", "pydantic", "pyarrow"])],
+    ids=["stream", "worker"],
 )
 def test_what_is_not_needed_is_not_imported(module, unwanted):
     program = f"import sys, cotrain.{module}; print([name for name in {unwanted} if name in sys.modules])"
@@ -87,7 +94,8 @@ def test_everything_public_is_documented():
 def test_the_reference_has_every_public_name(module):
     reference = (PACKAGE.parent / "docs/api.md").read_text(encoding="utf-8")
     section = reference.split(f"\n## `cotrain{module}`\n")[1].split("\n## ")[0]
-    assert [name for name in import_module(f"cotrain{module}").__all__ if f"`{name}`" not in section] == []
+    package = import_module(f"cotrain{module}")
+    assert [name for name in package.__all__ if f"`{name}`" not in section or not hasattr(package, name)] == []
 
 
 RELEASED = {
