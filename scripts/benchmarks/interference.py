@@ -1,12 +1,15 @@
 """How much the loader slows a training loop that keeps Python busy, with a core to spare.
 
-A step is a fixed amount of work, sized to last as long as one GPU's step (4.5 samples a second). Short stretches of
-steps with and without the loader take turns, so that the drifting speed of a shared machine cancels out. Waiting for
-data is included. The second figure is far less noisy: the time in which the loop does anything but its own work. It
-misses only what makes that work slower, such as colder caches.
+A step is a fixed amount of work, sized to last a ninth of a second. Short stretches of steps with and without the
+loader take turns, so that the drifting speed of a shared machine cancels out. Waiting for data is included. The second
+figure is far less noisy: the time in which the loop does anything but its own work. It misses only what makes that
+work slower, such as colder caches.
 """
 
 import time
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import torch
@@ -15,7 +18,7 @@ from workloads import build
 
 from cotrain import CotrainDataModule
 
-FED_STEPS = 4
+FED_STEPS, WARM_UP_PAIRS = 4, 8
 SETTLING_STEPS = 1  # unfed, so that work which the last fed step set off is charged too
 
 
@@ -47,16 +50,22 @@ def stretch(work, rounds: int, batches=None) -> tuple[float, float]:
     return wall, wall - working
 
 
-def step_s(work, rounds: int) -> float:
-    return stretch(work, rounds)[0] / (FED_STEPS + SETTLING_STEPS)
+def pairs(work, batches, step_s: float) -> Iterator[tuple[tuple[float, float], ...]]:
+    """A stretch alone and one that is fed. The step is sized anew for each pair, as the machine's speed drifts."""
+    rounds, round_s = 1000, deque(maxlen=8)
+    while True:
+        alone = stretch(work, rounds)
+        yield alone, stretch(work, rounds, batches)
+        round_s.append(alone[0] / (FED_STEPS + SETTLING_STEPS) / rounds)
+        rounds = round(step_s / np.median(round_s))
 
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--samples-per-second", type=float, default=4.5)
+    arguments.add_argument("--samples-per-second", type=float, default=9)
     arguments.add_argument("--workload", default="h264", choices=("h264", "av1"))
     arguments.add_argument("--workers", type=int, default=1, help="leave the loop a core of its own")
-    arguments.set_defaults(repeats=64)  # 256 samples: one whole round of visits
+    arguments.set_defaults(repeats=256)  # 1,024 samples: four whole rounds of visits
     given = arguments.parse_args()
     torch.set_num_threads(1)
     entry = {"path": build(given.workload, given.footage, given.folder), "embodiment": "oxe_droid"}
@@ -69,18 +78,14 @@ def main() -> None:
         next(batches)
     for work in (small_torch_calls, pure_python):
         time.sleep(1)  # lets the loader fill its queue and fall idle
-        rounds = 1000
-        for _ in range(3):
-            rounds = round(rounds / np.mean([step_s(work, rounds) for _ in range(5)]) / given.samples_per_second)
-        alone, fed = np.array(
-            [(stretch(work, rounds), stretch(work, rounds, batches)) for _ in range(given.repeats)]
-        ).transpose(1, 2, 0)
+        timed = pairs(work, batches, 1 / given.samples_per_second)
+        alone, fed = np.array(list(islice(timed, WARM_UP_PAIRS, WARM_UP_PAIRS + given.repeats))).transpose(1, 2, 0)
         slower, stalled = 100 * (fed - alone) / (alone[0].mean() * FED_STEPS / (FED_STEPS + SETTLING_STEPS))
-        error = slower.std() / len(slower) ** 0.5
+        errors = [one.std() / len(one) ** 0.5 for one in (slower, stalled)]
         print(
             f"{work.__name__}, at {(FED_STEPS + SETTLING_STEPS) / alone[0].mean():.1f} steps a second: "
-            f"slower by {slower.mean():.1f}% (standard error {error:.1f}), "
-            f"and kept from its work for {stalled.mean():.1f}%",
+            f"slower by {slower.mean():.1f}% (standard error {errors[0]:.1f}), "
+            f"and kept from its work for {stalled.mean():.1f}% ({errors[1]:.1f})",
             flush=True,
         )
 

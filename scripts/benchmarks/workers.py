@@ -23,10 +23,11 @@ class Speeds(NamedTuple):
     two: float
     error: float  # of their ratio
     busy: float  # the cores that two workers and the training process keep busy
+    training: float  # the training process's part of those, which on two cores the workers go without
 
     def __str__(self) -> str:
         speeds = f"{self.one:.1f} and {self.two:.1f} a second; {self.busy:.2f} cores busy"
-        return f"{self.two / self.one:.2f} ± {self.error:.2f} ({speeds})"
+        return f"{self.two / self.one:.2f} ± {self.error:.2f} ({speeds}, {self.training:.2f} in the training process)"
 
 
 def two_against_one(recipe: Mixture, samples: int, warm_up: int) -> Speeds:
@@ -41,9 +42,9 @@ def two_against_one(recipe: Mixture, samples: int, warm_up: int) -> Speeds:
                 worker.suspend()
             contenders.append((stream, workers))
         turns = np.array([[turn(*contender) for contender in contenders] for _ in range(samples // TURN)])
-    (one_s, _), (two_s, two_cpu_s) = turns.sum(axis=0)
+    (one_s, *_), (two_s, *cpu_s) = turns.sum(axis=0)
     ratios = [np.divide(*part[:, :, 0].sum(axis=0)) for part in np.array_split(turns, PARTS)]
-    return Speeds(samples / one_s, samples / two_s, np.std(ratios, ddof=1) / PARTS**0.5, two_cpu_s / two_s)
+    return Speeds(samples / one_s, samples / two_s, np.std(ratios, ddof=1) / PARTS**0.5, *np.divide(cpu_s, two_s))
 
 
 def is_worker(process: psutil.Process) -> bool:
@@ -55,16 +56,17 @@ def take(stream: CotrainStream, samples: int) -> None:
         pass
 
 
-def turn(stream: CotrainStream, workers: list[psutil.Process]) -> tuple[float, float]:
-    """Seconds, and CPU seconds."""
+def turn(stream: CotrainStream, workers: list[psutil.Process]) -> np.ndarray:
+    """Seconds: by the clock, of CPU in all, and of CPU in the training process."""
 
-    def cpu_s() -> float:
-        return time.process_time() + sum(sum(worker.cpu_times()[:2]) for worker in workers)
+    def clocks() -> np.ndarray:
+        own = time.process_time()
+        return np.array([time.perf_counter(), own + sum(sum(worker.cpu_times()[:2]) for worker in workers), own])
 
-    cpu_before, began = cpu_s(), time.perf_counter()
+    before = clocks()
     for worker in workers:
         worker.resume()
     take(stream, TURN)
     for worker in workers:
         worker.suspend()
-    return time.perf_counter() - began, cpu_s() - cpu_before
+    return clocks() - before
