@@ -111,7 +111,7 @@ class WorkerProcess:
     def _send_job(self, job: Job) -> None:
         buffer = job.lease.buffer
         try:
-            shot = pickle.dumps(job.shot, pickle.HIGHEST_PROTOCOL)
+            shot = job.shot.pickled
         except UNPICKLABLE as error:
             self.jobs.pop(id(job)).outcome = CotrainError(
                 f"its footage cannot be sent to a worker process ({error}).",

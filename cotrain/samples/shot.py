@@ -99,6 +99,11 @@ class Shot:
     stretch: Stretch | None = None
     upright: bool = True  # whether a video is turned as its metadata says
 
+    @cached_property
+    def pickled(self) -> bytes:
+        """For a worker."""
+        return pickle.dumps(self, pickle.HIGHEST_PROTOCOL)
+
     def canvases(self, memory: np.ndarray, row: int) -> tuple[np.ndarray, np.ndarray]:
         """uint8 [T, H, W, 3] and [C, H, W, 3]: one sample's part of a batch's memory."""
         images, context = split_memory(memory, len(self.rows))

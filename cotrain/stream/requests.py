@@ -47,13 +47,17 @@ class Request:
         )
 
     def _begun(self, attempt: int) -> tuple[Description, Promise] | Exception:
-        try:
-            description = self._candidates(attempt)
-        except Outage:  # or each sample that is read ahead would wait as long again
-            raise
-        except Exception as error:  # noqa: BLE001 - raised when the sample is due
-            return error
-        return description, self._submit(description, attempt > 0)
+        found = described(self._candidates, attempt)
+        return found if isinstance(found, Exception) else (found, self._submit(found, attempt > 0))
+
+
+def described(candidates: Candidates, attempt: int) -> Description | Exception:
+    try:
+        return candidates(attempt)
+    except Outage:  # or each sample that is read ahead would wait as long again
+        raise
+    except Exception as error:  # noqa: BLE001 - raised when the sample is due
+        return error
 
 
 def memory_shape(recipe: Mixture, samples: int) -> tuple[int, ...]:

@@ -22,6 +22,7 @@ from cotrain.samples.collator import Batch
 from cotrain.samples.describing import describe
 from cotrain.samples.reading import WindowReader
 from cotrain.sampling.plan import STEPS_APART, Plan
+from cotrain.stream.bursts import in_bursts
 from cotrain.stream.continuation import SAVED_STATE, Continuation
 from cotrain.stream.cursor import Cursor
 from cotrain.stream.evaluation import EvaluationLoader, validation_groups
@@ -288,6 +289,8 @@ class CotrainStream(Iterator[Batch]):
         batches = training_batches(samples, pool, self.position, ranks, self.batch_size)
         if is_remote:
             batches = fetched_ahead(batches, self.mixture, new_plan(), self.position, ranks, self.batch_size, pool)
+        elif pool.samples_ahead:
+            batches = in_bursts(batches)
         return self._prefetcher.deliveries(batches, self.consumer, in_background=is_remote)
 
 

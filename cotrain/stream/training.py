@@ -14,6 +14,7 @@ from cotrain.samples.reading import EpisodeReader, StretchReader, WindowReader
 from cotrain.samples.shot import Stretch
 from cotrain.sampling.batches import rank_positions
 from cotrain.sampling.plan import Pick, Plan
+from cotrain.stream.bursts import SAMPLES_IN_A_BURST
 from cotrain.stream.ranks import Ranks
 from cotrain.stream.requests import Candidates
 
@@ -95,9 +96,10 @@ def training_batches(
     """One rank's batches from position `start` on. The workers are told of each stretch a round before it is due."""
     step = size * ranks.world_size
     keeps_lanes = ranks.world_size == 1 or samples.plan.lanes % step == 0
+    ahead = step * (math.ceil((pool.samples_ahead + SAMPLES_IN_A_BURST) / size) + 1)  # of the position that is due
     for first in count(start, step):
         positions = rank_positions(first, ranks.rank, size)
-        samples.close_before(first - step * (math.ceil(pool.samples_ahead / size) + 1))  # stand-ins come late
+        samples.close_before(first - ahead)  # stand-ins come late
         yield [partial(samples.describe, position) for position in positions]
         if isinstance(pool, WorkerPool) and keeps_lanes:
             for stretch in filter(None, map(samples.upcoming, positions)):

@@ -122,6 +122,17 @@ def test_a_skip_fraction_of_zero_stops_at_the_first_bad_sample_and_no_sooner(roo
     assert data.position == episodes.index(bad)
 
 
+def test_bad_numbers_that_are_read_far_ahead_count_only_when_they_are_due(root, data_of):
+    set_action(root, episode=0, row=38, value=float("nan"))
+    keys = {"batch_size": 1, "sampling": {"lanes": 4, "windows_per_visit": 4}}
+    assert stream_of(data_of(root, num_workers=1, **keys), 160) == stream_of(data_of(root, **keys), 160)
+    runs = [data_of(root, num_workers=workers, on_error={"max_skip_fraction": 0}, **keys) for workers in (0, 1)]
+    for data in runs:
+        with pytest.raises(CotrainError, match="NaN"):
+            batches_of(data, 160)
+    assert runs[0].position == runs[1].position > 16
+
+
 def test_a_dataset_with_no_good_window_ends_the_run(tmp_path, data_of):
     root = painted_dataset(tmp_path, lengths=(13,))
     set_action(root, episode=0, row=3, value=float("nan"))
