@@ -34,7 +34,9 @@ def small_torch_calls(rounds: int) -> None:
     values = torch.ones(16)
     for _ in range(rounds):
         values = values.mul(1.0)
-    bytearray(1 << 16)  # malloc tidies up after small blocks once a large one is asked for: any real step does that
+    # The next large block tidies up after these small ones, 10,000 at a time. A real step asks for its own.
+    for _ in range(32):
+        bytearray(1 << 16)
 
 
 def stretch(work, rounds: int, batches=None) -> tuple[float, float]:
