@@ -17,13 +17,12 @@ from numpy import int32 as i32
 from cotrain.compiling import compiled
 from cotrain.media.clip import YUV_BITS
 from cotrain.render import simd
-from cotrain.render.simd import VECTOR
+from cotrain.render.simd import LINE_BYTES, VECTOR
 from cotrain.samples.augmentation import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, SATURATION
 
 _GREY_R, _GREY_G, _GREY_B = (f32(weight) for weight in GREY_WEIGHTS)
 _ZERO, _WHITE = f32(0), f32(255)
-_LINE_BYTES = 64  # of the processor's cache
-_LINE = _LINE_BYTES // 4  # float32
+_LINE = LINE_BYTES // 4  # float32
 
 # All but `paint` allocate nothing, so they can do without reference counts, which would cost a fifth of the time.
 # Calls would cost another tenth.
@@ -61,7 +60,7 @@ class _Scratch(NamedTuple):
     ring: np.ndarray  # uint8 [taps, 3 * columns]: the latest source rows
     blended: np.ndarray  # float32 [3 * columns], with margins of zeros for the band to reach into
     picture: np.ndarray  # float32 [h, 3 * G * VECTOR]
-    ragged: np.ndarray  # uint8 [6 * VECTOR]: the end of a row that is no whole vector
+    packed: np.ndarray  # uint8 [3 * repeat * G * VECTOR]: a finished row, as the canvas holds it
 
 
 @_compiled
@@ -246,26 +245,27 @@ def _grey_sum(row: np.ndarray) -> f32:
 
 
 @_compiled
-def _write_vector(row: np.ndarray, x: int, is_doubled: bool, out: np.ndarray, at: int) -> None:
-    plane = len(row) // 3
-    red, green, blue = simd.load(row, x), simd.load(row, plane + x), simd.load(row, 2 * plane + x)
-    if is_doubled:
-        simd.store_doubled_pixels(out, at, red, green, blue)
-    else:
-        simd.store_pixels(out, at, red, green, blue)
+def _pack_row(row: np.ndarray, packed: np.ndarray) -> None:
+    """Each pixel once, or twice if `packed` has room for that."""
+    plane, is_doubled = len(row) // 3, len(packed) > len(row)
+    for x in range(0, plane, VECTOR):
+        red, green, blue = simd.load(row, x), simd.load(row, plane + x), simd.load(row, 2 * plane + x)
+        if is_doubled:
+            simd.store_doubled_pixels(packed, 6 * x, red, green, blue)
+        else:
+            simd.store_pixels(packed, 3 * x, red, green, blue)
 
 
 @_compiled
-def _write_row(row: np.ndarray, width: int, ragged: np.ndarray, out: np.ndarray) -> None:
-    """Each pixel once, or twice if `out` has room for that."""
-    is_doubled, whole = len(out) > 3 * width, width // VECTOR * VECTOR
-    step = 6 if is_doubled else 3
-    for x in range(0, whole, VECTOR):
-        _write_vector(row, x, is_doubled, out, step * x)
-    if whole < width:
-        _write_vector(row, whole, is_doubled, ragged, 0)
-        for at in range(step * whole, len(out)):
-            out[at] = ragged[at - step * whole]
+def _write_row(packed: np.ndarray, out: np.ndarray) -> None:
+    """Past the cache, where it can: a plain write would wait for the canvas to be read, and push out the picture."""
+    head = min(-int(out.ctypes.data) % LINE_BYTES, len(out))
+    lines = (len(out) - head) // LINE_BYTES * LINE_BYTES
+    for at in range(head, head + lines, LINE_BYTES):
+        simd.stream_line(packed, out, at)
+    for nth in range(len(out) - lines):
+        ragged = np.uint64(nth if nth < head else nth + lines)
+        out[ragged] = packed[ragged]
 
 
 @_compiled
@@ -287,15 +287,11 @@ def _start_picture(frame: np.ndarray, source: FrameLayout, resize: Resize, jitte
 
 
 @_compiled
-def _finish_picture(
-    scratch: _Scratch, width: int, jitter: Jitter, mean_grey: f32, rows: np.ndarray, start: int, stop: int
-) -> None:
+def _finish_picture(scratch: _Scratch, jitter: Jitter, mean_grey: f32, rows: np.ndarray, start: int, stop: int) -> None:
     for y in range(len(rows)):
-        ahead = rows[min(y + 2, len(rows) - 1)]  # the canvas is never in the cache, and a write would wait for it
-        for at in range(start, stop, _LINE_BYTES):
-            simd.prefetch(ahead, at)
         _jitter_row(scratch.picture[y], jitter, mean_grey)
-        _write_row(scratch.picture[y], width, scratch.ragged, rows[y, start:stop])
+        _pack_row(scratch.picture[y], scratch.packed)
+        _write_row(scratch.packed, rows[y, start:stop])
 
 
 @_compiled
@@ -336,7 +332,7 @@ def paint(
         np.zeros((taps, 3 * source.columns), np.uint8),
         _aligned_zeros(_LINE + 3 * source.columns + band + VECTOR),
         _aligned_zeros(height * 3 * groups * VECTOR).reshape(height, -1),
-        np.empty(6 * VECTOR, np.uint8),
+        np.empty(3 * repeat * groups * VECTOR, np.uint8),
     )
     start, stop = 3 * left, 3 * (left + resize.width * repeat)
 
@@ -353,4 +349,5 @@ def paint(
             _copy_picture(canvas[t - 1, top : top + height], rows, start, stop)
         else:
             mean_grey = _start_picture(pixels[order[t]], source, resize, early, scratch)
-            _finish_picture(scratch, resize.width, late, mean_grey, rows, start, stop)
+            _finish_picture(scratch, late, mean_grey, rows, start, stop)
+    simd.fence()

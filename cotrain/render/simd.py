@@ -1,4 +1,4 @@
-"""What numba cannot say by itself: eight float32 at once, a prefetch, and the width of a loop's vectors.
+"""What numba cannot say by itself: eight float32 at once, a write past the cache, and the width of a loop's vectors.
 
 These are LLVM's own vectors, which it turns into the instructions of whatever processor it runs on. Nothing here
 checks bounds. After an edit, touch `kernel.py`, or numba goes on using what it compiled before.
@@ -11,6 +11,7 @@ from numba import types
 from numba.extending import intrinsic, models, register_model
 
 VECTOR = 8  # float32
+LINE_BYTES = 64  # of the processor's cache
 
 _ROUNDING_SLACK = 1e-3  # 99.99999 must still give 100
 _IR_VECTOR = ir.VectorType(ir.FloatType(), VECTOR)
@@ -97,16 +98,27 @@ store_pixels, store_doubled_pixels = _pixel_store(1), _pixel_store(2)
 
 
 @intrinsic
-def prefetch(typing: Any, array: types.Array, at: types.Integer) -> Any:
-    """Start to bring `array[at]` into the cache."""
+def stream_line(typing: Any, source: types.Array, out: types.Array, at: types.Integer) -> Any:
+    """Copy LINE_BYTES from `source[at]` on, past the cache. `out[at]` must start a line. End with a `fence`."""
 
     def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        address = builder.bitcast(_address(context, builder, array, *values), ir.IntType(8).as_pointer())
-        arguments = [address, *map(ir.IntType(32), (0, 3, 1))]  # to read, into every level, as data
-        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        builder.call(builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind), arguments)
+        line = ir.VectorType(ir.IntType(64), LINE_BYTES // 8).as_pointer()
+        read = builder.bitcast(_address(context, builder, source, values[0], values[2]), line)
+        written = builder.bitcast(_address(context, builder, out, values[1], values[2]), line)
+        write = builder.store(builder.load(read, align=1), written, align=LINE_BYTES)
+        write.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
-    return types.void(array, types.intp), build
+    return types.void(source, out, types.intp), build
+
+
+@intrinsic
+def fence(typing: Any) -> Any:
+    """Let other cores see what was streamed."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), build
 
 
 @intrinsic
