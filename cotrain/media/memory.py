@@ -16,7 +16,7 @@ _DECODER_BYTES = 8 * limits.MIB
 _SPARE_BYTES = 16 * limits.MIB
 
 # The last few blocks that were let go. The system would clear each page of a new one, at a tenth of a window's cost.
-_spares: deque[mmap.mmap] = deque(maxlen=4)
+_spares: deque[mmap.mmap] = deque(maxlen=8)
 
 
 def allocate_frames(file: File, count: int, frame_bytes: int) -> np.ndarray:
@@ -43,12 +43,10 @@ def check_memory(frame_pixels: int) -> None:
 
 
 def _spare(size: int) -> mmap.mmap | None:
-    """Only one of this very size, so that kept frames take no more than their budget counts."""
-    with contextlib.suppress(IndexError):  # another thread took the last
-        for _ in range(len(_spares)):
-            if len(memory := _spares.pop()) == size:
-                return memory
-            _spares.appendleft(memory)
+    """Cut or grown to this very size, so that kept frames take no more than their budget counts."""
+    with contextlib.suppress(IndexError, BufferError, OSError):  # none, still being let go, or no room to grow
+        (memory := _spares.pop()).resize(size)
+        return memory
     return None
 
 
