@@ -30,9 +30,10 @@ def allocate_frames(file: File, count: int, frame_bytes: int) -> np.ndarray:
         )
     if not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.empty((count, frame_bytes), np.uint8)
-    memory = _spare(size) or _mapped(size)
+    is_small = size <= _SPARE_BYTES
+    memory = (is_small and _spare(size)) or _mapped(size)
     pixels = np.frombuffer(memory, np.uint8, size)  # the base of every view that is taken of it
-    if size <= _SPARE_BYTES:
+    if is_small:
         weakref.finalize(pixels, _spares.append, memory).atexit = False
     return pixels.reshape(count, frame_bytes)
 
