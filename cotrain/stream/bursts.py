@@ -7,6 +7,7 @@ loop twice as long as one of many.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
+from cotrain.errors import Outage
 from cotrain.render.process import UNPICKLABLE
 from cotrain.samples.describing import Description
 from cotrain.stream.requests import Candidates, described
@@ -18,12 +19,16 @@ def in_bursts(batches: Iterable[Sequence[Candidates]]) -> Iterator[list[Candidat
     """The same endless batches, with their samples described. The first bursts are short, to get the workers going."""
     burst: list[list[Candidates]] = []
     given = 0
-    for batch in batches:
-        burst.append([_described_now(candidates) for candidates in batch])
-        if (samples := sum(map(len, burst))) >= min(given, SAMPLES_IN_A_BURST):
-            given += samples
-            while burst:
-                yield burst.pop(0)
+    try:
+        for batch in batches:
+            burst.append([_described_now(candidates) for candidates in batch])
+            if (samples := sum(map(len, burst))) >= min(given, SAMPLES_IN_A_BURST):
+                given += samples
+                while burst:
+                    yield burst.pop(0)
+    except Outage:
+        yield from burst  # so that the run gets as far as it would without bursts
+        raise
 
 
 def _described_now(candidates: Candidates) -> Candidates:

@@ -21,7 +21,7 @@ _MOST_ATTEMPTS = 200
 
 
 class Request:
-    """Nothing is raised or reported until the sample is due, so how far the stream reads ahead changes nothing."""
+    """Bad data is neither raised nor reported until the sample is due, so reading ahead changes nothing."""
 
     def __init__(self, candidates: Candidates, submit: Submit, memory: np.ndarray, row: int = 0) -> None:
         self._candidates, self._submit, self._memory, self._row = candidates, submit, memory, row
