@@ -7,10 +7,11 @@ more than it saves, so data on a disk goes without it.
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -18,20 +19,32 @@ from cotrain.storage.retrying import waiting_while
 
 Item = TypeVar("Item")
 
+_THREAD_NAME = "cotrain-batch"
 _HEAD_START_S = 0.001  # for the caller, which would otherwise lose the GIL before it has its batch
 
 
 class Background:
     """The thread and its caller share the workers, so they never run cotrain's code at the same time."""
 
+    _all: ClassVar["weakref.WeakSet[Background]"] = weakref.WeakSet()
+
     def __init__(self) -> None:
         self._running: tuple[int, Future[Any]] | None = None  # with the process that it runs in
+        self._all.add(self)
+
+    @classmethod
+    def settle_all(cls) -> None:
+        """Before a fork, whose child would wait for ever for a lock that a thread held, such as `cached_property`'s."""
+        if not threading.current_thread().name.startswith(_THREAD_NAME):  # a user's transform may fork
+            for background in list(cls._all):
+                background.settle()
 
     def settle(self) -> None:
         """Call this before using anything that the thread may."""
-        if self._running and self._running[0] == os.getpid():
-            wait([self._running[1]])
-        self._running = None
+        if (running := self._running) and running[0] == os.getpid():
+            wait([running[1]])
+        if self._running is running:  # another thread may fork while the loop moves on
+            self._running = None
 
     def one_ahead(
         self, items: Iterator[Item], is_ready: Callable[[], bool], *, uses_cuda: bool
@@ -46,7 +59,7 @@ class Background:
 
         # A new thread would pin memory through the first GPU, whichever is this rank's.
         device = (torch.cuda.set_device, (torch.cuda.current_device(),)) if uses_cuda else (None, ())
-        thread, item = ThreadPoolExecutor(1, "cotrain-batch", *device), None
+        thread, item = ThreadPoolExecutor(1, _THREAD_NAME, *device), None
         try:
             while True:
                 self.settle()
@@ -60,3 +73,7 @@ class Background:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=Background.settle_all)

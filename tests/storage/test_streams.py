@@ -6,6 +6,7 @@ import logging
 import math
 import multiprocessing
 import pickle
+import sys
 import threading
 import time
 from itertools import islice
@@ -212,6 +213,24 @@ def test_a_batch_that_is_made_early_is_the_same_whatever_happens_meanwhile(disk,
     child.join()
     with pickle.loads(pickle.dumps(remote)) as copy:
         assert taken(copy, 2) == taken(remote, 2) == expected
+
+
+def test_a_fork_inherits_no_lock_from_work_in_the_background():
+    lock, has_begun = threading.Lock(), threading.Event()
+
+    def items():
+        yield "first"
+        with lock:
+            has_begun.set()
+            time.sleep(0.3)
+        yield "second"
+
+    ahead = Background().one_ahead(items(), lambda: True, uses_cuda=False)
+    assert next(ahead) == "first" and has_begun.wait(60)
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(lock.locked()))
+    child.start()
+    child.join()
+    assert (child.exitcode, next(ahead)) == (0, "second")
 
 
 def test_work_in_the_background_stops_waiting_for_the_storage_once_it_is_dropped():
