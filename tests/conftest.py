@@ -7,6 +7,7 @@ import pytest
 from cotrain.demo.tokenizer import build_tokenizer
 from cotrain.recipe.loading import builtin_embodiments, load_embodiment, load_mixture
 from cotrain.text.prompts import NEGATIVE_PROMPT
+from tests.fetching import wait_for_fetching
 from tests.painted import SMALL
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -82,4 +83,5 @@ def s3(s3_server, monkeypatch, tmp_path):
     for name, value in (s3_server.environment | {"COTRAIN_BLOCK_CACHE": str(tmp_path / "blocks")}).items():
         monkeypatch.setenv(name, value)
     s3_server.proxy.reset()
-    return s3_server
+    yield s3_server
+    wait_for_fetching()

@@ -20,6 +20,7 @@ from cotrain import CotrainError, CotrainStream
 from cotrain.cache import digest
 from cotrain.formats import portions
 from cotrain.formats.lerobot.format import LeRobot
+from tests.fetching import wait_for_fetching
 
 path = Path(sys.argv[1])
 recipes = json.loads(path.read_text())
@@ -59,6 +60,7 @@ def trial(name, rank, world_size):
     finally:
         mark(rank, f"end/{name}/{world_size}")
     tables, batch = len(tables_read), next(stream)
+    wait_for_fetching()  # or its requests would be counted in the next trial
     samples = [digest(*(batch[key][row].numpy() for key in sorted(batch))) for row in range(stream.batch_size)]
     return {"tables": tables, "samples": samples, "state": digest(stream.state_dict())}
 

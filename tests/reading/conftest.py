@@ -4,6 +4,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, file_download
 
+from tests.fetching import wait_for_fetching
 from tests.painted import RAW, painted_dataset
 from tests.reading.hub_server import REPOSITORY, Hub, forget_connections
 
@@ -70,4 +71,5 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("COTRAIN_CACHE", str(tmp_path / "cache"))
         forget_connections()
         yield server
+        wait_for_fetching()
     forget_connections()

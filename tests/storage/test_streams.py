@@ -23,6 +23,7 @@ from cotrain.media.encoding import Encoding, write_video
 from cotrain.storage.addresses import storage_at
 from cotrain.storage.retrying import patiently
 from cotrain.stream.background import Background
+from tests.fetching import wait_for_fetching
 from tests.formats.clip_files import clip_bytes, write_files, write_tar
 from tests.formats.hdf5_files import film, numbers, write_episode
 from tests.formats.rlds_writing import simple_episode, write_rlds
@@ -73,13 +74,6 @@ def stream(small_recipe, s3):
     yield make
     for one in made:
         one.close()
-    wait_for_fetching()
-
-
-def wait_for_fetching():
-    for thread in threading.enumerate():
-        if thread.name == "cotrain-fetch":
-            thread.join()
 
 
 def until(is_so):
