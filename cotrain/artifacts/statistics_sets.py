@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from cotrain.artifacts.processor import StoredStatistics
 from cotrain.cache import digest
 from cotrain.errors import CotrainError
+from cotrain.lazy import cached_property
 from cotrain.recipe.embodiment import Embodiment
 from cotrain.steps.chain import Chain
 

@@ -1,10 +1,11 @@
 """Decoded frames of one camera, as the reading layer hands them to the painter."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
+
+from cotrain.lazy import cached_property
 
 YUV_BITS = 13
 

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+
+from cotrain.lazy import cached_property
 
 REORDERED_FRAMES = 16  # the most by which a codec stores a frame out of order
 

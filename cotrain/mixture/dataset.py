@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -16,6 +15,7 @@ from cotrain.formats.dataset import Dataset
 from cotrain.formats.index import EpisodeIndex
 from cotrain.formats.reader import Reader
 from cotrain.formats.schema import Schema
+from cotrain.lazy import cached_property
 from cotrain.media.alignment import WRONG_TOTAL
 from cotrain.mixture.binding import bind
 from cotrain.mixture.curation import Removal, select, without_idle_starts

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Self
 
 from cotrain.answers import once
 from cotrain.artifacts.processor import SavedProcessor, StoredStatistics
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
+from cotrain.lazy import cached_property
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.entries import ResolvedEntry, resolve_entries
 from cotrain.mixture.extras import Extra, batch_extras

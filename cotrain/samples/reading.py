@@ -1,12 +1,12 @@
 """Read once the numbers that several windows of one episode need."""
 
-from functools import cached_property
 from itertools import count
 
 import numpy as np
 
 from cotrain.errors import DataFault
 from cotrain.formats.protocol import Columns
+from cotrain.lazy import cached_property
 from cotrain.media.footage import Track
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.samples.shot import PickledOnce, Stretch

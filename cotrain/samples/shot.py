@@ -3,11 +3,11 @@
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
+from cotrain.lazy import cached_property
 from cotrain.samples.augmentation import Augmentation
 
 if TYPE_CHECKING:  # serving has no use for PyAV

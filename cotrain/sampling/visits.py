@@ -1,9 +1,8 @@
 """`order: visits`: each visit is drawn at random, with replacement."""
 
-from functools import cached_property
-
 import numpy as np
 
+from cotrain.lazy import cached_property
 from cotrain.sampling.golden import golden_fraction
 from cotrain.sampling.plan import DEAL, Plan, Turn, Visit
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from cotrain.errors import CotrainError, listing
+from cotrain.lazy import cached_property
 from cotrain.recipe.embodiment import Normalization
 from cotrain.steps.space import KINDS, ByPart, Kind, PartKey, Space
 

@@ -4,10 +4,11 @@ import io
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, Self
 
 from cotrain.errors import CotrainError, DataFault
+from cotrain.lazy import cached_property
 from cotrain.storage.addresses import storage_at
 from cotrain.storage.file import Storage
 from cotrain.storage.folder import Folder

@@ -34,7 +34,7 @@ class Background:
 
     @classmethod
     def settle_all(cls) -> None:
-        """Before a fork, whose child would wait for ever for a lock that a thread held, such as `cached_property`'s."""
+        """Before a fork, whose child would wait for ever for a lock that the thread held."""
         if not threading.current_thread().name.startswith(_THREAD_NAME):  # a user's transform may fork
             for background in list(cls._all):
                 background.settle()

@@ -9,6 +9,7 @@ import pickle
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader
 from cotrain import CotrainDataset, CotrainStream, register_transform
 from cotrain.errors import CotrainError, Outage
 from cotrain.formats.opening import matching_datasets, open_dataset
+from cotrain.lazy import cached_property
 from cotrain.media.encoding import Encoding, write_video
 from cotrain.storage.addresses import storage_at
 from cotrain.storage.retrying import patiently
@@ -225,6 +227,20 @@ def test_a_fork_inherits_no_lock_from_work_in_the_background():
     child.start()
     child.join()
     assert (child.exitcode, next(ahead)) == (0, "second")
+
+
+def test_a_value_that_one_thread_is_fetching_keeps_no_other_waiting():
+    both_inside = threading.Barrier(2, timeout=30)
+
+    class Remote:
+        @cached_property
+        def index(self):
+            return both_inside.wait()
+
+    with ThreadPoolExecutor(2) as threads:
+        arrivals = list(threads.map(lambda one: one.index, remotes := [Remote(), Remote()]))
+    assert sorted(arrivals) == [0, 1]
+    assert [one.index for one in remotes] == arrivals
 
 
 def test_work_in_the_background_stops_waiting_for_the_storage_once_it_is_dropped():

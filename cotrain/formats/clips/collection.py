@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from cotrain.cache import Arrays, cached, digest, from_array, to_array
@@ -15,6 +14,7 @@ from cotrain.formats.clips.lists import read_list
 from cotrain.formats.clips.options import ClipOptions
 from cotrain.formats.clips.sheet import Row
 from cotrain.formats.clips.sidecars import TEXT_SUFFIXES, caption_in, read_caption, read_record
+from cotrain.lazy import cached_property
 from cotrain.progress import tracked
 from cotrain.spacing import evenly
 from cotrain.storage.file import LfsPointer, Storage

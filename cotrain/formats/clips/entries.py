@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from cotrain.formats.clips.cuts import read_cuts
 from cotrain.formats.clips.files import Files, is_picture, is_video
 from cotrain.formats.clips.options import ClipOptions
 from cotrain.formats.clips.sheet import PATH_NAMES, TEXT_NAMES, Row, Sheet, column_like, named_column, squashed
+from cotrain.lazy import cached_property
 from cotrain.storage.folder import stays_inside
 
 MOST_WORDINGS = 16

@@ -7,7 +7,6 @@ import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import numpy as np
 from cotrain.cache import cached, digest, from_array, to_array
 from cotrain.errors import CotrainError
 from cotrain.formats.glancing import is_visible, walk
+from cotrain.lazy import cached_property
 from cotrain.parallel import map_ahead
 from cotrain.progress import tracked
 from cotrain.storage.changes import Identity
