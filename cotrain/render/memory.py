@@ -10,12 +10,12 @@ import weakref
 from collections import deque
 from dataclasses import dataclass
 from itertools import count
-from math import prod
+from math import ceil, prod
 from typing import ClassVar
 
 import numpy as np
 
-_MOST_IDLE = 2
+_IDLE_SAMPLES = 8  # enough for a burst of them; one more batch is kept beside these
 
 
 class Buffer:
@@ -42,10 +42,13 @@ class Lease:
 class Buffers:
     def __init__(self, *, shared: bool) -> None:
         self._shared = shared
-        self._idle: deque[Buffer] = deque(maxlen=_MOST_IDLE)
+        self._idle: deque[Buffer] = deque(maxlen=_IDLE_SAMPLES + 1)
         self.alive: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
     def lease(self, shape: tuple[int, ...]) -> Lease:
+        """`shape` begins with the batch's samples."""
+        while len(self._idle) > ceil(_IDLE_SAMPLES / shape[0]) + 1:
+            self._idle.popleft()
         buffer = self._idle.pop() if self._idle else None
         # After a fork, the other process may still hold a batch that lies in it.
         if buffer is None or buffer.size < prod(shape) or buffer.forks_before != Buffer.forks:
@@ -56,7 +59,7 @@ class Buffers:
         return Lease(buffer, array)
 
     def free_idle(self) -> None:
-        self._idle = deque(maxlen=_MOST_IDLE)
+        self._idle = deque(maxlen=_IDLE_SAMPLES + 1)
 
 
 def _nameless_file() -> int:

@@ -59,6 +59,7 @@ class WorkerPool:
 
     def submit(self, shot: Shot, lease: Lease, row: int, *, urgent: bool = False) -> Promise:
         worker = self._owner(shot.stretch.lane) if shot.stretch else self._least_busy()
+        worker.collect(wait=False)  # a burst's answers cost less together than one in each step
         worker.unmap_all_but(self.buffers.alive)
         worker.submit(job := Job(shot, lease, row, messages.URGENT if urgent else messages.IN_TURN))
         return partial(_outcome, worker, job)

@@ -19,6 +19,7 @@ from cotrain.samples.shot import split_memory
 from cotrain.samples.transforms import Transforms
 from cotrain.stores.opening import Stores
 from cotrain.stream.background import Background
+from cotrain.stream.bursts import in_bursts
 from cotrain.stream.faults import FaultLog
 from cotrain.stream.ranks import Consumer, Ranks
 from cotrain.stream.requests import Candidates, Request, memory_shape
@@ -50,16 +51,21 @@ class Prefetcher:
         return self._pool
 
     def deliveries(
-        self, batches: Iterable[Sequence[Candidates]], consumer: Consumer, *, in_background: bool = False
+        self,
+        batches: Iterable[Sequence[Candidates]],
+        consumer: Consumer,
+        *,
+        burst: int = 1,
+        in_background: bool = False,
     ) -> Generator[Delivery, None, None]:
-        """`in_background` is for batches without end."""
+        """`burst` batches are submitted at a time. `in_background` is for batches without end."""
         pool = self.pool(consumer)
         waiting: deque[tuple[list[Request], np.ndarray]] = deque()
 
         def delivered() -> Iterator[Delivery]:
-            for candidates in batches:
-                waiting.append(self._requested(pool, candidates))
-                if len(waiting) > math.ceil(pool.samples_ahead / len(candidates)):
+            for requests, memory in in_bursts((self._requested(pool, one) for one in batches), burst):
+                waiting.append((requests, memory))
+                if len(waiting) > math.ceil(pool.samples_ahead / len(requests)):
                     yield self._delivery(*waiting.popleft(), consumer, is_crowded=_is_crowded(pool))
             while waiting:
                 yield self._delivery(*waiting.popleft(), consumer, is_crowded=_is_crowded(pool))

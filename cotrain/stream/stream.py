@@ -22,7 +22,7 @@ from cotrain.samples.collator import Batch
 from cotrain.samples.describing import describe
 from cotrain.samples.reading import WindowReader
 from cotrain.sampling.plan import STEPS_APART, Plan
-from cotrain.stream.bursts import in_bursts
+from cotrain.stream.bursts import Bursts, described_now, in_bursts
 from cotrain.stream.continuation import SAVED_STATE, Continuation
 from cotrain.stream.cursor import Cursor
 from cotrain.stream.evaluation import EvaluationLoader, validation_groups
@@ -286,12 +286,13 @@ class CotrainStream(Iterator[Batch]):
         samples = RisingSamples(self.mixture, new_plan() if is_remote else plan)
         if self.mixture.stored_set:
             samples = StoredSamples(self.mixture, samples.plan, frame_budget_bytes(self.recipe, ranks.on_this_machine))
-        batches = training_batches(samples, pool, self.position, ranks, self.batch_size)
+        bursts = Bursts.of(self.batch_size) if pool.samples_ahead and not is_remote else Bursts()
+        batches = training_batches(samples, pool, self.position, ranks, self.batch_size, bursts)
         if is_remote:
             batches = fetched_ahead(batches, self.mixture, new_plan(), self.position, ranks, self.batch_size, pool)
         elif pool.samples_ahead:
-            batches = in_bursts(batches)
-        return self._prefetcher.deliveries(batches, self.consumer, in_background=is_remote)
+            batches = in_bursts(map(described_now, batches), bursts.described)
+        return self._prefetcher.deliveries(batches, self.consumer, burst=bursts.submitted, in_background=is_remote)
 
 
 def pins(recipe: Mixture, *, on_cuda: bool) -> bool:

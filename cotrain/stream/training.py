@@ -14,7 +14,7 @@ from cotrain.samples.reading import EpisodeReader, StretchReader, WindowReader
 from cotrain.samples.shot import Stretch
 from cotrain.sampling.batches import rank_positions
 from cotrain.sampling.plan import Pick, Plan
-from cotrain.stream.bursts import SAMPLES_IN_A_BURST
+from cotrain.stream.bursts import Bursts
 from cotrain.stream.ranks import Ranks
 from cotrain.stream.requests import Candidates
 
@@ -91,12 +91,12 @@ class StoredSamples(RisingSamples):
 
 
 def training_batches(
-    samples: RisingSamples, pool: Pool, start: int, ranks: Ranks, size: int
+    samples: RisingSamples, pool: Pool, start: int, ranks: Ranks, size: int, bursts: Bursts
 ) -> Iterator[list[Candidates]]:
     """One rank's batches from position `start` on. The workers are told of each stretch a round before it is due."""
     step = size * ranks.world_size
     keeps_lanes = ranks.world_size == 1 or samples.plan.lanes % step == 0
-    ahead = step * (math.ceil((pool.samples_ahead + SAMPLES_IN_A_BURST) / size) + 1)  # of the position that is due
+    ahead = step * (math.ceil(pool.samples_ahead / size) + sum(bursts))  # of the position that is due
     for first in count(start, step):
         positions = rank_positions(first, ranks.rank, size)
         samples.close_before(first - ahead)  # stand-ins come late

@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from collections import Counter, deque
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 
 from cotrain import CotrainStream
 from cotrain.recipe.loading import load_mixture
+from cotrain.render.memory import Buffers
 from cotrain.stream.resources import frame_budget_bytes, worker_count
 from tests.stream.launching import PROGRAMS, Job
 from tests.stream.recording import Recorder, digests, stream_of, trainer_with, workers
@@ -39,6 +41,24 @@ def test_a_killed_worker_changes_no_batch_and_100_batches_can_be_kept(mixed, cap
     assert set(workers()) <= others
     assert samples_of(kept) == stream_of(mixed(), 100)
     assert "A worker process ended (Killed)" in caplog.text
+
+
+@pytest.mark.parametrize(("batch_size", "burst"), [(1, 8), (3, 3), (8, 1)])
+def test_shots_are_submitted_in_bursts_into_canvases_that_are_used_again(mixed, monkeypatch, batch_size, burst):
+    leased, lease = [], Buffers.lease
+
+    def noted(buffers, shape):
+        leased.append((stream.position, (one := lease(buffers, shape)).buffer.key))
+        return one
+
+    monkeypatch.setattr(Buffers, "lease", noted)
+    with CotrainStream(mixed(num_workers=1).recipe, batch_size=batch_size) as stream:
+        deque(islice(stream, 24), maxlen=1)
+        early = {key for _, key in leased}
+        leased.clear()
+        deque(islice(stream, 24), maxlen=1)
+    assert set(Counter(position for position, _ in leased).values()) == {burst}
+    assert {key for _, key in leased} <= early
 
 
 def test_a_script_with_no_guard_loads_forks_and_leaves_no_process_when_killed(mixed):
