@@ -17,7 +17,7 @@ from cotrain.media.memory import check_memory
 from cotrain.storage.file import RESTORE, File
 
 # Playlists and concat scripts would make FFmpeg open other files or URLs, so only plain containers are allowed.
-_CONTAINER_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "none"}
+_CONTAINERS = "mov,mp4,matroska,webm,avi"
 _REFUSED_CONTAINERS = "mpegts,mpeg,flv,asf,ogg,gif,ivf,h264,hevc,m4v"  # opened only to be named
 # One thread, as samples are what is spread over cores.
 _DECODER_OPTIONS = {"threads": "1", "max_pixels": str(limits.FRAME_PIXELS)}
@@ -123,15 +123,16 @@ def check_frame_size(where: object, height: int, width: int) -> None:
         )
 
 
-def _container(content: io.RawIOBase, format: str | None, *, decodes: bool) -> InputContainer:
-    options = _CONTAINER_OPTIONS | (_DECODER_OPTIONS if decodes else _WITHOUT_DECODER)
-    return av.open(content, "r", format, options=options, metadata_errors="ignore")
+def _container(content: io.RawIOBase, format: str | None, *, decodes: bool, among: str = _CONTAINERS) -> InputContainer:
+    # Given `options`, PyAV 15 crashes on a container whose streams show only as it is probed, as FLV's do.
+    options, limit = (_DECODER_OPTIONS, {}) if decodes else ({}, _WITHOUT_DECODER)
+    own = {"format_whitelist": among, "protocol_whitelist": "none"} | limit
+    return av.open(content, "r", format, options=options, container_options=own, metadata_errors="ignore")
 
 
 def _refuse_other_containers(file: File, content: io.RawIOBase) -> None:
     content.seek(0)
-    options = _CONTAINER_OPTIONS | _WITHOUT_DECODER | {"format_whitelist": _REFUSED_CONTAINERS}
-    with suppress(av.FFmpegError), av.open(content, "r", options=options, metadata_errors="ignore") as container:
+    with suppress(av.FFmpegError), _container(content, None, decodes=False, among=_REFUSED_CONTAINERS) as container:
         raise DataFault(
             f"it is stored as {container.format.long_name}, and only MP4, MOV, Matroska, WebM and AVI are read.",
             "Convert it, as with `ffmpeg -i OLD NEW.mp4`.",
