@@ -163,6 +163,8 @@ def _decode(
         keyframes = {tick for tick, packet in run if packet.is_keyframe and decoder.name != "h264"}
         decoded: set[int] = set()
         for packet in [*(packet for packet in fed if packet is not None), None]:
+            if packet is None and decoder.name == "mpeg4" and not decoder.has_b_frames:
+                break  # nothing is held back, and FFmpeg 7 would make up a frame for a last packet that has none
             for frame in decoder.decode(packet):
                 if frame.pts in keyframes and not frame.key_frame and frame.pict_type in _PREDICTED:
                     raise DataFault("it lists a keyframe that is not one.", ENCODE_AGAIN, file=video.file)
