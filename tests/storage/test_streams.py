@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -156,6 +157,7 @@ def long_video(tmp_path_factory):
     return root
 
 
+@pytest.mark.skipif(not hasattr(av.video.VideoStream, "index_entries"), reason="this PyAV cannot locate packets")
 def test_visits_are_fetched_early_in_a_request_each_and_no_more_of_a_long_file(long_video, stream, s3, monkeypatch):
     remote = stream(s3.upload(long_video), sampling={"lanes": 2}, batch_size=1)
     s3.proxy.reset()

@@ -40,7 +40,7 @@ def videos_of(recipe, episode):
 
 @pytest.mark.parametrize("patch_size", [None, 2], ids=["Wan2.1", "Wan2.2"])
 def test_latents_equal_a_live_wan_vaes(recipe, tmp_path, patch_size):
-    diffusers = pytest.importorskip("diffusers")
+    diffusers = pytest.importorskip("diffusers", "0.35.0" if patch_size else None)  # the first with Wan2.2
     torch.manual_seed(0)
     newer = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "is_residual": True} if patch_size else {}
     mean, spread = [0.5, -1.0, 0.0, 2.0], [2.0, 0.5, 1.0, 3.0]
