@@ -39,6 +39,7 @@ class Request:
                 last, self.was_replaced = fault, True
             else:
                 return transforms(description.sample(shown, self._memory, self._row), description.transform_seed)
+            _drop_tracebacks(last)
             faults.lose(last)
         raise CotrainError(
             f"{last.dataset}: {_MOST_ATTEMPTS} windows in a row were bad. The last, in episode {last.episode}: {last}",
@@ -95,3 +96,9 @@ def _shown(description: Description, promise: Promise, faults: FaultLog) -> Show
         raise description.provenance.blame(error) from None
     faults.tolerate(description.provenance, shown)
     return shown
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold both the error and its batch's memory, which would then wait for the garbage collector."""
+    while error:
+        error.__traceback__, error = None, error.__cause__ or error.__context__
