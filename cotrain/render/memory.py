@@ -55,11 +55,17 @@ class Buffers:
             buffer = Buffer(prod(shape), shared=self._shared)
             self.alive[buffer.key] = buffer
         array = np.ndarray(shape, np.uint8, buffer.memory)
-        weakref.finalize(array, self._idle.append, buffer).atexit = False
+        weakref.finalize(array, _put_back, weakref.ref(self._idle), buffer).atexit = False
         return Lease(buffer, array)
 
     def free_idle(self) -> None:
+        """And each buffer that is leased now, once its lease ends."""
         self._idle = deque(maxlen=_IDLE_SAMPLES + 1)
+
+
+def _put_back(idle: weakref.ref[deque[Buffer]], buffer: Buffer) -> None:
+    if (buffers := idle()) is not None:
+        buffers.append(buffer)
 
 
 def _nameless_file() -> int:
