@@ -18,6 +18,8 @@ from cotrain.samples.shot import Shot, Shown, Stretch
 
 Promise = Callable[[], Shown]  # waits until the canvas is painted, or raises what prevented that
 
+_MOST_AHEAD = 128  # samples: at batch size 1 each takes two file descriptors, of the usual 1,024
+
 
 class InProcess:
     """Renders a shot when it is asked for."""
@@ -52,7 +54,7 @@ class WorkerPool:
 
     def __init__(self, workers: int, budget_bytes: float) -> None:
         self.buffers = Buffers(shared=True)
-        self.samples_ahead = max(8, 3 * workers)
+        self.samples_ahead = min(max(8, 3 * workers), _MOST_AHEAD)
         self._workers = [WorkerProcess(budget_bytes / workers) for _ in range(workers)]
         self._owners: dict[int, WorkerProcess] = {}
         self._in_turn = cycle(self._workers)
