@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from contextvars import copy_context
 from typing import Any, ClassVar, TypeVar
 
@@ -24,12 +25,13 @@ _HEAD_START_S = 0.001  # for the caller, which would otherwise lose the GIL befo
 
 
 class Background:
-    """The thread and its caller share the workers, so they never run cotrain's code at the same time."""
+    """The thread and the user's own threads share the workers, so they run cotrain's code in turns."""
 
     _all: ClassVar["weakref.WeakSet[Background]"] = weakref.WeakSet()
 
     def __init__(self) -> None:
         self._running: tuple[int, Future[Any]] | None = None  # with the process that it runs in
+        self._turns: dict[int, threading.RLock] = {}  # by process, as a fork may inherit one that is held
         self._all.add(self)
 
     @classmethod
@@ -37,10 +39,16 @@ class Background:
         """Before a fork, whose child would wait for ever for a lock that the thread held."""
         if not threading.current_thread().name.startswith(_THREAD_NAME):  # a user's transform may fork
             for background in list(cls._all):
-                background.settle()
+                background._settle()
 
-    def settle(self) -> None:
-        """Call this before using anything that the thread may."""
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """For using anything that another thread may."""
+        with self._turns.setdefault(os.getpid(), threading.RLock()):
+            self._settle()
+            yield
+
+    def _settle(self) -> None:
         if (running := self._running) and running[0] == os.getpid():
             wait([running[1]])
         if self._running is running:  # another thread may fork while the loop moves on
@@ -49,7 +57,10 @@ class Background:
     def one_ahead(
         self, items: Iterator[Item], is_ready: Callable[[], bool], *, uses_cuda: bool
     ) -> Generator[Item, None, None]:
-        """The endless `items`. Unless one `is_ready`, it is left to the caller, whose wait Ctrl-C can end."""
+        """The endless `items`, each to be taken in a `turn`.
+
+        Unless one `is_ready`, it is left to the caller, whose wait Ctrl-C can end.
+        """
         dropped = threading.Event()
 
         def early() -> Item | None:
@@ -62,7 +73,6 @@ class Background:
         thread, item = ThreadPoolExecutor(1, _THREAD_NAME, *device), None
         try:
             while True:
-                self.settle()
                 item = item or next(items)
                 self._running = os.getpid(), (made := thread.submit(copy_context().run, early))
                 yield item

@@ -13,7 +13,7 @@ from cotrain.samples.reading import WindowReader
 from cotrain.sampling.batches import evaluation_batches
 from cotrain.spacing import evenly
 from cotrain.stream.fetching import SAMPLES_AHEAD, Fetcher
-from cotrain.stream.prefetch import Prefetcher
+from cotrain.stream.prefetch import Delivery, Prefetcher
 from cotrain.stream.ranks import Consumer
 from cotrain.stream.requests import Candidates
 from cotrain.stream.resources import worker_count
@@ -54,7 +54,13 @@ class EvaluationLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         self._consumer.ranks.check_current()
-        return (delivery.batch for delivery in self._prefetcher.deliveries(self._candidates(), self._consumer))
+        deliveries = self._prefetcher.deliveries(self._candidates(), self._consumer)
+
+        def following() -> Delivery | None:
+            with self._prefetcher.turn():
+                return next(deliveries, None)
+
+        return (delivery.batch for delivery in iter(following, None))
 
     def in_batches_of(self, size: int) -> "EvaluationLoader":
         return EvaluationLoader(self._mixture, self._prefetcher, self._consumer, self.name, self._datasets, size)

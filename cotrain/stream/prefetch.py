@@ -36,16 +36,16 @@ class Delivery(NamedTuple):
 
 
 class Prefetcher:
-    """Training and validation share one, and so its workers and its memory."""
+    """Training and validation share one, and so its workers and its memory. Each uses it only in a `turn`."""
 
     def __init__(self, recipe: Mixture, collator: CotrainCollator, faults: FaultLog, stores: Stores) -> None:
         self._recipe, self._collator, self._faults, self._stores = recipe, collator, faults, stores
         self._transforms = Transforms.of(recipe.transforms)
         self._pool: Pool | None = None
-        self.background = Background()
+        self._background = Background()
+        self.turn = self._background.turn
 
     def pool(self, consumer: Consumer) -> Pool:
-        self.background.settle()
         if self._pool is None:
             self._pool = pool_for(self._recipe, consumer.ranks)
         return self._pool
@@ -58,7 +58,7 @@ class Prefetcher:
         burst: int = 1,
         in_background: bool = False,
     ) -> Generator[Delivery, None, None]:
-        """`burst` batches are submitted at a time. `in_background` is for batches without end."""
+        """Take each in a `turn`. `burst` batches are submitted at a time. `in_background` is for endless ones."""
         pool = self.pool(consumer)
         waiting: deque[tuple[list[Request], np.ndarray]] = deque()
 
@@ -71,19 +71,16 @@ class Prefetcher:
                 yield self._delivery(*waiting.popleft(), consumer, is_crowded=_is_crowded(pool))
 
         if in_background and isinstance(pool, WorkerPool):
-            yield from self.background.one_ahead(
+            yield from self._background.one_ahead(
                 delivered(), lambda: pool.has_painted(waiting[0][1]), uses_cuda=consumer.pinned
             )
         else:
-            for delivery in delivered():
-                yield delivery
-                del delivery  # or its memory could not be used for the next
-                self.background.settle()
+            yield from delivered()
 
     def close(self) -> None:
-        self.background.settle()
-        if self._pool:
-            self._pool.close()
+        with self.turn():
+            if self._pool:
+                self._pool.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process starts workers of its own."""

@@ -87,11 +87,12 @@ class CotrainStream(Iterator[Batch]):
 
     def __next__(self) -> Batch:
         began = time.perf_counter()
-        ahead, self._ahead = self._ahead, None  # after an error, the same batch is tried again
-        deliveries = ahead[1] if ahead and ahead[0] == self._whereabouts() else self._deliveries()
-        delivery = next(deliveries)
-        self.cursor.advance(self.consumer)
-        self._ahead = self._whereabouts(), deliveries
+        with self._prefetcher.turn():
+            ahead, self._ahead = self._ahead, None  # after an error, the same batch is tried again
+            deliveries = ahead[1] if ahead and ahead[0] == self._whereabouts() else self._deliveries()
+            delivery = next(deliveries)
+            self.cursor.advance(self.consumer)
+            self._ahead = self._whereabouts(), deliveries
         self.tally.count(delivery.samples)
         self.tally.skips += delivery.replaced
         self.tally.waiting_s += time.perf_counter() - began
@@ -142,19 +143,19 @@ class CotrainStream(Iterator[Batch]):
 
         It always has `images`, and also `latents` if a store holds just these pictures.
         """
-        self._prefetcher.background.settle()
         bound = self.mixture.datasets[index := self.mixture.index_of(dataset)]
         reader = WindowReader(bound, bound.episode_numbered(episode))
         if not 0 <= start < (length := bound.index.lengths[reader.episode]):
             raise CotrainError(
                 f"{bound.name}: episode {episode} has {length} rows.", f"Choose a start below that, not {start}."
             )
-        try:
-            description = describe(replace(self.mixture, stored_set=None), index, reader, int(start))
-            stored = self._stores.latents.tensors_if_stored(description) if self._stores.latents else {}
-            return self._collator([exact_sample(self.recipe, description, self._faults) | stored])
-        except DataFault as fault:
-            raise fault.within(f"{bound.name}, episode {episode}") from None
+        with self._prefetcher.turn():
+            try:
+                description = describe(replace(self.mixture, stored_set=None), index, reader, int(start))
+                stored = self._stores.latents.tensors_if_stored(description) if self._stores.latents else {}
+                return self._collator([exact_sample(self.recipe, description, self._faults) | stored])
+            except DataFault as fault:
+                raise fault.within(f"{bound.name}, episode {episode}") from None
 
     def sample_at(self, positions: SupportsIndex | Iterable[SupportsIndex]) -> Batch:
         """The training samples at these positions, exactly as a run with the same lanes got them."""
@@ -162,10 +163,10 @@ class CotrainStream(Iterator[Batch]):
         wanted = torch.as_tensor(listed).reshape(-1).tolist()
         if not wanted or not all(type(position) is int and position >= 0 for position in wanted):
             raise CotrainError(f"Positions are whole numbers from 0, not {wanted}.", "Take them from a training batch.")
-        self._prefetcher.background.settle()
         samples, faults = TrainingSamples(self.mixture, self._plan()), FaultLog(self.mixture)
         candidates = [partial(samples.describe, position) for position in wanted]
-        return self._collator([lone_sample(self.recipe, one, faults, self._stores) for one in candidates])
+        with self._prefetcher.turn():
+            return self._collator([lone_sample(self.recipe, one, faults, self._stores) for one in candidates])
 
     def processor(self, dataset: int | str = 0) -> "Processor":
         """For serving the robot of one dataset, chosen by its index in the mixture or by name."""
@@ -233,8 +234,8 @@ class CotrainStream(Iterator[Batch]):
         return f"{type(self).__name__}: {overview(self.recipe, self.mixture)}"
 
     def __getstate__(self) -> dict[str, Any]:
-        self._prefetcher.background.settle()
-        return vars(self) | {"_ahead": None}
+        with self._prefetcher.turn():
+            return vars(self) | {"_ahead": None}
 
     def _use(self, opened: Opened) -> None:
         self._opened, self._stores, self._collator = opened, opened.stores, opened.collator
@@ -249,8 +250,8 @@ class CotrainStream(Iterator[Batch]):
 
     def _take(self, continuation: Continuation) -> None:
         self.cursor.fingerprint, self._ahead = continuation.fingerprint, None
-        self._prefetcher.background.settle()
-        self.mixture.become(continuation.mixture)
+        with self._prefetcher.turn():
+            self.mixture.become(continuation.mixture)
         for note in continuation.notes if continuation.notes != self._notes else ():  # Lightning loads a state twice
             log.warning("%s", note)
         self._notes = continuation.notes

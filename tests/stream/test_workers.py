@@ -1,9 +1,12 @@
 """Worker processes: their lives and deaths change no batch, and leave nothing behind."""
 
+import gc
 import json
 import signal
 import sys
+import weakref
 from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
@@ -14,10 +17,28 @@ from cotrain import CotrainStream
 from cotrain.recipe.loading import load_mixture
 from cotrain.render.memory import Buffers
 from cotrain.stream.resources import frame_budget_bytes, worker_count
+from tests.painted import RAW, painted_dataset
+from tests.stream.damage import cut, set_action, video_of
 from tests.stream.launching import PROGRAMS, Job
 from tests.stream.recording import Recorder, digests, stream_of, trainer_with, workers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
+
+
+@pytest.fixture
+def canvases(monkeypatch):
+    """Those that the test's streams have, with nothing left to the garbage collector."""
+    alive, lease = weakref.WeakValueDictionary(), Buffers.lease
+
+    def noted(buffers, shape):
+        one = lease(buffers, shape)
+        alive[one.buffer.key] = one.buffer
+        return one
+
+    monkeypatch.setattr(Buffers, "lease", noted)
+    gc.disable()
+    yield alive
+    gc.enable()
 
 
 def samples_of(batches):
@@ -59,6 +80,44 @@ def test_shots_are_submitted_in_bursts_into_canvases_that_are_used_again(mixed, 
         deque(islice(stream, 24), maxlen=1)
     assert set(Counter(position for position, _ in leased).values()) == {burst}
     assert {key for _, key in leased} <= early
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_bad_samples_keep_no_canvas(tmp_path, small_recipe, canvases, num_workers):
+    root = painted_dataset(tmp_path / "arm", lengths=(40,) * 4)
+    cut(video_of(root, 1))
+    set_action(root, 2, 20, float("nan"))
+    recipe = small_recipe({"path": root, "embodiment": RAW}, on_error={"max_skip_fraction": 1})
+    with CotrainStream(recipe, batch_size=8, num_workers=num_workers) as stream:
+        deque(islice(stream, 20), maxlen=0)
+        assert stream.tally.skips > 40
+        assert len(canvases) <= 3
+
+
+def test_closing_frees_every_canvas_that_the_user_does_not_hold(mixed, canvases):
+    with CotrainStream(mixed(num_workers=1).recipe, batch_size=1) as stream:
+        kept = deque(islice(stream, 20), maxlen=3)
+    assert len(canvases) == 3
+    kept.pop()
+    assert len(canvases) == 2
+
+
+def test_very_many_workers_need_no_more_than_the_usual_open_files(mixed):
+    before = psutil.Process().num_fds()
+    with CotrainStream(mixed(num_workers=192, sampling={"lanes": 1}).recipe, batch_size=1) as stream:
+        kept = list(islice(stream, 400))
+        assert psutil.Process().num_fds() - before < 1024 - 192  # with one lane, only one of them has started
+    assert len(kept) == 400
+
+
+def test_one_thread_may_validate_while_another_takes_training_batches(mixed):
+    expected = stream_of(mixed(), 200)
+    with CotrainStream(mixed(num_workers=2).recipe) as stream, ThreadPoolExecutor(1) as feeder:
+        held_out = samples_of(loader := stream.validation_loaders()[0])
+        training = feeder.submit(samples_of, islice(stream, 200))
+        while not training.done():
+            assert samples_of(loader) == held_out
+    assert training.result() == expected
 
 
 def test_a_script_with_no_guard_loads_forks_and_leaves_no_process_when_killed(mixed):
