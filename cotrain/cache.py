@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 Arrays = dict[str, np.ndarray]
 Value = TypeVar("Value")
 
-_FORMAT = 7  # raise this when a cached result would come out differently
+_FORMAT = 8  # raise this when a cached result would come out differently
 _CHECKSUM_BYTES = 16
 _DRAFT_INTERVAL_S = 10.0  # at least
 _DRAFT_TIME_SHARE = 0.05  # at most

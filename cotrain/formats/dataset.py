@@ -11,6 +11,7 @@ import numpy as np
 from cotrain.cache import Arrays, Draft, cached_resumably, digest, shared_cache
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.index import EpisodeIndex, IndexBuilder, ScannedEpisode
+from cotrain.formats.number_cache import NumberCache, row_keys
 from cotrain.formats.portions import portion_size, portions, read_tables
 from cotrain.formats.protocol import Format
 from cotrain.formats.reader import Baseline, Reader, checked_columns
@@ -65,23 +66,31 @@ class Dataset:
         files = digest(self.location, reading, stamps.values, self.ids, self._declared)
         widths = {name: self.schema.columns[name].width for name in columns}
 
-        arrays = cached_resumably("index", digest(files, widths, texts), partial(self._index, columns, texts, stamps))
+        number_cache = NumberCache(files)
+        for name in columns:
+            number_cache.mark_used(name)
+        build = partial(self._index, columns, texts, stamps, number_cache)
+        arrays = cached_resumably("index", digest(files, widths, texts), build)
         index = EpisodeIndex.from_arrays(arrays, files, self._barred)
         videos, confirmed = self._videos(index, cameras), np.zeros(len(self.ids), np.uint64)
         baseline = Baseline(self._set_up_ns, stamps, tuple(columns), videos, confirmed)
+        notes = tuple(self._notes(index))
         return Reader(
-            self.format, self.schema, index, tuple(self._notes(index)), self._barred_by, baseline, shared_cache.get()
+            self.format, self.schema, index, notes, self._barred_by, baseline, shared_cache.get(), number_cache
         )
 
     def _episode(self, number: int) -> int:
         return int(np.searchsorted(self.ids, number))
 
-    def _index(self, columns: Sequence[str], texts: Sequence[str], stamps: Stamps, draft: Draft) -> Arrays:
+    def _index(
+        self, columns: Sequence[str], texts: Sequence[str], stamps: Stamps, number_cache: NumberCache, draft: Draft
+    ) -> Arrays:
         to_do, builder, done = portions(self.format, self.ids, portion_size(len(self.ids))), IndexBuilder(self.ids), 0
         if len(to_do) > 1 and (saved := draft.read()):
             done, builder = int(saved.pop("portions")), IndexBuilder.resumed(saved)
         with closing(spread(partial(self._scanned, columns, texts, stamps), to_do[done:])) as results:
             for scanned in tracked(results, f"Indexing {self.location}", len(to_do) - done):
+                _cache_numbers(number_cache, scanned, builder.rows)
                 builder.add(scanned)
                 if (done := done + 1) < len(to_do):
                     draft.update(lambda: builder.draft() | {"portions": np.array(done)})
@@ -97,7 +106,7 @@ class Dataset:
     def _scan(
         self, columns: Sequence[str], texts: Sequence[str], stamps: Stamps, portion: np.ndarray
     ) -> Iterator[tuple[int, ScannedEpisode]]:
-        """A table that cannot be read keeps its declared length, so that training meets it and counts it."""
+        """A table that cannot be read keeps its declared length and its fault."""
         for number, table in read_tables(self.format, portion, columns, texts):
             episode = self._episode(number)
             try:
@@ -141,3 +150,13 @@ class Dataset:
                 f"The wording changes every few rows in episode(s) {listing(index.ids[reworded], 8)}. These are taken "
                 "for paraphrases of one instruction, and a window has the wording of its first row."
             )
+
+
+def _cache_numbers(cache: NumberCache, scanned: list[tuple[int, ScannedEpisode]], offset: int) -> None:
+    with_numbers = {episode: found for episode, found in scanned if found.numbers}
+    if not with_numbers:
+        return
+    keys = np.concatenate([row_keys(episode, range(found.length)) for episode, found in with_numbers.items()])
+    tables = [found.numbers for found in with_numbers.values()]
+    for name in tables[0]:
+        cache.write(name, np.concatenate([table[name] for table in tables]), offset, keys)

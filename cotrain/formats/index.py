@@ -13,6 +13,7 @@ from cotrain.cache import Arrays, from_array, to_array
 from cotrain.errors import CotrainError, DataFault
 from cotrain.formats.protocol import Columns, Table
 from cotrain.formats.spans import changes, span_starts
+from cotrain.lazy import cached_property
 
 Texts = tuple[str | None, ...]  # one for each source of instructions
 
@@ -25,6 +26,7 @@ class ScannedEpisode:
     checksum: int = 0
     fault: DataFault | None = None
     wordings: Sequence[tuple[int, Texts]] = ()  # as `spans`, for each change of text; none if those are the spans
+    numbers: Columns = field(default_factory=dict)
 
     @classmethod
     def of(cls, table: Table, numbers: Columns, sources: Sequence[str]) -> Self:
@@ -45,7 +47,7 @@ class ScannedEpisode:
             changed.update(changes(rows).tolist())
         wordings = [(start, tuple(rows[start] for rows in texts)) for start in sorted(changed)]
         spans = [wording for wording in wordings if wording[0] in starts]
-        return cls(table.length, table.first_row, spans, checksum, wordings=wordings if changed != starts else ())
+        return cls(table.length, table.first_row, spans, checksum, None, wordings if changed != starts else (), numbers)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class EpisodeIndex:
     ids: np.ndarray  # int64 [E], rising: the dataset's own numbers
     lengths: np.ndarray  # int64 [E]; as declared where the table is unreadable
     first_rows: np.ndarray  # int64 [E]
+    offsets: np.ndarray  # int64 [E]: the rows of the episodes that were scanned before it
     checksums: np.ndarray  # uint32 [E], of the numbers in use
     span_episodes: np.ndarray  # int64 [S], rising
     span_starts: np.ndarray  # int64 [S]
@@ -67,6 +70,15 @@ class EpisodeIndex:
     faults: Mapping[int, DataFault]  # episode -> why its table cannot be read
     files_digest: str = ""  # changes whenever a table's file does
     barred_starts: Mapping[int, np.ndarray] = field(default_factory=dict)  # episode -> rows where no window starts
+
+    @cached_property
+    def is_readable(self) -> np.ndarray:
+        """bool [E]: false for the episodes among `faults`."""
+        return ~np.isin(np.arange(len(self.ids)), list(self.faults))
+
+    @cached_property
+    def readable_rows(self) -> int:
+        return int(self.lengths[self.is_readable].sum())
 
     @property
     def span_stops(self) -> np.ndarray:
@@ -119,7 +131,8 @@ class IndexBuilder:
 
     def __init__(self, ids: np.ndarray) -> None:
         self._ids = ids
-        self._lengths, self._first_rows = np.zeros((2, len(ids)), np.int64)
+        self._lengths, self._first_rows, self._offsets = np.zeros((3, len(ids)), np.int64)
+        self.rows = 0  # read so far
         self._checksums = np.zeros(len(ids), np.uint32)
         self._faults: dict[int, dict[str, object]] = {}
         self._distinct: dict[Texts, int] = {}
@@ -129,6 +142,7 @@ class IndexBuilder:
     def resumed(cls, draft: Arrays) -> Self:
         builder, so_far = cls(draft["ids"]), EpisodeIndex.from_arrays(draft, "", {})
         builder._lengths, builder._first_rows, builder._checksums = so_far.lengths, so_far.first_rows, so_far.checksums
+        builder._offsets, builder.rows = so_far.offsets, so_far.readable_rows
         builder._faults = {episode: vars(fault) for episode, fault in so_far.faults.items()}
         builder._distinct = {so_far.texts(text): text for text in range(len(so_far.text_offsets) - 1)}
         for kind, triples in (("span", builder._spans), ("wording", builder._wordings)):
@@ -145,8 +159,11 @@ class IndexBuilder:
     def _add(self, episode: int, found: ScannedEpisode) -> None:
         self._lengths[episode], self._first_rows[episode] = found.length, found.first_row
         self._checksums[episode], distinct = found.checksum, self._distinct
+        self._offsets[episode] = self.rows
         if found.fault:
             self._faults[episode] = vars(found.fault)
+        else:
+            self.rows += found.length
         for start, texts in (found.spans or [(0, ())]) if found.length else []:
             self._spans.extend((episode, start, distinct.setdefault(texts, len(distinct))))
         for start, texts in found.wordings:
@@ -158,6 +175,7 @@ class IndexBuilder:
             "ids": self._ids,
             "lengths": self._lengths,
             "first_rows": self._first_rows,
+            "offsets": self._offsets,
             "checksums": self._checksums,
             **_by_episode("span", self._spans),
             **_by_episode("wording", self._wordings),
@@ -167,7 +185,7 @@ class IndexBuilder:
         }
 
     def finished(self) -> Arrays:
-        # An unreadable table has only its declared length, and a wild one would draw every sample and exhaust memory.
+        # An unreadable table has only its declared length, and a wild one would exhaust memory.
         unread, lengths = np.isin(np.arange(len(self._ids)), list(self._faults)), self._lengths.copy()
         lengths[unread] = np.minimum(lengths[unread], 10 * lengths[~unread].max(initial=1))
         return self.draft() | {"lengths": lengths}

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cotrain.cache import SharedCache, setting, shared_cache
-from cotrain.errors import DataFault
+from cotrain.errors import CotrainError, DataFault
 from cotrain.formats.index import EpisodeIndex, ScannedEpisode
+from cotrain.formats.number_cache import NumberCache, row_keys
 from cotrain.formats.portions import read_tables
 from cotrain.formats.protocol import Columns, Format, Table
 from cotrain.formats.schema import Schema
@@ -42,11 +43,33 @@ class Reader:
     barred_by: str  # what bars `index.barred_starts`
     baseline: Baseline
     shared_cache: SharedCache | None  # a format may keep parts of its index there, which it reads as it needs them
+    number_cache: NumberCache
 
     def numbers(self, episode: int, columns: Sequence[str], start: int, stop: int) -> Columns:
+        """From the number cache, or else from the table, which then fills the cache."""
         self._number(episode)
         if not columns:
             return {}
+        cache, keys = self.number_cache, row_keys(episode, range(start, stop))
+        offset = int(self.index.offsets[episode]) + start
+        found = {name: cache.read(name, self.schema.columns[name].width, offset, keys) for name in columns}
+        cached = {name: values for name, values in found.items() if values is not None}
+        if cache.is_verified and len(cached) == len(found):
+            return cached
+        read = self._from_table(episode, columns, start, stop)
+        for name, values in read.items():
+            if name not in cached:
+                cache.write(name, values, offset, keys, self.index.readable_rows)
+            elif not np.array_equal(values, cached[name], equal_nan=True):  # as after an edit to a format's code
+                raise CotrainError(
+                    f"{type(self.format).__name__} now reads other numbers from {name!r} than it did when indexing.",
+                    "Raise the format's `version`, which renews the index and the statistics.",
+                    file=self.table_file(episode),
+                )
+        cache.is_verified = True
+        return read
+
+    def _from_table(self, episode: int, columns: Sequence[str], start: int, stop: int) -> Columns:
         if self._table(episode):
             # The file is looked at after the reading, so that a change in the middle of that shows too.
             try:

@@ -30,7 +30,14 @@ def test_an_episode_deleted_from_a_shared_table(v3, load, episode):
         data.sample(0, episode, 0)
 
 
-def test_other_numbers_although_the_time_is_put_back(v2, load):
+def test_cached_numbers_outlast_their_table(v2, load):
+    assert_episodes(data := load(v2), [0])
+    edit_table(table_path(v2, 1), {"action": [[100.0] * 4] * 20})
+    assert_episodes(data)
+
+
+def test_other_numbers_although_the_time_is_put_back(v2, load, monkeypatch):
+    monkeypatch.setenv("COTRAIN_NUMBER_CACHE_GB", "0")
     data, status = load(v2), table_path(v2, 1).stat()
     edit_table(table_path(v2, 1), {"action": [[100.0] * 4] * 20})
     os.utime(table_path(v2, 1), ns=(status.st_atime_ns, status.st_mtime_ns))
