@@ -25,13 +25,13 @@ if TYPE_CHECKING:
     from cotrain.integrations.lightning.monitor import MixtureMonitor
     from cotrain.integrations.torch_dataset import CotrainDataset
     from cotrain.integrations.transformers import CotrainTrainer, CotrainTrainerMixin
+    from cotrain.loader.stream import CotrainStream
     from cotrain.samples.collator import CotrainCollator
     from cotrain.samples.transforms import register_transform
     from cotrain.serving.dream_transform import DreamTransform
     from cotrain.serving.processor import Processor
-    from cotrain.stream.stream import CotrainStream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CotrainCollator",
     "CotrainDataModule",
@@ -52,7 +52,7 @@ _HOMES = {
     "CotrainCollator": "samples.collator",
     "CotrainDataModule": "integrations.lightning.datamodule",
     "CotrainDataset": "integrations.torch_dataset",
-    "CotrainStream": "stream.stream",
+    "CotrainStream": "loader.stream",
     "CotrainTrainer": "integrations.transformers",
     "CotrainTrainerMixin": "integrations.transformers",
     "DreamTransform": "serving.dream_transform",

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from cotrain.artifacts.state import STATE_FILE, STATE_KEY, migrated, unpack_text
+from cotrain.artifacts.state import STATE_FILE, STATE_KEY, check_state, unpack_text
 from cotrain.errors import CotrainError, DataFault, brief, listing
 from cotrain.storage.file import File
 from cotrain.text.tokenizer import Tokenizer
@@ -52,7 +52,7 @@ def state_in(folder: Path) -> dict[str, Any]:
     """The stream's state in a checkpoint of `CotrainTrainer`."""
     file = folder / STATE_FILE
     try:
-        return migrated(json.loads(file.read_bytes()), file)
+        return check_state(json.loads(file.read_bytes()), file)
     except (OSError, ValueError) as error:
         raise CotrainError(
             f"cannot be read ({brief(error)}).", "Name a checkpoint that CotrainTrainer saved.", file=file
@@ -73,5 +73,5 @@ def _data_module_state(loaded: object, origin: object) -> dict[str, Any]:
     # Lightning files the state under the data module's class name, which a subclass changes.
     for item in (loaded, *loaded.values()) if isinstance(loaded, Mapping) else ():
         if isinstance(item, dict) and item.get("format") == STATE_KEY:
-            return migrated(item, origin)
+            return check_state(item, origin)
     raise CotrainError(f"{origin}: holds no CotrainDataModule state.", "Save it with weights_only=False.")

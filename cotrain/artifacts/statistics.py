@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cotrain.artifacts.processor import PROCESSOR_FILE, StoredStatistics
-from cotrain.artifacts.state import STATE_FILE, STATE_KEY, migrated
+from cotrain.artifacts.state import STATE_FILE, STATE_KEY, check_state
 from cotrain.artifacts.statistics_sets import Owner, StatisticsSet, StatisticsSets
 from cotrain.artifacts.versions import check_version
 from cotrain.errors import CotrainError, Outage, listing
@@ -65,7 +65,7 @@ class StatisticsFile:
         if stored.get("format") == "cotrain.processor":
             self._only = _processor_set("", stored, path)
         elif stored.get("format") == STATE_KEY:
-            self._sets = sets_in_state(migrated(stored, path), path)
+            self._sets = sets_in_state(check_state(stored, path), path)
         elif "format" in stored:
             check_version(stored, _FORMAT, path)
             self._sets = _own_sets(stored.get("datasets"), path)

@@ -34,7 +34,7 @@ def check(
 ) -> None:
     """Find what would stop training, lose samples or mislead the model. Exits with 1 on errors."""
     from cotrain.artifacts.episode_lists import write_episode_lists
-    from cotrain.stream.resources import worker_count
+    from cotrain.loader.resources import worker_count
     from cotrain.tools.check.running import check as run_checks
 
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer).without_stores

@@ -101,9 +101,7 @@ def bench(
     overrides: Overrides = None,
     embodiment: EmbodimentName = None,
     tokenizer: TokenizerName = None,
-    samples: Annotated[
-        int, typer.Option(min=1, help="Samples to time, rounded up to whole rounds of the lanes.")
-    ] = 512,
+    samples: Annotated[int, typer.Option(min=1, help="Samples to time.")] = 512,
     as_json: AsJson = False,
 ) -> None:
     """Time the loader on your own data."""
@@ -130,6 +128,6 @@ def bench(
         ]
     )
     if stages:
-        say("\nWhere the time goes, from a few visits on one thread:")
+        say("\nWhere the time goes, for a sample that is not in the frame cache:")
         total = sum(stages.values())
         say_table([[f"  {name}", f"{ms:5.1f} ms", f"{ms / total:4.0%}"] for name, ms in stages.items()])

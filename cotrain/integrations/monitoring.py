@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from cotrain.stream.stream import CotrainStream
-from cotrain.stream.tally import INSTANCE_FLAGS
+from cotrain.loader.metrics import INSTANCE_FLAGS
+from cotrain.loader.stream import CotrainStream
 
 
 class Meter:

@@ -2,23 +2,24 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch.utils.data import Dataset
 
 from cotrain.errors import CotrainError
+from cotrain.loader.distributed import Ranks
+from cotrain.loader.frame_cache import FrameCache
+from cotrain.loader.metrics import FaultLog
+from cotrain.loader.prefetch import frame_cache_for
+from cotrain.loader.sample import SampleLoader
+from cotrain.loader.validation import held_out_samples
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.samples.assembly import Sample
 from cotrain.samples.collator import CotrainCollator
-from cotrain.samples.describing import Description, describe, describe_filler
-from cotrain.samples.reading import WindowReader
+from cotrain.sampling.sampler import SampleIndex
 from cotrain.stores.opening import Stores
-from cotrain.stream.faults import FaultLog
-from cotrain.stream.requests import lone_sample
-from cotrain.stream.training import TrainingSamples
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
@@ -33,7 +34,7 @@ _FIX = "Call dataset.set_epoch(n) before each epoch; under transformers.Trainer,
 class CotrainDataset(Dataset[Sample]):
     """Samples by index, for a stock `DataLoader` or `transformers.Trainer`.
 
-    A sampler may ask for any index at any time, so windows are independent and share no decoding.
+    Sample `i` of epoch 0 is the stream's at position `i`.
 
     Args:
         recipe: A recipe file, a dataset folder, or the recipe's keys.
@@ -54,15 +55,16 @@ class CotrainDataset(Dataset[Sample]):
             raise CotrainError(f"There is no split {split!r}.", "Choose 'train' or 'validation'.")
         if split == "validation" and length is not None:
             raise CotrainError("`length` is for the training split.", "Set validation.max_windows instead.")
-        loaded = load_mixture(recipe, overrides)
-        self.recipe = loaded.with_changes(sampling=loaded.sampling.with_changes(windows_per_visit=1))
-        self._mixture = mixture = BoundMixture.open(self.recipe)
+        self.recipe = load_mixture(recipe, overrides)
+        mixture = BoundMixture.open(self.recipe)
         self._stores = Stores.open(mixture)
         if self._stores.text or self._stores.latents:
             self._stores.check(mixture, self.collator().tokenizer)
-        self._stores.serve(mixture)
-        self._samples = TrainingSamples(mixture, mixture.plan(self.recipe.sampling.order, lanes=1))
-        self._faults = FaultLog(mixture)
+        mixture = self._stores.served(mixture)
+        self._loader = SampleLoader(mixture, self._stores.latents)
+        self._sampler, self._faults = mixture.sampler(), FaultLog(mixture)
+        if split == "train":
+            self._loader.frame_cache = frame_cache_for(self._loader, Ranks.of_process(), mixture.mean_shares)
         self._held_out = _held_out_windows(mixture) if split == "validation" else []
         windows = len(self._held_out) or sum(starts.count for starts in mixture.training_starts)
         self._length = windows if length is None else length
@@ -95,12 +97,9 @@ class CotrainDataset(Dataset[Sample]):
 
     def __getitem__(self, index: int) -> Sample:
         index = range(self._length)[index]
-        if self._held_out:
-            return lone_sample(
-                self.recipe, partial(self._describe_held_out, *self._held_out[index]), self._faults, self._stores
-            )
         position = max(int(self._shared[_EPOCH]), 0) * self._length + index
-        return lone_sample(self.recipe, partial(self._samples.describe, position), self._faults, self._stores)
+        window = self._held_out[index] if self._held_out else self._sampler[position]
+        return self._faults.checked(self._loader.load_sample(window))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         """What a DataLoader calls."""
@@ -111,6 +110,7 @@ class CotrainDataset(Dataset[Sample]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._shared.share_memory_()  # a plain pickle makes a private copy
+        self._loader.frame_cache = FrameCache()  # only forked workers share one, and each would take the whole budget
 
     def _warn_of_repeats(self, samples: int) -> None:
         epoch, served, warnings = self._shared.tolist()
@@ -122,21 +122,9 @@ class CotrainDataset(Dataset[Sample]):
             self._shared[_WARNINGS] = 1
             log.warning("CotrainDataset was not told the epoch, so a later or resumed one repeats epoch 0. %s", _FIX)
 
-    def _describe_held_out(self, dataset: int, position: int, episode: int, start: int, attempt: int) -> Description:
-        if attempt:
-            return describe_filler(self._mixture, dataset)
-        reader = WindowReader(self._mixture.datasets[dataset], episode)
-        return describe(self._mixture, dataset, reader, start, position=position)
 
-
-def _held_out_windows(mixture: BoundMixture) -> list[tuple[int, int, int, int]]:
-    """Each as its dataset, its place among that dataset's windows, its episode and its start."""
-    windows = [
-        (index, position, episode, start)
-        for index, dataset in enumerate(mixture.datasets)
-        if dataset.validation.count
-        for position, (episode, start) in enumerate(dataset.validation.evenly(mixture.recipe.validation.max_windows))
-    ]
+def _held_out_windows(mixture: BoundMixture) -> list[SampleIndex]:
+    windows = [index for number in range(len(mixture.datasets)) for index in held_out_samples(mixture, [number])]
     if not windows:
         raise CotrainError("No episode is held out to evaluate.", "Set validation.fraction, or `validation_episodes`.")
     return windows

@@ -34,7 +34,7 @@ class YuvMatrix:
 
 @dataclass(frozen=True)
 class Clip:
-    """Stored frames and the order to show them in, so that the windows of one visit share their pixels."""
+    """Stored frames and the order to show them in, so that a window needs no copy of cached frames."""
 
     pixels: np.ndarray  # uint8 [stored, bytes]: packed RGB, or the Y, U and V planes of 4:2:0 when `yuv` is set
     height: int

@@ -44,7 +44,7 @@ def check_memory(frame_pixels: int) -> None:
 
 
 def _spare(size: int) -> mmap.mmap | None:
-    """Cut or grown to this very size, so that kept frames take no more than their budget counts."""
+    """Cut or grown to this very size."""
     with contextlib.suppress(IndexError, BufferError, OSError):  # none, still being let go, or no room to grow
         (memory := _spares.pop()).resize(size)
         return memory
@@ -52,7 +52,7 @@ def _spare(size: int) -> mmap.mmap | None:
 
 
 def _mapped(size: int) -> mmap.mmap:
-    """Straight from the system: malloc would keep the gaps between visits of different sizes, a third as much again."""
+    """Straight from the system: malloc would keep the gaps between clips of different sizes, a third as much again."""
     try:
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError as error:

@@ -16,7 +16,7 @@ from cotrain.mixture.idle import idle_starts
 from cotrain.recipe.curation import SkipIdle
 from cotrain.recipe.mixture import Mixture
 from cotrain.recipe.robot import Robot
-from cotrain.sampling.golden import golden_fraction
+from cotrain.sampling.shuffling import golden_fraction
 from cotrain.sampling.windows import Starts, WindowShape
 
 

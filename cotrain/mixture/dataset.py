@@ -13,10 +13,14 @@ from cotrain.cache import digest
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.dataset import Dataset
 from cotrain.formats.index import EpisodeIndex
+from cotrain.formats.protocol import Columns
 from cotrain.formats.reader import Reader
 from cotrain.formats.schema import Schema
 from cotrain.lazy import cached_property
 from cotrain.media.alignment import WRONG_TOTAL
+from cotrain.media.clip import YuvMatrix
+from cotrain.media.footage import Frames
+from cotrain.media.orientation import Orientation
 from cotrain.mixture.binding import bind
 from cotrain.mixture.curation import Removal, select, without_idle_starts
 from cotrain.mixture.entries import ResolvedEntry
@@ -29,7 +33,7 @@ from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Normalization
 from cotrain.recipe.loading import load_embodiment
 from cotrain.recipe.mixture import Mixture
 from cotrain.recipe.robot import Robot
-from cotrain.sampling.windows import Starts, WindowShape
+from cotrain.sampling.windows import Starts, WindowRows, WindowShape
 from cotrain.spacing import evenly
 from cotrain.statistics.measuring import StatisticsInput
 from cotrain.steps.chain import Chain
@@ -46,10 +50,19 @@ _CAMERA_PROBES = 8
 
 
 @dataclass(frozen=True)
-class FrameSize:
+class FrameFormat:
+    """How a camera's decoded frames lie in memory."""
+
     height: int
     width: int
-    nbytes: int  # as it is kept in memory
+    nbytes: int  # of one
+    yuv: YuvMatrix | None
+    upright: Orientation
+
+    @classmethod
+    def of(cls, frames: Frames) -> Self:
+        clip = frames.clip
+        return cls(clip.height, clip.width, clip.pixels.shape[1], clip.yuv, frames.upright)
 
 
 @dataclass(frozen=True)
@@ -96,7 +109,7 @@ class BoundDataset:
             with _about(entry):
                 reader, removal = without_idle_starts(reader, robot, entry.skip_idle, shape)
             index, removals = reader.index, (*removals, removal)
-        training, validation = Starts.of(index, ~held_out, shape), Starts.of(index, held_out, shape)
+        training, validation = _starts(index, held_out, shape, late_starts=True)
         paraphrases = read_paraphrases(entry.paraphrases, entry.files.retry_seconds)
 
         notes += [*window_notes(training, robot, dataset.schema.fps), *paraphrase_notes(paraphrases, index)]
@@ -145,16 +158,16 @@ class BoundDataset:
         return [column for column in PSEUDO_ACTION_COLUMNS.values() if column in self.schema.columns]
 
     @cached_property
-    def frame_sizes(self) -> dict[str, FrameSize]:
+    def frame_formats(self) -> dict[str, FrameFormat]:
         """By camera, from the first of a few episodes that can be read. A required camera with none is an error."""
         if not self.is_remote:
-            return self._probed_frame_sizes()
-        return once("frame sizes", digest(self.index.files_digest, self.robot.cameras), self._probed_frame_sizes)
+            return self._probed_frame_formats()
+        return once("frame formats", digest(self.index.files_digest, self.robot.cameras), self._probed_frame_formats)
 
-    def _probed_frame_sizes(self) -> dict[str, FrameSize]:
-        filled = np.flatnonzero(self.index.lengths)
+    def _probed_frame_formats(self) -> dict[str, FrameFormat]:
+        filled = np.flatnonzero(self.index.lengths * self.index.is_readable)
         probes = filled[evenly(len(filled), _CAMERA_PROBES)].tolist()
-        sizes = {}
+        formats = {}
         for view, camera in zip(self.robot.embodiment.listed_views, self.robot.cameras, strict=True):
             faults: list[DataFault] = []
             for episode in probes if camera else []:
@@ -168,7 +181,7 @@ class BoundDataset:
                 else:
                     if frames.adjustment == WRONG_TOTAL:
                         log.warning("%s: %s: %s. Run `cotrain check`.", self.name, track.footage.file, WRONG_TOTAL)
-                    sizes[str(camera)] = FrameSize(frames.clip.height, frames.clip.width, frames.clip.pixels.nbytes)
+                    formats[str(camera)] = FrameFormat.of(frames)
                     break
             if len(faults) == len(probes) and not view.optional:
                 raise CotrainError(
@@ -177,7 +190,26 @@ class BoundDataset:
                     faults[0].advice,
                     dataset=self.name,
                 )
-        return sizes
+        return formats
+
+    def without_late_starts(self) -> Self:
+        training, validation = _starts(self.index, self.held_out, self.shape, late_starts=False)
+        return replace(self, training=training, validation=validation)
+
+    def held_out_windows(self, most: int) -> list[tuple[int, int]]:
+        """(episode, start). Unreadable episodes go only after the thinning, so that they move no other window."""
+        return [(episode, start) for episode, start in self.validation.evenly(most) if episode not in self.index.faults]
+
+    def window_rows(self, episode: int, start: int, goal_draw: float = 1.0) -> WindowRows:
+        span_stop = self.index.span_at(episode, start)[1]
+        return self.shape.rows(start, span_stop, int(self.index.lengths[episode]), goal_draw)
+
+    def numbers(self, episode: int, rows: np.ndarray) -> Columns:
+        """Every column in use. `rows` is int64, in any order, and may repeat."""
+        names = dict.fromkeys([*self.robot.column_widths, *self.pseudo_action_columns, *self.extra_columns.values()])
+        first = int(rows.min())
+        columns = self.reader.numbers(episode, list(names), first, int(rows.max()) + 1)
+        return {name: values.take(rows - first, axis=0) for name, values in columns.items()}
 
     def episode_numbered(self, number: int) -> int:
         """Where the index has the episode with this number."""
@@ -239,9 +271,15 @@ class BoundDataset:
             )
             advice = "Set window.short to pad, or lower window.blocks."
         else:
-            cause = f"its episodes are empty, or {self.reader.barred_by} bars every start."
+            cause = f"its episodes are empty or unreadable, or {self.reader.barred_by} bars every start."
             advice = "Fix that, or set its weight to 0."
         raise CotrainError(f"no usable window: {cause}", advice, file=self.entry.path, dataset=self.name)
+
+
+def _starts(index: EpisodeIndex, held_out: np.ndarray, shape: WindowShape, *, late_starts: bool) -> list[Starts]:
+    """For training, and for validation."""
+    splits = ~held_out & index.is_readable, held_out
+    return [Starts.of(index, chosen, shape, late_starts=late_starts) for chosen in splits]
 
 
 def _bound(entry: ResolvedEntry, dataset: Dataset, recipe: Mixture) -> tuple[Robot, Chain, list[str]]:

@@ -19,7 +19,7 @@ from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
 from cotrain.formats.opening import matching_datasets
 from cotrain.recipe.mixture import DatasetEntry, Episodes, Mixture
-from cotrain.sampling.golden import golden_fraction
+from cotrain.sampling.shuffling import golden_fraction
 from cotrain.storage.addresses import split, storage_at
 from cotrain.storage.patterns import matching_files
 

@@ -21,23 +21,23 @@ from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.pinning import pinned_digest, pinned_file
 from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.mixture import DatasetEntry, Mixture
+from cotrain.sampling.shares import knots, shares_at
 from cotrain.spacing import evenly
 from cotrain.text.prompts import NEGATIVE_PROMPT, template_of
 from cotrain.text.tokenizer import Tokenizer
 
 # These leave every training sample as it is.
 _HARMLESS: dict[str, Any] = {
-    **dict.fromkeys(("version", "num_workers", "visit_memory_mb", "pin_memory", "on_error"), True),
+    **dict.fromkeys(("version", "num_workers", "frame_cache_mb", "pin_memory", "on_error"), True),
     **dict.fromkeys(("batch_size", "global_batch_size", "batches_per_epoch", "passes_per_epoch"), True),
     **dict.fromkeys(("allow_changed_resume", "shared_cache"), True),
 }
-# These enter by what comes of them, so that files may move. The cursor compares the order and the lanes.
+# These enter by what comes of them, so that files may move.
 _BY_RESULT: dict[str, Any] = {
     **dict.fromkeys(("datasets", "tokenizer", "size_temperature", "has_real_action_as_column"), True),
     "precomputed": True,
     "validation": {"fraction", "spread", "max_windows", "loaders"},
     "statistics": {"file", "memory_mb"},
-    "sampling": {"order", "lanes"},
 }
 _ENTRY_BY_RESULT = {
     *("path", "name", "revision", "embodiment", "embodiment_id", "instance", "weight", "schedule", "statistics"),
@@ -46,12 +46,8 @@ _ENTRY_BY_RESULT = {
 }
 _EMBODIMENT_BY_RESULT = {"version", "extends", "name", "instructions", "state", "action"}
 
-# Every fingerprint has these but those of the first release, against which they cannot be compared.
-_LATER_FACTS = (
-    *("has_real_action_as_column", ".parts", ".pseudo-action values", ".results of the steps"),
-    *(".rows in a step", ".token ids"),
-    "precomputed.text_encoder",  # and a run may take up stored embeddings, or give them up
-)
+SHARES_FACT = "share by position"
+_LONGEST_SHARES = 200  # characters
 _TEXTS_TOKENIZED = 16
 _MOST_DIFFERENCES = 12
 
@@ -66,15 +62,22 @@ def fingerprint(mixture: BoundMixture, tokenizer: Tokenizer) -> dict[str, str]:
         "number of datasets": len(mixture.datasets),
         **mixture.store_facts,
     }
-    shares = {f"{at:.0f}": mixture.shares.at(at) for at in mixture.shares.positions}
+    positions = knots(mixture.weights)
+    shares = shares_at(mixture.weights, positions)
     for number, (dataset, statistics) in enumerate(zip(mixture.datasets, mixture.statistics, strict=True)):
+        rounded = [round(share, 9) for share in shares[:, number].tolist()]
         facts[f"datasets.{number}"] = {
-            "share by position": json.dumps({at: round(float(row[number]), 9) for at, row in shares.items()}),
+            SHARES_FACT: shares_fact(json.dumps(dict(zip(positions, rounded, strict=True)))),
             **_dataset_facts(dataset),
             "token ids": _tokens_digest(dataset, tokenizer),
             "pinned statistics": pinned_digest(statistics) if pinned_file(dataset, recipe) else None,
         }
     return {key: str(value) for key, value in flattened(facts).items()}
+
+
+def shares_fact(shares_json: str) -> str:
+    """Every dataset's has every schedule's positions, so long ones would grow with the square of their number."""
+    return shares_json if len(shares_json) <= _LONGEST_SHARES else digest(shares_json)
 
 
 def parts_fact(embodiment: Embodiment) -> str:
@@ -91,8 +94,8 @@ def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> str:
         dataset = re.match(r"datasets\.\d+\.", key)
         if dataset and not all(f"{dataset[0]}episodes" in side for side in (saved, current)):
             continue  # their number differs
-        if key.endswith(_LATER_FACTS) and not (key in saved and key in current):
-            continue
+        if key == "precomputed.text_encoder" and not (key in saved and key in current):
+            continue  # a run may take up stored embeddings, or give them up
         then, now = (side.get(key, _defaults().get(key, "null")) for side in (saved, current))
         if then != now:
             lines.append(f"\n  {key}: {' -> '.join(_excerpts(then, now))}")

@@ -19,14 +19,11 @@ from cotrain.mixture.likeness import mismatches
 from cotrain.mixture.pinning import pinned_file
 from cotrain.mixture.pooling import codec_of, covering_rare_values, pinned_pools, statistics_groups, statistics_of
 from cotrain.mixture.setting_up import for_each_dataset, setting_up
-from cotrain.mixture.weights import shares_of
-from cotrain.recipe.mixture import Mixture, Order
-from cotrain.sampling.passes import Passes
-from cotrain.sampling.plan import Plan
-from cotrain.sampling.shares import Shares
-from cotrain.sampling.stored import StoredSet, StoredStarts
-from cotrain.sampling.visits import Visits
-from cotrain.sampling.windows import Starts
+from cotrain.mixture.weights import recipe_weights
+from cotrain.recipe.mixture import Mixture
+from cotrain.sampling.sampler import Phase, Sampler
+from cotrain.sampling.shares import Schedule, knots, shares_at
+from cotrain.sampling.windows import Starts, StoredSet
 from cotrain.steps.codec import MotionCodec
 from cotrain.steps.normalizer import Statistics
 
@@ -39,11 +36,10 @@ class BoundMixture:
 
     recipe: Mixture
     datasets: Sequence[BoundDataset]
-    shares: Shares
+    weights: Sequence[Schedule]  # for each dataset, from the recipe
     statistics: Sequence[Statistics]  # for each dataset
     codecs: Sequence[MotionCodec]
     extras: Mapping[str, Extra]
-    upright: bool = True  # whether videos are turned as their metadata says; not in a run begun before that was done
     stored_set: StoredSet | None = None  # the windows that it draws from, in a run from stored latents
     store_facts: dict[str, object] = field(default_factory=dict)  # for the fingerprint
     commits: Mapping[str, str] = field(default_factory=dict)  # by hub address, with the revision that the recipe names
@@ -76,10 +72,11 @@ class BoundMixture:
             if dataset.index.faults:
                 first = next(iter(dataset.index.faults.values()))
                 log.warning(
-                    "%s: %d table(s) cannot be read. The first: %s", dataset.name, len(dataset.index.faults), first
+                    "%s: %d episode(s) cannot be read, and give no samples. The first: %s",
+                    *(dataset.name, len(dataset.index.faults), first),
                 )
         extras = batch_extras(recipe.extras, {one.name: (one.schema, one.extra_columns) for one in datasets})
-        shares = shares_of(datasets, recipe)
+        weights = recipe_weights(datasets, recipe)
 
         def measure_all() -> list[Statistics]:
             found: dict[str, Statistics] = {}
@@ -99,7 +96,7 @@ class BoundMixture:
         if len(statistics) != len(datasets):  # the ranks differ, which all learn as they compare fingerprints
             statistics = measure_all()
         codecs = [codec_of(dataset, numbers, recipe) for dataset, numbers in zip(datasets, statistics, strict=True)]
-        return cls(recipe, datasets, shares, statistics, codecs, extras)
+        return cls(recipe, datasets, weights, statistics, codecs, extras)
 
     @cached_property
     def view_count(self) -> int:
@@ -109,21 +106,33 @@ class BoundMixture:
     def training_starts(self) -> list[Starts]:
         """For each dataset."""
         stored = self.stored_set
-        return [StoredStarts.thinned(one.training, stored) if stored else one.training for one in self.datasets]
+        return [dataset.training.thinned(stored) if stored else dataset.training for dataset in self.datasets]
+
+    @cached_property
+    def mean_shares(self) -> list[float]:
+        """For each dataset, over the corners of the recipe's schedules. It is 0 only for one that is never drawn."""
+        return shares_at(self.weights, knots(self.weights)).mean(axis=0).tolist()
+
+    @cached_property
+    def reads_remotely(self) -> bool:
+        return any(dataset.is_remote for dataset in self.datasets)
+
+    def drawing_from(self, stored: StoredSet) -> Self:
+        """With only the windows of a store."""
+        datasets = [dataset if stored.late_starts else dataset.without_late_starts() for dataset in self.datasets]
+        return replace(self, datasets=datasets, stored_set=stored)
 
     def become(self, other: "BoundMixture") -> None:
         """Take the ids, statistics and commits of another mixture of the same recipe."""
-        for derived in ("view_count", "training_starts"):
-            vars(self).pop(derived, None)
-        vars(self).update(vars(other))
+        self.__dict__ = dict(vars(other))
 
     def probe_cameras(self) -> None:
         """Decode one frame of each camera, so that what no run could survive is refused now."""
-        for_each_dataset(self.recipe, lambda dataset: dataset.frame_sizes, self.datasets)
+        for_each_dataset(self.recipe, lambda dataset: dataset.frame_formats, self.datasets)
 
-    def plan(self, order: Order, lanes: int) -> Plan:
-        kind = Passes if order == "passes" else Visits
-        return kind(self.training_starts, self.shares, self.recipe.sampling, seed=self.recipe.seed, lanes=lanes)
+    def sampler(self) -> Sampler:
+        """With the recipe's weights."""
+        return Sampler(self.training_starts, [Phase.first(self.weights)], self.recipe.seed)
 
     def index_of(self, dataset: int | str) -> int:
         names = [dataset.name for dataset in self.datasets]

@@ -14,11 +14,10 @@ _MUCH = 0.2  # of a dataset's rows
 
 def window_notes(training: Starts, robot: Robot, fps: float) -> Iterator[str]:
     shape, window = training.shape, training.shape.window
-    if training.short_share > _MUCH and (window.min_blocks or window.blocks) > 1:
-        fate = "are left out" if window.short == "drop" else "give one window each"
+    if training.short_share > _MUCH and window.short == "drop" and (window.min_blocks or window.blocks) > 1:
         yield (
             f"{training.short_share:.0%} of its rows are in episodes or instruction spans that are too short for a "
-            f"window, and {fate}. With `window.min_blocks: 1`, a window may start wherever one block remains."
+            "window, and are left out. With `window.min_blocks: 1`, a window may start wherever one block remains."
         )
     if shape.falls_between_rows and not window.interpolate and any(part.absolute for part in robot.embodiment.action):
         yield (

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.mixture import Mixture
+from cotrain.sampling.shares import knots, shares_at
 
 
 def overview(recipe: Mixture, mixture: BoundMixture | None) -> str:
@@ -25,7 +26,7 @@ def mixture_rows(mixture: BoundMixture) -> list[list[str]]:
     rows = [
         ["dataset", "embodiment", "id", "share", "episodes", "held out", "windows", "fps", "views", "state", "action"]
     ]
-    first, last = mixture.shares.at(0), mixture.shares.at(mixture.shares.positions[-1])
+    first, last = shares_at(mixture.weights, [0, knots(mixture.weights)[-1]])
     for dataset, before, after in zip(mixture.datasets, first, last, strict=True):
         embodiment, space = dataset.robot.embodiment, dataset.chain.output
         share = f"{before:.1%}" if abs(before - after) < 5e-4 else f"{before:.1%} -> {after:.1%}"

@@ -12,16 +12,19 @@ import numpy as np
 import torch
 
 from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.loader.distributed import Ranks, from_every_rank
+from cotrain.loader.metrics import FaultLog
+from cotrain.loader.pool import Pool
+from cotrain.loader.prefetch import pool_for
+from cotrain.loader.sample import SampleLoader
 from cotrain.precompute.encoders import Encoder
 from cotrain.precompute.rendering import Rendered, Tile, rendered, tiles_of
 from cotrain.precompute.running import Entries, Run, Summary, ranks_together
 from cotrain.precompute.writing import size_of
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.recipe.mixture import Mixture
-from cotrain.render.pool import InProcess
-from cotrain.samples.describing import Provenance
-from cotrain.samples.shot import Shown
-from cotrain.sampling.stored import StoredSet
+from cotrain.samples.scene import RenderResult
+from cotrain.sampling.windows import StoredSet
 from cotrain.stores.latents import LATENTS, SHOWN
 from cotrain.stores.shards import DTYPES, Tensors
 from cotrain.stores.store import Store
@@ -41,12 +44,9 @@ from cotrain.stores.windows import (
     dataset_facts,
     recipe_facts,
 )
-from cotrain.stream.faults import FaultLog
-from cotrain.stream.prefetch import pool_for
-from cotrain.stream.ranks import Ranks, from_every_rank
 
 EVERY = 8  # by default
-_TILE_STEPS = 96  # of starts that share a decoding
+_TILE_STEPS = 96  # of starts that go to one rank, which then reads one stretch of a file
 _TRIALS = 16
 
 
@@ -90,7 +90,10 @@ def precompute_latents(
         facts = {dataset.name: dataset_facts(dataset) for dataset in run.mixture.datasets}
         store.manifest = manifest.with_changes(datasets=facts | manifest.datasets)
         check_picture_settings(store, run.mixture)
-        wanted = [_wanted(run, store, number, stored_set) for number in range(len(run.mixture.datasets))]
+        drawing = run.mixture.drawing_from(stored_set)
+        wanted = [
+            _wanted(run, store, number, Windows.wanted(drawing, number)) for number in range(len(drawing.datasets))
+        ]
 
         keys = np.concatenate([one.keys for one in wanted])
         is_first = np.isin(np.arange(len(keys)), np.unique(keys, return_index=True)[1])  # datasets may share videos
@@ -107,17 +110,20 @@ def precompute_latents(
 
         datasets, faults = run.mixture.datasets, FaultLog(run.mixture)
         files = {record_name(dataset): records_file(one.records) for dataset, one in zip(datasets, wanted, strict=True)}
-        with closing(pool_for(run.mixture.recipe, run.ranks)) as pool:
-            batches = (_checked(run, one, wanted, faults) for one in rendered(run.mixture, pool, own_tiles()))
+        shares = [part.sum() / max(is_new.sum(), 1) for part in _by_dataset(is_new, wanted)]
+        with closing(pool_for(SampleLoader(run.mixture), run.ranks, shares)) as pool:
+            batches = (_checked(run, one, wanted, faults) for one in rendered(run.mixture.recipe, pool, own_tiles()))
             count = sum(len(tile.batches) for tile in own_tiles())
             run.write(store, summary, files, (_encoded(model, one, run.device) for one in batches), count)
         return summary
 
 
 def _stored_set(run: Run, recipe: Mixture, every: int | None, augmentations: int | None) -> StoredSet:
-    before = StoredSet(run.stored.every, run.stored.augmentations) if run.stored else StoredSet(EVERY, 0)
+    before = run.stored.stored_set if run.stored else StoredSet(EVERY, 0)
     chosen = StoredSet(
-        before.every if every is None else every, before.augmentations if augmentations is None else augmentations
+        before.every if every is None else every,
+        before.augmentations if augmentations is None else augmentations,
+        before.late_starts,
     )
     if chosen.every < 1 or not 0 <= chosen.augmentations <= 1024:
         raise CotrainError(f"Cannot store {chosen}.", "Give `every` from 1, and `augmentations` from 0 to 1024.")
@@ -129,8 +135,8 @@ def _stored_set(run: Run, recipe: Mixture, every: int | None, augmentations: int
     return chosen
 
 
-def _wanted(run: Run, store: Store, number: int, stored_set: StoredSet) -> _Wanted:
-    dataset, windows = run.mixture.datasets[number], Windows.wanted(run.mixture, number, stored_set)
+def _wanted(run: Run, store: Store, number: int, windows: Windows) -> _Wanted:
+    dataset = run.mixture.datasets[number]
     before = read_records(run.storage, dataset)
     episodes = np.array_split(np.unique(windows.episodes), run.ranks.world_size)[run.ranks.rank]
     now = np.concatenate(from_every_rank(current_records(dataset, episodes, records_of(dataset, before))))
@@ -141,9 +147,12 @@ def _wanted(run: Run, store: Store, number: int, stored_set: StoredSet) -> _Want
 
 def _tiles(wanted: list[_Wanted], chosen: np.ndarray, batch_size: int) -> Iterator[Tile]:
     """`chosen` is bool, over the windows of all datasets."""
-    parts = np.split(chosen, np.cumsum([len(one.keys) for one in wanted])[:-1])
-    for number, (one, part) in enumerate(zip(wanted, parts, strict=True)):
+    for number, (one, part) in enumerate(zip(wanted, _by_dataset(chosen, wanted), strict=True)):
         yield from tiles_of(number, one.windows, one.keys, part, _TILE_STEPS, batch_size)
+
+
+def _by_dataset(chosen: np.ndarray, wanted: list[_Wanted]) -> list[np.ndarray]:
+    return np.split(chosen, np.cumsum([len(dataset.keys) for dataset in wanted])[:-1])
 
 
 def _share(tiles: Iterable[Tile], ranks: Ranks) -> Iterator[Tile]:
@@ -158,10 +167,11 @@ def _share(tiles: Iterable[Tile], ranks: Ranks) -> Iterator[Tile]:
 
 def _entry_bytes(run: Run, store: Store, encoder: Encoder, wanted: list[_Wanted], choices: list[np.ndarray]) -> int:
     """From a trial of the encoder: on a stored window, to compare the two, or else on a new one."""
+    pool = Pool(SampleLoader(run.mixture), workers=0, time_limit_s=0)
     for chosen in choices:
         for tile in islice(_tiles(wanted, chosen, batch_size=1), _TRIALS):
             try:
-                [trial] = rendered(run.mixture, InProcess(0), [Tile(tile.dataset, tile.episode, tile.batches[:1])])
+                [trial] = rendered(run.mixture.recipe, pool, [Tile(tile.dataset, tile.episode, tile.batches[:1])])
             except CotrainError:
                 if chosen is choices[-1]:
                     raise
@@ -177,10 +187,9 @@ def _checked(run: Run, batch: Rendered, wanted: list[_Wanted], faults: FaultLog)
     """A bad window is stored as bad, and training puts another in its place."""
     dataset, episode = run.mixture.datasets[batch.tile.dataset], batch.tile.episode
     number = int(dataset.index.ids[episode])
-    for window, shown in zip(batch.windows, batch.shown, strict=True):
-        provenance = Provenance(batch.tile.dataset, dataset.name, dataset.entry.path, number, window.start)
-        if isinstance(shown, Shown):
-            faults.tolerate(provenance, shown)
+    for shown in batch.shown:
+        if isinstance(shown, RenderResult):
+            faults.tolerate(shown.adjustments)
             continue
         recorded = records_of(dataset, wanted[batch.tile.dataset].records)[episode]
         [now] = current_records(dataset, np.array([episode]), records_of(dataset, np.zeros(0, recorded.dtype)))

@@ -15,6 +15,8 @@ from rich.filesize import decimal
 
 from cotrain.answers import Answers
 from cotrain.errors import CotrainError, brief
+from cotrain.loader.distributed import Ranks, from_every_rank, on_first_rank
+from cotrain.loader.opening import set_up_together
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.output import refuse_inside
 from cotrain.precompute.encoders import Encoder, load_encoder
@@ -26,8 +28,6 @@ from cotrain.storage.addresses import is_remote, storage_at, write_file
 from cotrain.stores.manifest import MANIFEST, Facts, Kind, Manifest, read_manifest, stale
 from cotrain.stores.shards import Tensors
 from cotrain.stores.store import Store
-from cotrain.stream.ranks import Ranks, from_every_rank, on_first_rank
-from cotrain.stream.together import set_up_together
 
 log = logging.getLogger(__name__)
 

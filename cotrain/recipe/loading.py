@@ -1,5 +1,6 @@
 """Turn files, names and overrides into validated recipes whose paths are absolute."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.mixture import Mixture
 from cotrain.recipe.section import Section, plain
 from cotrain.recipe.yaml_files import read_yaml
+
+log = logging.getLogger(__name__)
 
 HUB_PREFIX = "hf://"
 
@@ -92,7 +95,7 @@ def load_mixture(source: MixtureLike | None, overrides: Mapping[str, Any] | None
     try:
         if not isinstance(keys, dict):
             raise CotrainError("expected a file, a dataset folder or a mapping of recipe keys.")
-        changes = plain(overrides or {})
+        keys, changes = _migrated(keys), _migrated(plain(overrides or {}))
         # What is replaced outright may name files and variables that exist only on another machine.
         keys = {key: value for key, value in keys.items() if isinstance(changes.get(key, {}), dict)}
         keys = _anchored({key: value for key, value in keys.items() if not _is_empty_section(key, value)}, base)
@@ -103,6 +106,17 @@ def load_mixture(source: MixtureLike | None, overrides: Mapping[str, Any] | None
     except CotrainError as error:
         raise error.within(origin) from None
     return Mixture.parse(keys, origin)
+
+
+def _migrated(keys: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 of the recipe has two keys that are no longer written."""
+    keys = dict(keys)
+    if keys.pop("sampling", None):
+        log.warning("`sampling` has no effect, as every window is shuffled on its own. Remove it.")
+    if "visit_memory_mb" in keys:
+        log.warning("`visit_memory_mb` is now called `frame_cache_mb`. Rename it.")
+        keys.setdefault("frame_cache_mb", keys.pop("visit_memory_mb"))
+    return keys
 
 
 def _is_empty_section(key: str, value: Any) -> bool:

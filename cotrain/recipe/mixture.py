@@ -48,7 +48,6 @@ EmbodimentOrName = Annotated[
     Discriminator(lambda given: "<name>" if isinstance(given, str) else "<inline>"),
 ]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
-Order = Literal["passes", "visits"]
 StepsBefore = Annotated[int, Field(ge=-1_000_000, lt=0)]
 EmbodimentId = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -222,19 +221,6 @@ def _transform_or_name(given: Any) -> Any:
     return {"transform": given} if isinstance(given, str) else given
 
 
-class Sampling(Section):
-    """The order of the samples, and how much decoding they share."""
-
-    order: Order = "passes"
-    """`passes` shuffles each dataset pass by pass; `visits` draws with replacement. Unset, a checkpoint's is kept."""
-    windows_per_visit: Annotated[int, Field(ge=1, le=4096)] = 16
-    """Windows drawn from one decoded stretch; 1 makes them independent."""
-    lanes: Literal["auto"] | Count = "auto"
-    """Visits in progress over all ranks; `auto` puts the windows of a visit 16 optimizer steps apart."""
-    tile_steps: Count = 96
-    """The most starts that one visit draws from."""
-
-
 class Validation(Section):
     """Which episodes are held out, and how much of them is evaluated."""
 
@@ -337,13 +323,12 @@ class Mixture(SampleFormat):
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 42
     num_workers: Literal["auto"] | Annotated[int, Field(ge=0, le=1024)] = "auto"
     """Worker processes for each rank; 0 loads in the training thread. Never changes the stream."""
-    visit_memory_mb: Literal["auto"] | NonNegativeFloat = "auto"
-    """For decoded frames on each rank; `auto` is a quarter of its memory. Never changes the stream."""
+    frame_cache_mb: Literal["auto"] | NonNegativeFloat = "auto"
+    """For keeping decoded frames, on each rank; `auto` is a quarter of its memory. Never changes the stream."""
     pin_memory: Literal["auto"] | bool = "auto"
     """`auto` pins batches when training on CUDA."""
     has_real_action_as_column: bool = False
     """Shape `has_real_action` as [B, 1], which DreamZero's unmodified loss needs above batch size 1."""
-    sampling: Sampling = Sampling()
     validation: Validation = Validation()
     statistics: StatisticsSettings = StatisticsSettings()
     precomputed: Precomputed = Precomputed()

@@ -8,7 +8,7 @@ import numpy as np
 from cotrain.media.clip import Clip
 from cotrain.render.geometry import fit
 from cotrain.render.painting import paint_clip
-from cotrain.samples.shot import Box, Scene
+from cotrain.samples.scene import Box, Scene
 
 
 def paint_canvas(scene: Scene, clips: Sequence[Clip | None], canvas: np.ndarray) -> tuple[bool, ...]:

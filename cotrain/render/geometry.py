@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from cotrain.samples.augmentation import Augmentation
-from cotrain.samples.shot import Box
+from cotrain.samples.scene import Box
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,26 @@
-"""Memory for a batch's images or text embeddings. It is used again once every tensor that viewed it is gone.
+"""Memory for decoded frames, and for a batch's images or text embeddings, which is used again once no tensor views it.
 
 Fresh memory costs a page fault for each page, which is dearer than writing it.
 """
 
+import errno
 import mmap
 import os
 import tempfile
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from math import ceil, prod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-_IDLE_SAMPLES = 8  # enough for a burst of them; one more batch is kept beside these
+from cotrain.errors import Outage
+
+_IDLE_SAMPLES = 8  # one more batch is kept beside these
 
 
 class Buffer:
@@ -24,13 +29,19 @@ class Buffer:
     _keys: ClassVar = count()
     forks: ClassVar = 0  # of this process, so far
 
-    def __init__(self, size: int, *, shared: bool) -> None:
+    def __init__(self, size: int, *, shared: bool = True, descriptor: int | None = None) -> None:
+        """With a `descriptor`, it is the memory that another process has shared."""
         self.key, self.size, self.forks_before = next(self._keys), size, Buffer.forks
-        self.descriptor = _nameless_file() if shared else -1
-        if shared:
-            weakref.finalize(self, os.close, self.descriptor)
-            os.ftruncate(self.descriptor, size)
-        self.memory = mmap.mmap(self.descriptor, size) if shared else mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        with naming_shortages("making shared memory"):
+            self.descriptor = descriptor or (_nameless_file() if shared else -1)
+            if shared:
+                weakref.finalize(self, os.close, self.descriptor)
+                os.ftruncate(self.descriptor, size)
+            self.memory = mmap.mmap(self.descriptor, size, access=mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is empty."""
+        return Buffer, (self.size,)
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,20 @@ class Buffers:
         self._idle = deque(maxlen=_IDLE_SAMPLES + 1)
 
 
+@contextmanager
+def naming_shortages(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise
+        raise Outage(
+            f"{doing.capitalize()} failed ({error.strerror}).",
+            "Raise the limit on open files (`ulimit -n`), keep fewer batches, or lower `num_workers` or "
+            "`frame_cache_mb`.",
+        ) from error
+
+
 def _put_back(idle: weakref.ref[deque[Buffer]], buffer: Buffer) -> None:
     if (buffers := idle()) is not None:
         buffers.append(buffer)
@@ -70,7 +95,7 @@ def _put_back(idle: weakref.ref[deque[Buffer]], buffer: Buffer) -> None:
 
 def _nameless_file() -> int:
     if hasattr(os, "memfd_create"):
-        return os.memfd_create("cotrain-images")
+        return os.memfd_create("cotrain")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

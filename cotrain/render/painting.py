@@ -9,7 +9,7 @@ from cotrain.render.geometry import Placement
 from cotrain.render.kernel import FrameLayout, Jitter, Resize, paint
 from cotrain.render.simd import VECTOR
 from cotrain.samples.augmentation import Augmentation
-from cotrain.samples.shot import Box
+from cotrain.samples.scene import Box
 
 _RGB = np.empty(0, np.int32)
 _WHOLE_VECTORS = 64  # columns

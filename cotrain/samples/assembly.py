@@ -13,7 +13,7 @@ from cotrain.recipe.robot import stable_id
 from cotrain.samples.augmentation import Augmentation
 from cotrain.samples.instances import pseudo_action, pseudo_action_kind, segmentation_target
 from cotrain.samples.layout import framings
-from cotrain.samples.shot import Scene
+from cotrain.samples.scene import Scene
 from cotrain.steps.masked import Masked
 from cotrain.text.instructions import Instruction, cleaned, markers_of
 from cotrain.text.prompts import Prompt, default_instruction, negative_prompt, template_of

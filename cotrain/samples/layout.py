@@ -6,7 +6,7 @@ import numpy as np
 
 from cotrain.errors import CotrainError
 from cotrain.recipe.embodiment import Embodiment, Slot, View
-from cotrain.samples.shot import Box, Framing, PickledOnce
+from cotrain.samples.scene import Box, Framing
 
 _FLIP_AXES = {None: (), "vertical": (0,), "horizontal": (1,)}
 
@@ -17,7 +17,7 @@ def framings(embodiment: Embodiment, height: int, width: int) -> tuple[Framing, 
 
 @lru_cache(maxsize=1024)
 def _framings(views: tuple[View, ...], slots: tuple[Slot, ...], height: int, width: int) -> tuple[Framing, ...]:
-    return PickledOnce(
+    return tuple(
         Framing(
             name=view.name,
             slot=slot_box(slot, height, width),

@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from cotrain.errors import CotrainError, listing, nearest
+from cotrain.lazy import cached_property
 from cotrain.recipe.mixture import TransformEntry
 
 Transform = Callable[..., Any]
@@ -39,18 +41,31 @@ def register_transform(name: str) -> Callable[[Registered], Registered]:
 class Transforms:
     """Those that a recipe lists, in order."""
 
-    calls: tuple[tuple[str, Transform, dict[str, Any]], ...] = ()  # name, callable and keyword arguments
+    listed: tuple[tuple[str, Transform, dict[str, Any]], ...] = ()  # name, function or class, and settings
 
     @classmethod
     def of(cls, entries: Sequence[TransformEntry]) -> Self:
-        return cls(tuple(_bound(entry.transform, entry.model_extra or {}) for entry in entries))
+        transforms = cls(tuple(_found(entry.transform, entry.model_extra or {}) for entry in entries))
+        transforms._calls  # noqa: B018 - so that a class refuses bad settings now
+        return transforms
+
+    @cached_property
+    def _calls(self) -> list[tuple[str, Any]]:
+        return [
+            (name, transform(**settings) if inspect.isclass(transform) else partial(transform, **settings))
+            for name, transform, settings in self.listed
+        ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each process makes its own instances, which may hold what cannot be pickled."""
+        return {"listed": self.listed}
 
     def __call__(self, sample: dict[str, Any], seed: int | None = None) -> dict[str, Any]:
         """A seed means training. Each transform has its own generator, so that one's draws never move another's."""
-        for number, (name, transform, settings) in enumerate(self.calls):
+        for number, (name, transform) in enumerate(self._calls):
             rng = None if seed is None else np.random.default_rng([seed, number])
             try:
-                result = transform(dict(sample), rng, **settings)
+                result = transform(dict(sample), rng)
             except KeyError as error:
                 if error.args == ("images",) and "latents" in sample:
                     raise CotrainError(
@@ -67,7 +82,7 @@ class Transforms:
         return sample
 
 
-def _bound(name: str, settings: dict[str, Any]) -> tuple[str, Transform, dict[str, Any]]:
+def _found(name: str, settings: dict[str, Any]) -> tuple[str, Transform, dict[str, Any]]:
     if name not in _REGISTERED:
         hint = f"; did you mean {nearest(name, _REGISTERED)!r}?" if _REGISTERED else "."
         raise CotrainError(
@@ -82,7 +97,7 @@ def _bound(name: str, settings: dict[str, Any]) -> tuple[str, Transform, dict[st
         raise CotrainError(
             f"The transform {name!r} takes {signature}: {error}.", "Fix its settings in the recipe."
         ) from None
-    return (name, transform(**settings), {}) if is_class else (name, transform, settings)
+    return name, transform, settings
 
 
 def _name_of(transform: Transform) -> str:

@@ -1,13 +1,14 @@
 """Which rows a window covers, and where in a dataset windows may start."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from cotrain.formats.index import EpisodeIndex
 from cotrain.recipe.mixture import Window
+from cotrain.sampling.shuffling import hash64
 
 Row = TypeVar("Row", int, np.ndarray)
 
@@ -21,9 +22,9 @@ class WindowRows(NamedTuple):
     real_history: np.ndarray  # bool [N]
     goal: np.ndarray  # int64 [1], or [0] with no goal
 
-    @property
-    def context(self) -> np.ndarray:
-        return np.concatenate([self.history, self.goal])
+    def frames(self, stride: int) -> np.ndarray:
+        """int64 [T + C]: the rows whose pictures it shows, with the history and the goal last."""
+        return np.concatenate([self.steps[::stride], self.history, self.goal])
 
 
 @dataclass(frozen=True)
@@ -50,17 +51,11 @@ class WindowShape:
         return int(self.offsets[-1 - self.window.block_steps])
 
     @property
-    def frame_period(self) -> int:
-        """Windows whose starts differ by a multiple of this show the same frames where they overlap."""
-        gaps = np.diff(self.offsets[:: self.window.frame_stride])
-        return max(1, int(gaps[0])) if (gaps == gaps[0]).all() else 1
-
-    @property
     def short_treatment(self) -> str:
         return "left out" if self.window.short == "drop" else "padded"
 
     def start_ends(self, index: EpisodeIndex) -> np.ndarray:
-        """int64 [S]: one past each span's last valid start; not past its first row if it is too short."""
+        """int64 [S]: one past the last start of a whole window, or of `min_blocks`. A short span has none."""
         stops = index.span_stops
         ends = np.minimum(stops - self.last_block, index.lengths[index.span_episodes] - self.offsets[-1])
         if self.window.min_blocks is None:
@@ -90,99 +85,119 @@ def _nearest_rows(steps: np.ndarray, rows_per_step: float) -> np.ndarray:
     return np.floor(steps * rows_per_step + 0.5).astype(np.int64)
 
 
+class StoredSet(NamedTuple):
+    """The windows that a store of latents holds."""
+
+    every: int  # of a span's valid starts, every so many
+    augmentations: int  # of each; with none, it is stored once, as evaluation shows it
+    late_starts: bool = True  # whether short spans have them
+
+    def __str__(self) -> str:
+        each = f"{self.augmentations} augmentation(s) of each" if self.augmentations else "with no augmentation"
+        return f"1 start in {self.every}, {each}"
+
+    @property
+    def numbers(self) -> range:
+        """Of each start's augmentations, where 0 is the evaluation view."""
+        return range(1, self.augmentations + 1) if self.augmentations else range(1)
+
+
 @dataclass(frozen=True)
 class Starts:
     """The valid starts of some of a dataset's episodes, as S spans that each have at least one."""
 
     shape: WindowShape
     episodes: np.ndarray  # int64 [S]: as the index counts them
-    firsts: np.ndarray  # int64 [S]: the first start
-    ends: np.ndarray  # int64 [S]: one past the last start
-    step_totals: np.ndarray  # int64 [S]: the running total of the spans' steps
+    firsts: np.ndarray  # int64 [S]: the first row
+    counts: np.ndarray  # int64 [S]: so many of the rows from there that are not barred are starts
+    step_totals: np.ndarray  # int64 [S]: the running total of the spans' samples in a pass
     barred: Mapping[int, np.ndarray]
-    count: int  # of valid starts
     short_spans: int  # too short for a whole window: padded, or dropped
     short_share: float  # of the rows, in those spans
+    stored: StoredSet = StoredSet(1, 0)  # noqa: RUF009 - a tuple
 
     @classmethod
-    def of(cls, index: EpisodeIndex, chosen: np.ndarray, shape: WindowShape) -> Self:
-        """`chosen` is bool [E]."""
-        keep = chosen[index.span_episodes]
+    def of(cls, index: EpisodeIndex, chosen: np.ndarray, shape: WindowShape, *, late_starts: bool = True) -> Self:
+        """`chosen` is bool [E]. A span gets a sample in each pass for every row of it that is not barred.
+
+        With `late_starts`, a span that cannot give a whole window at every phase of a block also starts at each row of
+        its first block from which a block remains. Otherwise a model would only ever see it from its first row.
+        """
+        keep, window = chosen[index.span_episodes], shape.window
         episodes, firsts, stops = index.span_episodes[keep], index.span_starts[keep], index.span_stops[keep]
         ends = shape.start_ends(index)[keep]
-        short = ends <= firsts
-        ends = np.where(short, firsts + (shape.window.short != "drop"), ends)
+        is_short, is_padded = ends <= firsts, window.short != "drop"
+        ends = np.where(is_short, firsts + is_padded, ends)
+        if late_starts and is_padded:
+            block = shape.offsets[window.block_steps]
+            late_ends = np.maximum(ends, np.minimum(firsts + block, stops - block))
+            ends = np.where(is_short | (window.min_blocks is None), late_ends, ends)
         steps, counts = stops - firsts, ends - firsts
-        short_share = float(steps[short].sum() / max(steps.sum(), 1))
+        short_share = float(steps[is_short].sum() / max(steps.sum(), 1))
         for episode, rows in index.barred_starts.items():
             spans = slice(*np.searchsorted(episodes, [episode, episode + 1]))
             before = np.searchsorted(rows, firsts[spans])
             steps[spans] -= np.searchsorted(rows, stops[spans]) - before
             counts[spans] -= np.searchsorted(rows, ends[spans]) - before
+        if late_starts and is_padded:
+            counts[is_short & (counts == 0) & (steps > 0)] = 1  # its first allowed row
         usable = counts > 0
-        totals = np.cumsum(steps[usable])
-        return cls(
-            shape,
-            episodes[usable],
-            firsts[usable],
-            ends[usable],
-            totals,
-            index.barred_starts,
-            int(counts.sum()),
-            int(short.sum()),
-            short_share,
-        )
+        spans_in_use = episodes[usable], firsts[usable], counts[usable], np.cumsum(steps[usable])
+        return cls(shape, *spans_in_use, index.barred_starts, int(is_short.sum()), short_share)
+
+    def thinned(self, stored: StoredSet) -> Self:
+        """Only the stored windows, so that a pass gives each once."""
+        counts = -(-self.counts // stored.every)
+        return replace(self, counts=counts, step_totals=(counts * len(stored.numbers)).cumsum(), stored=stored)
+
+    @property
+    def count(self) -> int:
+        """Of its windows."""
+        return int(self.counts.sum()) * len(self.stored.numbers)
 
     @property
     def steps(self) -> int:
-        return int(self.step_totals[-1]) if self.count else 0
+        """The samples in a pass."""
+        return self.step_totals.item(-1) if len(self.step_totals) else 0
 
-    @property
-    def valid_counts(self) -> np.ndarray:
-        """int64 [S]."""
-        counts = self.ends - self.firsts
-        for span in np.flatnonzero(np.isin(self.episodes, list(self.barred))).tolist():
-            counts[span] = len(self._valid(span))
-        return counts
+    def window(self, sample: int, key: int) -> tuple[int, int, int]:
+        """The episode, start and stored augmentation of one of a pass's samples, counted before they are shuffled.
 
-    def draw(self, rng: np.random.Generator, windows: int, tile_steps: int) -> tuple[int, np.ndarray]:
-        """An episode, and int64 [windows] starts in it that lie close enough to share their decoding.
-
-        A span is drawn by its steps and one of its starts uniformly. The windows come from that start's group: the
-        same tile and the same phase of the frame stride. A group is thus drawn by its size, so that each window on
-        its own is uniform over the span.
+        A span's samples lie evenly over its windows. `key` decides which get one more.
         """
-        span = int(np.searchsorted(self.step_totals, rng.integers(self.steps), side="right"))
-        starts = self._valid(span)
-        drawn = int(rng.integers(len(starts)))
-        tiles = -(-len(starts) // tile_steps)
-        tile = drawn * tiles // len(starts)
-        group = starts[-(-tile * len(starts) // tiles) : -(-(tile + 1) * len(starts) // tiles)]
-        group = group[(group - starts[drawn]) % self.shape.frame_period == 0]
-        return int(self.episodes[span]), np.resize(rng.permutation(group), windows)
+        span = int(self.step_totals.searchsorted(sample, "right"))
+        before = self.step_totals.item(span - 1) if span else 0
+        augmentations = self.stored.numbers
+        windows, samples = self.counts.item(span) * len(augmentations), self.step_totals.item(span) - before
+        number = ((sample - before) * windows + hash64(key, -1 - span) % windows) // samples
+        nth, augmentation = divmod(number, len(augmentations))
+        return self.episodes.item(span), int(self._start(span, nth)), augmentations[augmentation]
+
+    def windows(self) -> np.ndarray:
+        """int64 [count, 3]: each one's episode, start and stored augmentation."""
+        starts = [self._start(span, np.arange(count)) for span, count in enumerate(self.counts)]
+        pairs = np.column_stack([self.episodes.repeat(self.counts), np.concatenate([np.zeros(0, np.int64), *starts])])
+        augmentations = self.stored.numbers
+        return np.column_stack([pairs.repeat(len(augmentations), axis=0), np.tile(augmentations, len(pairs))])
 
     def evenly(self, most: int) -> list[tuple[int, int]]:
         """(episode, start) of windows that do not overlap within a span, thinned evenly to `most`."""
         stride = max(1, int(self.shape.offsets[-1]))
-        counts = -(-self.valid_counts // stride)
+        counts = -(-self.counts // stride)
         totals, total = np.cumsum(counts), int(counts.sum())
         picks = (np.arange(min(most, total)) * 2 + 1) * total // (2 * min(most, total) or 1)
         spans = np.searchsorted(totals, picks, side="right")
         within = picks - (totals - counts)[spans]
         return [
-            (int(self.episodes[span]), int(self._valid(span)[nth * stride]))
+            (int(self.episodes[span]), int(self._start(span, nth * stride)))
             for span, nth in zip(spans, within, strict=True)
         ]
 
-    def by_phase(self, span: int) -> np.ndarray:
-        """int64: a span's starts, up one phase of the frame stride and down the next, so neighbours share frames."""
-        starts, period = np.arange(self.firsts[span], self.ends[span]), self.shape.frame_period
-        phases = [starts[phase::period][:: (-1) ** phase] for phase in range(min(period, len(starts)))]
-        return self._unbarred(span, np.concatenate(phases))
-
-    def _valid(self, span: int) -> np.ndarray:
-        return self._unbarred(span, np.arange(self.firsts[span], self.ends[span]))
-
-    def _unbarred(self, span: int, starts: np.ndarray) -> np.ndarray:
-        barred = self.barred.get(int(self.episodes[span]))
-        return starts if barred is None else starts[~np.isin(starts, barred)]
+    def _start(self, span: int, nth: Row) -> Row:
+        first, allowed = self.firsts.item(span), nth * self.stored.every
+        barred = self.barred.get(self.episodes.item(span))
+        if barred is None:
+            return first + allowed
+        barred = barred[barred.searchsorted(first) :]
+        allowed_before = barred - first - np.arange(len(barred))
+        return first + allowed + allowed_before.searchsorted(allowed, "right")

@@ -13,7 +13,7 @@ from cotrain.media.clip import Clip
 from cotrain.render.canvas import paint_canvas
 from cotrain.samples.assembly import Inputs, Sample, assemble, picture_keys
 from cotrain.samples.history import context_keys, history_keys
-from cotrain.samples.shot import Scene
+from cotrain.samples.scene import Scene
 from cotrain.samples.transforms import Transforms
 from cotrain.serving.observation import Moment, Observations, read_moment, read_observations
 from cotrain.steps.codec import MotionCodec

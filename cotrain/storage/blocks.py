@@ -22,7 +22,7 @@ from cotrain.errors import CotrainError
 
 log = logging.getLogger(__name__)
 
-BLOCK_BYTES = 64 << 10  # a visit to a small video needs only a few of these
+BLOCK_BYTES = 64 << 10  # a window of a small video needs only a few of these
 DEFAULT_LIMIT_GB = 20.0
 
 _FORMAT = 1

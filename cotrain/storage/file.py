@@ -94,7 +94,7 @@ class Storage(ABC):
         return File(self, name)
 
     def narrowed(self, folders: Iterable[str]) -> "Storage":
-        """Light enough to be sent to a worker with every sample. If these folders hold files, it may know no other."""
+        """Light enough to be made for every sample. If these folders hold files, it may know no other."""
         return self
 
     def fetch(self, names: Iterable[str]) -> None:  # noqa: B027

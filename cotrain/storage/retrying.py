@@ -4,7 +4,7 @@ import errno
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -23,11 +23,11 @@ _ADVICE = {
     errno.EPERM: "Check the permissions, and that your credentials have not expired",
     errno.EMFILE: "Raise the limit on open files (`ulimit -n`)",
     errno.ENFILE: "Raise the system's limit on open files",
-    errno.ENOMEM: "Free some memory, or lower `num_workers` or `visit_memory_mb`",
+    errno.ENOMEM: "Free some memory, or lower `num_workers` or `frame_cache_mb`",
     errno.ENOSPC: "Free some space",
     errno.ENOENT: "Check that the storage is mounted, and that the dataset has not been moved",
 }
-_may_wait: ContextVar[Callable[[], bool]] = ContextVar("may_wait", default=lambda: True)
+_may_wait = ContextVar("may_wait", default=True)
 
 
 class Failure(OSError):
@@ -62,22 +62,17 @@ def patiently(
 
 
 def may_wait() -> bool:
-    return _may_wait.get()()
+    return _may_wait.get()
 
 
 @contextmanager
-def waiting_while(is_wanted: Callable[[], bool]) -> Iterator[None]:
-    """In this thread a failure is an `Outage` as soon as the result is no longer wanted."""
-    token = _may_wait.set(is_wanted)
+def without_waiting() -> Iterator[None]:
+    """In this thread a failure is an `Outage` at once, and is not logged."""
+    token = _may_wait.set(False)
     try:
         yield
     finally:
         _may_wait.reset(token)
-
-
-def without_waiting() -> AbstractContextManager[None]:
-    """In this thread a failure is an `Outage` at once, and is not logged."""
-    return waiting_while(lambda: False)
 
 
 def outage(error: OSError | MemoryError, file: object, waited_s: float, doing: str = "reading") -> Outage:

@@ -8,16 +8,16 @@ import torch
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.samples.describing import Description
-from cotrain.samples.shot import Shown
-from cotrain.sampling.stored import StoredSet
+from cotrain.samples.scene import RenderResult
+from cotrain.sampling.sampler import SampleIndex
 from cotrain.stores.shards import Tensors
 from cotrain.stores.store import Store
 from cotrain.stores.videos import are_gone, current_records, episode_keys, read_records, records_of
 from cotrain.stores.windows import Windows, check_picture_settings, check_storable, window_key
 
 LATENTS = "latents"
-SHOWN = "shown"  # bool [1, T + views]: `Shown.frames`, and then `Shown.views`
+SHOWN = "shown"  # bool [1, T + views]: `RenderResult.frames`, and then its `views`
+_MOST_EXPECTED = 1024  # windows
 
 
 class LatentStore:
@@ -25,17 +25,21 @@ class LatentStore:
         check_storable(mixture.recipe)
         check_picture_settings(store, mixture)
         manifest = store.manifest
-        self.store, self.set = store, StoredSet(manifest.every, manifest.augmentations)
+        self.store, self.set = store, manifest.stored_set
         self._records = [records_of(one, read_records(store.storage, one)) for one in mixture.datasets]
         self._episode_keys = [
             episode_keys(records, manifest.datasets.get(one.name))
             for one, records in zip(mixture.datasets, self._records, strict=True)
         ]
-        self._numbers = [one.index.ids for one in mixture.datasets]
+        self._datasets = mixture.datasets
+        self._expected: dict[SampleIndex, Callable[[], Tensors | None]] = {}
 
     def check(self, mixture: BoundMixture) -> None:
+        mixture = mixture.drawing_from(self.set)
         for number, dataset in enumerate(mixture.datasets):
-            wanted = Windows.wanted(mixture, number, self.set)
+            if mixture.mean_shares[number]:
+                dataset.require_windows()
+            wanted = Windows.wanted(mixture, number)
             if not len(wanted.starts):
                 continue
             if dataset.name not in self.store.manifest.datasets:
@@ -50,37 +54,41 @@ class LatentStore:
                     "changed."
                 )
 
-    def submit(self, description: Description) -> Callable[[], Shown]:
-        """Waits for the window's tensors. A window whose video was bad is a `DataFault`."""
-        frames = len(description.shot.rows)
-        if description.provenance.episode < 0:
-            return lambda: Shown(np.zeros(frames, bool), (), tensors=self._zeros())
-        reading = self.store.read_later(self._key(description))
+    def expect(self, index: SampleIndex) -> None:
+        """Begin to read what a batch will soon ask for."""
+        if len(self._expected) > _MOST_EXPECTED:  # left by a stream that has jumped
+            self._expected.clear()
+        self._expected[index] = self.store.read_later(self._key(index))
 
-        def shown() -> Shown:
-            if (tensors := reading()) is None:
-                raise self.store.lacking("it lacks this window.")
-            if not tensors:
-                raise DataFault(
-                    "the window's video could not be read when the store was made.",
-                    "Restore the video and run `cotrain precompute latents` again, or leave the episode out with "
-                    "`exclude_episodes`.",
-                    file=self.store.storage.location,
-                )
-            flags = tensors[SHOWN].numpy()[0]
-            return Shown(flags[:frames], tuple(flags[frames:].tolist()), tensors=_batch_keys(tensors))
+    def read(self, index: SampleIndex) -> RenderResult:
+        """The window's tensors. A window whose video was bad is a `DataFault`."""
+        frames = self._datasets[index.dataset].shape.window.frames
+        if index.episode < 0:
+            return RenderResult(np.zeros(frames, bool), (), tensors=self._zeros())
+        reading = self._expected.pop(index, None)
+        tensors = reading() if reading else self.store.read(self._key(index))
+        if tensors is None:
+            raise self.store.lacking("it lacks this window.")
+        if not tensors:
+            raise DataFault(
+                "the window's video could not be read when the store was made.",
+                "Restore the video and run `cotrain precompute latents` again, or leave the episode out with "
+                "`exclude_episodes`.",
+                file=self.store.storage.location,
+            )
+        flags = tensors[SHOWN].numpy()[0]
+        return RenderResult(flags[:frames], tuple(flags[frames:].tolist()), tensors=_batch_keys(tensors))
 
-        return shown
+    def tensors_if_stored(self, index: SampleIndex) -> Tensors:
+        return _batch_keys(self.store.read(self._key(index)) or {})
 
-    def tensors_if_stored(self, description: Description) -> Tensors:
-        return _batch_keys(self.store.read(self._key(description)) or {})
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_expected": {}}
 
-    def _key(self, description: Description) -> int:
-        dataset, rows = description.provenance.dataset_index, description.shot.rows
-        episode_key = self._episode_keys[dataset].item(
-            self._numbers[dataset].searchsorted(description.provenance.episode)
-        )
-        key = window_key(episode_key, rows.item(0), rows.item(-1), description.stored_augmentation)
+    def _key(self, index: SampleIndex) -> int:
+        last_row = self._datasets[index.dataset].window_rows(index.episode, index.start).steps.item(-1)
+        episode_key = self._episode_keys[index.dataset].item(index.episode)
+        key = window_key(episode_key, index.start, last_row, index.augmentation)
         return key - (key >> 63 << 64)  # as int64
 
     def _zeros(self) -> Tensors:

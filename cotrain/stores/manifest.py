@@ -7,6 +7,7 @@ from cotrain.artifacts.versions import check_version
 from cotrain.errors import CotrainError
 from cotrain.mixture.fingerprint import differences
 from cotrain.recipe.section import Section
+from cotrain.sampling.windows import StoredSet
 from cotrain.storage.file import Storage
 from cotrain.storage.json_files import read_json
 
@@ -34,21 +35,28 @@ class EncoderIdentity(Section):
 
 class Manifest(Section):
     format: Literal["cotrain.store"] = "cotrain.store"
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     kind: Kind
     encoder: EncoderIdentity
     facts: Facts
     datasets: dict[str, Facts] = {}  # noqa: RUF012 - pydantic copies it
     every: int = 1
     augmentations: int = 0
+    late_starts: bool = True  # whether short spans have them
     augmentation_facts: Facts | None = None  # from the first run that stored any
+
+    @property
+    def stored_set(self) -> StoredSet:
+        return StoredSet(self.every, self.augmentations, self.late_starts)
 
 
 def read_manifest(storage: Storage, kind: Kind) -> Manifest | None:
     if not storage.has(MANIFEST):
         return None
     stored = read_json(file := storage.file(MANIFEST))
-    check_version(stored, "cotrain.store", file)
+    check_version(stored, "cotrain.store", file, newest=2)
+    if stored["version"] == 1:
+        stored |= {"version": 2, "late_starts": False}
     manifest = Manifest.parse(stored, file)
     if manifest.kind != kind:
         raise CotrainError(

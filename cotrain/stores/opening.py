@@ -1,9 +1,8 @@
 """The stores that a recipe names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from cotrain.arrays import flattened
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.collator import CotrainCollator, collator_for
@@ -39,16 +38,20 @@ class Stores:
             check_encoder(self.latents.store, mixture.recipe.precomputed.latents_encoder)
             self.latents.check(mixture)
 
-    def serve(self, mixture: BoundMixture) -> None:
-        """Make the mixture draw from the stored windows, or else see that its videos can be read."""
+    def served(self, mixture: BoundMixture) -> BoundMixture:
+        """The mixture that draws from the stored windows; or else itself, once its videos are seen to be readable."""
+        facts: dict[str, object] = {}
         if self.text:
-            mixture.store_facts["precomputed.text_encoder"] = self.text.store.manifest.encoder.fact
+            facts["precomputed.text_encoder"] = self.text.store.manifest.encoder.fact
         if self.latents:
-            mixture.stored_set = self.latents.set
-            mixture.store_facts |= flattened(self.latents.set._asdict(), "precomputed.latents.")
-            mixture.store_facts["precomputed.latents_encoder"] = self.latents.store.manifest.encoder.fact
+            stored = self.latents.set
+            mixture = mixture.drawing_from(stored)
+            facts["precomputed.latents"] = {"every": stored.every, "augmentations": stored.augmentations}
+            facts["precomputed.latents_encoder"] = self.latents.store.manifest.encoder.fact
+            facts |= {"precomputed.latents.late_starts": True} if stored.late_starts else {}
         else:
             mixture.probe_cameras()
+        return replace(mixture, store_facts=facts)
 
 
 def open_text_store(recipe: Mixture) -> TextStore | None:

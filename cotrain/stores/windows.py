@@ -10,8 +10,7 @@ from cotrain.errors import CotrainError
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.mixture import Mixture, Video
-from cotrain.sampling.shuffling import Bits, scrambled
-from cotrain.sampling.stored import StoredSet, StoredStarts
+from cotrain.sampling.shuffling import Bits, hash64
 from cotrain.stores.manifest import Facts, refuse_changes
 from cotrain.stores.store import Store
 
@@ -27,15 +26,12 @@ class Windows(NamedTuple):
     augmentations: np.ndarray  # which of the window's; 0 is the evaluation view
 
     @classmethod
-    def wanted(cls, mixture: BoundMixture, number: int, stored: StoredSet) -> Self:
-        """All that training and validation can ask for, by episode and start."""
-        dataset = mixture.datasets[number]
-        held_out = dataset.validation.evenly(mixture.recipe.validation.max_windows)
-        rows = [np.array([(*window, 0) for window in held_out], np.int64).reshape(-1, 3)]
-        if mixture.shares.weights[:, number].any():
-            rows.append(np.stack(StoredStarts.thinned(dataset.training, stored).windows(), axis=1))
-        table = np.concatenate(rows)
-        table = table[~np.isin(table[:, 0], list(dataset.index.faults))]
+    def wanted(cls, mixture: BoundMixture, number: int) -> Self:
+        """All that training and validation can ask for, by episode and start. The mixture draws from a store."""
+        held_out = mixture.datasets[number].held_out_windows(mixture.recipe.validation.max_windows)
+        table = np.array([(*window, 0) for window in held_out], np.int64).reshape(-1, 3)
+        if mixture.mean_shares[number]:
+            table = np.concatenate([table, mixture.training_starts[number].windows()])
         return cls(*table[np.lexsort(table.T[::-1])].T)
 
     def keys(self, dataset: BoundDataset, episode_keys: np.ndarray) -> np.ndarray:
@@ -52,7 +48,7 @@ class Windows(NamedTuple):
 
 def window_key(episode_key: Bits, start: Bits, last_row: Bits, augmentation: Bits) -> Bits:
     """Of one window, or of uint64 arrays of them. It is part of the stored format."""
-    return scrambled(scrambled(scrambled(episode_key, start), last_row), augmentation)
+    return hash64(hash64(hash64(episode_key, start), last_row), augmentation)
 
 
 def recipe_facts(recipe: Mixture) -> Facts:

@@ -1,6 +1,5 @@
 """`cotrain bench`: how fast the loader is on a user's own data, and where the time goes."""
 
-import math
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -8,23 +7,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 
-import numpy as np
 import psutil
-import torch
 
 from cotrain.errors import DataFault
+from cotrain.loader.sample import SampleLoader
+from cotrain.loader.stream import CotrainStream
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.progress import tracked
 from cotrain.recipe.mixture import Mixture
-from cotrain.samples.collator import collator_for
-from cotrain.samples.describing import describe
-from cotrain.samples.reading import StretchReader
-from cotrain.samples.shot import Shown
-from cotrain.samples.transforms import Transforms
-from cotrain.stream.requests import memory_shape
-from cotrain.stream.stream import CotrainStream
+from cotrain.samples.build import draft_sample
 
-_VISITS_PROFILED = 8
+_SAMPLES_PROFILED = 32
+_WARM_UP_SAMPLES = 8  # for each worker
 _MEMORY_PROBES = 8
 
 
@@ -41,16 +35,12 @@ class Speed:
 
 
 def measure_speed(recipe: Mixture, samples: int) -> Speed:
-    """Times whole rounds of the lanes, once each has its first visit. They hold their full share of new visits."""
+    """Timed once every worker has started. The frame cache fills meanwhile, as it does in a run."""
     began = time.perf_counter()
     with CotrainStream(recipe, rank=0, world_size=1) as stream:
         next(stream)
         first_batch_s = time.perf_counter() - began
-        lanes = stream.cursor.lanes(stream.consumer)
-        round_size = math.lcm(lanes, recipe.sampling.windows_per_visit)
-        warm_up, timed = (
-            -(-count // stream.batch_size) for count in (2 * lanes, -(-samples // round_size) * round_size)
-        )
+        warm_up, timed = (-(-count // stream.batch_size) for count in (_WARM_UP_SAMPLES * stream.num_workers, samples))
         for _ in islice(stream, warm_up):
             pass
 
@@ -77,18 +67,15 @@ def _memory_bytes(process: psutil.Process) -> int:
 
 
 def measure_stages(recipe: Mixture) -> dict[str, float]:
-    """CPU milliseconds of one sample by stage, from a few visits run one stage at a time."""
-    from cotrain.render.renderer import paint_shot, read_shot  # numba, which must not count towards the memory above
-    from cotrain.render.stretches import KeptStretches
+    """CPU milliseconds of one sample by stage, with no frame cache."""
+    from cotrain.render.canvas import paint_canvas  # numba, which must not count towards the memory above
 
     mixture = BoundMixture.open(recipe)
-    mixture.probe_cameras()
-    plan = mixture.plan(recipe.sampling.order, lanes=1)
-    readers: dict[object, StretchReader] = {}
-    collator, transforms, kept = collator_for(recipe), Transforms.of(recipe.transforms), KeptStretches(float("inf"))
-    memory = np.empty(memory_shape(recipe, 1), np.uint8)
+    loader, sampler = SampleLoader(mixture), mixture.sampler()
+    images = loader.canvases().images
+    loader.load_sample(sampler[0])  # which loads the compiled code
     spent: Counter[str] = Counter()
-    windows, done = recipe.sampling.windows_per_visit, 0
+    done = 0
 
     @contextmanager
     def stage(name: str) -> Iterator[None]:
@@ -96,27 +83,15 @@ def measure_stages(recipe: Mixture) -> dict[str, float]:
         yield
         spent[name] += time.thread_time_ns() - began
 
-    for position in tracked(range((_VISITS_PROFILED + 1) * windows), "Profiling", (_VISITS_PROFILED + 1) * windows):
-        if position == windows:  # the first visit loaded the compiled code
-            spent, done = Counter(), 0
+    for position in tracked(range(_SAMPLES_PROFILED), "Profiling", _SAMPLES_PROFILED):
         with suppress(DataFault):  # the timed run has reported it
-            pick = plan.pick(position)
-            if pick.stretch not in readers:
-                readers[pick.stretch] = StretchReader(mixture.datasets[pick.dataset], pick, lane=0)
-            reader, start, rng = readers[pick.stretch], pick.starts[0], plan.sample_generator(position)
-            with stage("reading tables"):
-                reader.numbers(np.array([start]))
-            with stage("state, action, text and collating"):
-                description = describe(
-                    mixture, pick.dataset, reader, start, position=position, rng=rng, goal_draw=pick.goal_draws[0]
-                )
+            with stage("state, action and text"):
+                index = sampler[position]
+                draft = draft_sample(mixture, index, is_stored=False)
+            assert draft.scene
             with stage("decoding video"):
-                clips, real, _ = read_shot(description.shot, kept)
+                clips, _, _ = loader.read_views(index, draft.scene, draft.rows[: len(images)])
             with stage("crop, resize, jitter and tiling"):
-                shown = Shown(real, paint_shot(description.shot, clips, memory, 0))
-            with stage("state, action, text and collating"):
-                sample = transforms(description.sample(shown, memory), description.transform_seed)
-                collator([sample], images=torch.from_numpy(memory))
+                paint_canvas(draft.scene, clips, images)
             done += 1
-        kept.release(position)
     return {name: nanoseconds / 1e6 / max(done, 1) for name, nanoseconds in spent.items()}

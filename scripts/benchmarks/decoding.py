@@ -17,6 +17,10 @@ from pathlib import Path
 
 import av
 import numpy as np
+from cotrain.loader.requests import memory_shape
+from cotrain.render.renderer import read_shot
+from cotrain.samples.describing import describe
+from cotrain.samples.reading import WindowReader
 from running import parser, spread
 from workloads import FPS, WORKLOADS, build
 
@@ -24,10 +28,6 @@ from cotrain.media.video import Video
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import load_mixture
 from cotrain.render.canvas import paint_canvas
-from cotrain.render.renderer import read_shot
-from cotrain.samples.describing import describe
-from cotrain.samples.reading import WindowReader
-from cotrain.stream.requests import memory_shape
 
 WINDOWS = 16
 

@@ -23,6 +23,10 @@ import av
 import h5py
 import numpy as np
 import psutil
+from cotrain.loader.requests import memory_shape
+from cotrain.render.renderer import paint_shot, read_shot
+from cotrain.samples.describing import describe
+from cotrain.samples.reading import StretchReader
 from PIL import Image
 from running import in_turns, parser, spread
 from workers import take, two_against_one
@@ -31,10 +35,6 @@ from cotrain import CotrainStream
 from cotrain.media.encoding import Encoding, write_video
 from cotrain.recipe.loading import load_mixture
 from cotrain.recipe.mixture import Mixture
-from cotrain.render.renderer import paint_shot, read_shot
-from cotrain.samples.describing import describe
-from cotrain.samples.reading import StretchReader
-from cotrain.stream.requests import memory_shape
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # for the tests' writers
 

@@ -11,14 +11,14 @@ from functools import cache
 
 import numpy as np
 import torch
+from cotrain.sampling.passes import Passes
+from cotrain.sampling.plan import lane_count
+from cotrain.sampling.visits import Visits
 from torch import nn
 
 from cotrain.formats.index import EpisodeIndex, IndexBuilder, ScannedEpisode
 from cotrain.recipe.mixture import Sampling, Window
-from cotrain.sampling.passes import Passes
-from cotrain.sampling.plan import lane_count
 from cotrain.sampling.shares import Shares
-from cotrain.sampling.visits import Visits
 from cotrain.sampling.windows import Starts, WindowShape
 
 BATCH_SIZE, STEPS, HORIZON = 32, 1200, Window().steps

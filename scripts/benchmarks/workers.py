@@ -48,7 +48,7 @@ def two_against_one(recipe: Mixture, samples: int, warm_up: int) -> Speeds:
 
 
 def is_worker(process: psutil.Process) -> bool:
-    return "cotrain.render.worker" in process.cmdline()
+    return "cotrain.loader.worker" in process.cmdline()
 
 
 def take(stream: CotrainStream, samples: int) -> None:

@@ -100,7 +100,7 @@ def test_the_bad_episodes_can_be_excluded(cotrain, troubled, recipe_file, tmp_pa
     entry = {"path": troubled, "exclude_episodes": bad}
     for _ in range(2):  # writing the list again must not forget the episodes that it kept out of sight
         assert cotrain("check", recipe_file(entry), "--deep", "--bad-episodes", bad).code == 0
-    data = small_data(entry, on_error={"max_skip_fraction": 0}, sampling={"windows_per_visit": 1})
+    data = small_data(entry, on_error={"max_skip_fraction": 0})
     assert set(data.sample_at(range(200))["episode_index"].tolist()) == {0, 5, 6, 7, 9, 10, 11, 12}
 
 

@@ -31,7 +31,7 @@ def browser():
 
 @pytest.mark.parametrize("width", [1400, 360])
 def test_the_page_plays_and_keeps_text_as_text(cotrain, browser, tmp_path, recipe_file, width):
-    odd = write_dataset(tmp_path / "<b>odd", [painted_episode(0, 9, 3, MARKUP)], encoding=FAST, robot_type=MARKUP)
+    odd = write_dataset(tmp_path / "<b>odd", [painted_episode(0, 7, 3, MARKUP)], encoding=FAST, robot_type=MARKUP)
     cotrain("preview", recipe_file(painted_dataset(tmp_path / "plain"), {"path": odd, "weight": 3}), "--clips", 2)
 
     page, problems, requests = browser.new_page(viewport={"width": width, "height": 4000}), [], []
@@ -52,7 +52,7 @@ def test_the_page_plays_and_keeps_text_as_text(cotrain, browser, tmp_path, recip
     assert page.locator(".slot").all_inner_texts()[-4:] == ["front", "side", "wrist", "unused"]
     assert all(
         text in page.inner_text("body")
-        for text in ("75.0%", "<b>odd, episode 0, rows 0 to 8", "2 padded frames", "% clamped")
+        for text in ("75.0%", "<b>odd, episode 0, rows 0 to 6", "2 padded frames", "% clamped")
     )
     assert page.locator("article").last.locator("polyline").count() == 4
     assert page.locator("article").last.locator("rect").count() == 3  # the masked steps

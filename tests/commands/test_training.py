@@ -97,11 +97,11 @@ def test_the_example_model_uses(key, tmp_path, small_data):
 
 
 def test_bench_reports_its_figures(cotrain, tmp_path, recipe_file):
-    path = recipe_file(painted_dataset(tmp_path / "data"), sampling={"windows_per_visit": 2}, batch_size=4)
+    path = recipe_file(painted_dataset(tmp_path / "data"), batch_size=4)
     figures = cotrain("bench", path, "--samples", 40, "--json").json
-    assert figures["samples"] == 64  # a whole round of the lanes
+    assert figures["samples"] == 40
     assert all(
         figures[key] > 0 for key in ("samples_per_second", "cpu_ms_per_sample", "first_batch_s", "peak_memory_mb")
     )
-    assert len(figures["cpu_ms_by_stage"]) == 4
+    assert len(figures["cpu_ms_by_stage"]) == 3
     assert "decoding video" in cotrain("bench", path, "--samples", 1).out

@@ -17,7 +17,7 @@ from cotrain.media.jpeg import decode_jpegs
 from cotrain.render.geometry import Placement
 from cotrain.render.painting import paint_clip
 from cotrain.samples.augmentation import Augmentation
-from cotrain.samples.shot import Box
+from cotrain.samples.scene import Box
 from cotrain.storage.changes import Changed
 from cotrain.storage.folder import Folder
 from tests.formats.rlds_writing import Encoded, Pictures, Ragged, example, framed, simple_episode, write_rlds

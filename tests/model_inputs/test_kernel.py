@@ -13,7 +13,7 @@ from cotrain.render.geometry import Placement, fit
 from cotrain.render.painting import paint_clip, to_rgb
 from cotrain.render.reference import render
 from cotrain.samples.augmentation import HUE, Augmentation
-from cotrain.samples.shot import Box
+from cotrain.samples.scene import Box
 
 BT601 = YuvMatrix(0.299, 0.114, full_range=False)
 STRENGTHS = (0.3, 0.4, 0.5, 0.08)

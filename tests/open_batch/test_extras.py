@@ -62,7 +62,7 @@ def test_raw_state_turns_a_validation_batch_into_robot_units(subtasks, stream_wi
 
 
 def test_a_filler_has_every_key(subtasks, stream_with):
-    from cotrain.stream.ranks import Consumer, Ranks
+    from cotrain.loader.distributed import Consumer, Ranks
 
     window = {"history": [-1], "goal": "last"}
     stream = stream_with(subtasks | {"validation_episodes": [1]}, extras=["raw_state", "reward"], window=window)

@@ -39,9 +39,9 @@ def test_a_window_may_start_wherever_min_blocks_remain_and_the_rest_is_masked(su
 
 def test_set_up_names_min_blocks_when_much_is_too_short(subtasks, stream_with, caplog):
     stream_with(subtasks, window={"blocks": 4, "min_blocks": 1})
-    stream_with(subtasks)
-    assert "min_blocks" not in caplog.text
     stream_with(subtasks, window={"blocks": 4})
+    assert "min_blocks" not in caplog.text
+    stream_with(subtasks, window={"blocks": 4, "short": "drop"})
     assert "43% of its rows" in caplog.text
     assert "`window.min_blocks: 1`" in caplog.text
 
@@ -131,18 +131,18 @@ def test_history_and_goal_share_the_windows_look_and_change_nothing_else(subtask
     assert after["goal_image"].equal(after["images"][:, 2])
 
 
-def test_history_and_goal_are_decoded_with_their_visit(tmp_path, stream_with, monkeypatch):
+def test_history_and_goal_are_decoded_with_their_window(tmp_path, stream_with, monkeypatch):
     from cotrain.media.video import Video
 
     root, reads, read = painted_dataset(tmp_path, [160]), [], Video.read
     streams = [
-        stream_with(root, window=window, sampling={"lanes": 1}) for window in ({}, {"history": [-4], "goal": [1, 50]})
+        stream_with(root, window=window, frame_cache_mb=0) for window in ({}, {"history": [-4], "goal": [1, 50]})
     ]
     monkeypatch.setattr(Video, "read", lambda *arguments: reads.append(1) or read(*arguments))
     for stream in streams:
         reads.clear()
         one_pass(stream)
-        assert len(reads) == 10
+        assert len(reads) == 160
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from cotrain import CotrainDataModule, CotrainError
+from cotrain import CotrainDataModule, CotrainError, CotrainStream
+from cotrain.loader import distributed
 from cotrain.mixture import pooling
-from tests.stream.recording import stream_of
+from tests.stream.recording import digests, stream_of
 
 
 def error_of(action):
@@ -50,7 +51,22 @@ report["resumed"] = stream_of(data, 5)
 
 report["own seeds"] = error_of(CotrainDataModule(recipe, seed=int(rank)).setup)
 report["own batch sizes"] = error_of(CotrainDataModule(recipe, batch_size=1 + int(rank), global_batch_size=None).setup)
-report["own lanes"] = error_of(CotrainDataModule(recipe, sampling={"lanes": 4 + int(rank)}).setup)
+
+plain, shard = recipe | {"num_workers": 0}, {"rank": int(rank), "world_size": 2}
+report["own seeds, sharded by hand"] = error_of(lambda: next(CotrainStream(plain, seed=int(rank), **shard)))
+older = states[0] | {"position": 8 * int(rank)}
+report["own states"] = error_of(lambda: next(CotrainStream(plain, state=older)))
+next(stream := CotrainStream(plain))
+stream.set_weights({"arm": 2 + int(rank)})
+report["own weights"] = error_of(lambda: next(stream))
+if rank == "0":
+    patience, distributed._PATIENCE_S = distributed._PATIENCE_S, 0.2
+    report["alone"] = digests(next(CotrainStream(plain)))
+    distributed._PATIENCE_S = patience
+dist.barrier()
+report["together again"] = digests(next(CotrainStream(plain)))
+report["own seeds again"] = error_of(lambda: CotrainStream(plain, seed=int(rank)))
+
 report["no statistics"] = error_of(CotrainDataModule(recipe, statistics={"file": "absent.json"}).setup)
 pooling.measure = out_of_memory
 report["crash"] = error_of(CotrainDataModule(recipe).setup)

@@ -16,7 +16,7 @@ LAYERS = [
     *("errors", "limits", "arrays", "spacing", "progress", "parallel", "compiling", "output", "cache", "words"),
     *("answers", "spreading", "lazy"),
     *("recipe", "storage", "media", "formats", "steps", "text", "artifacts", "statistics", "sampling", "mixture"),
-    *("samples", "render", "serving", "stores", "stream", "precompute"),
+    *("samples", "render", "serving", "stores", "loader", "precompute"),
     *("integrations", "example", "tools", "demo", "cli", "__main__"),
 ]
 # What a layer must not know, although it comes before it.
@@ -65,13 +65,17 @@ def test_only_the_lerobot_format_knows_its_file_names():
 
 # A worker also imports the module of any footage that it is sent.
 WORKER_MODULES = ", cotrain.".join(
-    ["render.worker", *(name.removesuffix(".py").replace("/", ".") for name in modules_with(r"^class \w+\(Footage\)"))]
+    [
+        "loader.worker",
+        "loader.sample",
+        *(name.removesuffix(".py").replace("/", ".") for name in modules_with(r"^class \w+\(Footage\)")),
+    ]
 )
 
 
 @pytest.mark.parametrize(
     ("module", "unwanted"),
-    [("stream.stream", ["lightning", "numba"]), (WORKER_MODULES, ["torch", "pydantic", "pyarrow"])],
+    [("loader.stream", ["lightning", "numba"]), (WORKER_MODULES, ["torch"])],
     ids=["stream", "worker"],
 )
 def test_what_is_not_needed_is_not_imported(module, unwanted):

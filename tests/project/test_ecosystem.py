@@ -13,7 +13,7 @@ from tests.painted import RAW, painted_dataset
 
 
 def test_every_recipe_key_is_an_argument():
-    assert inspect.signature(CotrainDataModule).parameters.keys() - {"recipe"} == Mixture.model_fields.keys() - {
+    assert inspect.signature(CotrainDataModule).parameters.keys() - {"recipe", "sampling", "visit_memory_mb"} == Mixture.model_fields.keys() - {
         "version"
     }
 

@@ -60,6 +60,7 @@ def test_it_stays_within_its_limit_and_gives_up_only_unused_files(v2, v3, load, 
 def test_an_edit_to_a_formats_code_is_noticed(tmp_path, small_data, folder, monkeypatch):
     (root := tmp_path / "takes").mkdir()
     takes_format.write_take(root, 0, [paint(row, 0, 0) for row in range(20)])
+    monkeypatch.setattr(takes_format.Takes, "table_name", lambda _, episode: f"{episode}.json")
     small_data(root).sample()
     table = takes_format.Takes.table
 
@@ -68,5 +69,5 @@ def test_an_edit_to_a_formats_code_is_noticed(tmp_path, small_data, folder, monk
         return replace(read, numbers={name: 2 * values for name, values in read.numbers.items()})
 
     monkeypatch.setattr(takes_format.Takes, "table", doubled)
-    with pytest.raises(CotrainError, match=r"Raise the format's `version`|changed since set-up"):
+    with pytest.raises(CotrainError, match="Raise the format's `version`"):
         small_data(root).sample()

@@ -6,7 +6,6 @@ import logging
 import math
 import multiprocessing
 import pickle
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,14 +17,12 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from cotrain import CotrainDataset, CotrainStream, register_transform
+from cotrain import CotrainDataset, CotrainStream
 from cotrain.errors import CotrainError, Outage
 from cotrain.formats.opening import matching_datasets, open_dataset
 from cotrain.lazy import cached_property
 from cotrain.media.encoding import Encoding, write_video
 from cotrain.storage.addresses import storage_at
-from cotrain.storage.retrying import patiently
-from cotrain.stream.background import Background
 from tests.fetching import wait_for_fetching
 from tests.formats.clip_files import clip_bytes, write_files, write_tar
 from tests.formats.hdf5_files import film, numbers, write_episode
@@ -158,49 +155,38 @@ def long_video(tmp_path_factory):
 
 
 @pytest.mark.skipif(not hasattr(av.video.VideoStream, "index_entries"), reason="this PyAV cannot locate packets")
-def test_visits_are_fetched_early_in_a_request_each_and_no_more_of_a_long_file(long_video, stream, s3, monkeypatch):
-    remote = stream(s3.upload(long_video), sampling={"lanes": 2}, batch_size=1)
+def test_windows_are_fetched_early_in_a_request_each_and_no_more_of_a_long_file(long_video, stream, s3, monkeypatch):
+    remote = stream(s3.upload(long_video), batch_size=1)
     s3.proxy.reset()
     next(remote)
     wait_for_fetching()
-    visits, served = 2 + 64 // 16 + 1, list(s3.proxy.served)
-    assert 2 < len(served) <= visits + 1
+    served = list(s3.proxy.served)
+    assert 8 < len(served) <= 1 + 16 + 1
     assert sum(one.size for one in served) < (long_video / "a.mp4").stat().st_size / 4
 
-    monkeypatch.setattr("cotrain.stream.fetching.Fetcher.fetch_stretch", lambda *_: None)
-    taken(remote, 64)
+    monkeypatch.setattr("cotrain.loader.sample.SampleLoader.fetch", lambda *_: None)
+    taken(remote, 16)
     assert s3.proxy.served == served
 
 
 def test_with_workers_the_training_process_opens_no_video(long_video, stream, s3, monkeypatch):
-    remote = stream(s3.upload(long_video), sampling={"lanes": 2}, batch_size=1, num_workers=1)
+    remote = stream(s3.upload(long_video), batch_size=1, num_workers=1)
     opened = []
     monkeypatch.setattr("av.open", lambda *arguments, **_: opened.append(arguments))
-    monkeypatch.setattr("cotrain.render.pool.WorkerPool.decode_ahead", lambda *_: None)
     s3.proxy.reset()
     taken(remote, 2)
-    until(lambda: len(s3.proxy.served) >= 6)  # the ten windows that were asked for lie in three visits
+    until(lambda: len(s3.proxy.served) >= 10)  # those that are queued too
     assert opened == []
 
 
-transform_threads = set()
-
-
-@register_transform("note_thread")
-def note_thread(sample, rng):
-    transform_threads.add(threading.current_thread())
-    return sample
-
-
-def test_a_batch_that_is_made_early_is_the_same_whatever_happens_meanwhile(disk, bucket, stream):
-    keys = {"validation": {"max_windows": 4}, "transforms": [{"transform": "note_thread"}]}
+def test_validation_a_fork_and_a_copy_change_no_batch(disk, bucket, stream):
+    keys = {"validation": {"max_windows": 4}}
     entries = [{"path": f"{root}/v2", "embodiment": RAW, "validation_episodes": [1]} for root in (disk, bucket)]
     local, remote = stream(entries[0], **keys), stream(entries[1], num_workers=2, **keys)
     held_out = taken(local.validation_loaders()[0])
     for _ in range(4):
         assert taken(remote, 2) == taken(local, 2)
         assert taken(remote.validation_loaders()[0]) == held_out
-    assert transform_threads > {threading.main_thread()}
 
     assert taken(remote, 1) == taken(local, 1)
     expected, (ours, theirs) = taken(local, 2), multiprocessing.Pipe()
@@ -211,24 +197,6 @@ def test_a_batch_that_is_made_early_is_the_same_whatever_happens_meanwhile(disk,
     child.join()
     with pickle.loads(pickle.dumps(remote)) as copy:
         assert taken(copy, 2) == taken(remote, 2) == expected
-
-
-def test_a_fork_inherits_no_lock_from_work_in_the_background():
-    lock, has_begun = threading.Lock(), threading.Event()
-
-    def items():
-        yield "first"
-        with lock:
-            has_begun.set()
-            time.sleep(0.3)
-        yield "second"
-
-    ahead = Background().one_ahead(items(), lambda: True, uses_cuda=False)
-    assert next(ahead) == "first" and has_begun.wait(60)
-    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(lock.locked()))
-    child.start()
-    child.join()
-    assert (child.exitcode, next(ahead)) == (0, "second")
 
 
 def test_a_value_that_one_thread_is_fetching_keeps_no_other_waiting():
@@ -245,24 +213,6 @@ def test_a_value_that_one_thread_is_fetching_keeps_no_other_waiting():
     assert [one.index for one in remotes] == arrivals
 
 
-def test_work_in_the_background_stops_waiting_for_the_storage_once_it_is_dropped():
-    background, tries = Background(), []
-
-    def fail():
-        tries.append(threading.current_thread())
-        raise OSError("away")
-
-    def items():
-        yield "first"
-        yield patiently(fail, "file", lambda _: math.inf)
-
-    ahead = background.one_ahead(items(), lambda: True, uses_cuda=False)
-    assert next(ahead) == "first"
-    until(lambda: len(tries) > 1)
-    ahead.close()
-    until(lambda: not tries[0].is_alive())
-
-
 def test_what_lies_between_a_window_and_a_distant_goal_is_not_fetched(long_video, s3):
     track = open_dataset(s3.upload(long_video)).reader().track(0, "video")
     s3.proxy.reset()
@@ -274,7 +224,7 @@ def test_what_lies_between_a_window_and_a_distant_goal_is_not_fetched(long_video
 
 @pytest.mark.parametrize("name", ["v2", "rlds/1.0.0", "hdf5", "tars"])
 def test_all_that_a_window_reads_was_fetched_ahead(bucket, stream, s3, monkeypatch, tmp_path, name):
-    remote = stream({"path": f"{bucket}/{name}", **FORMATS[name]}, sampling={"lanes": 2})
+    remote = stream({"path": f"{bucket}/{name}", **FORMATS[name]})
     monkeypatch.setenv("COTRAIN_BLOCK_CACHE", str(tmp_path / "empty"))
     next(remote)
     wait_for_fetching()

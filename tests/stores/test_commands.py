@@ -112,6 +112,6 @@ class TestDamage:
         with pytest.raises(CotrainError, match=r"there is no store of text here\. Make it with"):
             CotrainStream(recipe, precomputed={"text": tmp_path / "absent"})
         manifest = tmp_path / "store/manifest.json"
-        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-        with pytest.raises(CotrainError, match="has version 2, and this cotrain reads up to 1"):
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+        with pytest.raises(CotrainError, match="has version 3, and this cotrain reads up to 2"):
             CotrainStream(recipe)

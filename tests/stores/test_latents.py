@@ -95,16 +95,13 @@ def test_a_pass_gives_each_stored_window_once_with_its_own_numbers_and_no_video(
     assert set(windows_of(dataset.collator()([dataset[index] for index in range(len(dataset))]))) == STARTS
 
 
-@pytest.mark.parametrize("order", ["passes", "visits"])
-def test_a_run_resumes_exactly_on_other_ranks(recipe, order):
+def test_a_run_resumes_exactly_on_other_ranks(recipe):
     precompute_latents(recipe, PICTURES, every=4, augmentations=2)
-    next(stream := CotrainStream(recipe, sampling={"order": order}))
+    next(stream := CotrainStream(recipe))
     state, expected = stream.state_dict(), samples_of(stream, 4)
     halves = []
     for rank in range(2):
-        (resumed := CotrainStream(recipe, rank=rank, world_size=2, batch_size=2, visit_memory_mb=rank)).load_state_dict(
-            state
-        )
+        (resumed := CotrainStream(recipe, rank=rank, world_size=2, batch_size=2)).load_state_dict(state)
         halves.append(next(resumed))
     torch.testing.assert_close({key: torch.cat([half[key] for half in halves]) for key in expected}, expected)
     torch.testing.assert_close(stream.sample_at(range(4, 8)), expected, rtol=0, atol=0)

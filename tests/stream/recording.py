@@ -35,7 +35,7 @@ def stream_of(data, batches, **ranks):
 def workers():
     """This process's living worker processes."""
     alive = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
-    return [child for child in alive if "cotrain.render.worker" in child.cmdline()]
+    return [child for child in alive if "cotrain.loader.worker" in child.cmdline()]
 
 
 def trainer_with(*callbacks, **flags):

@@ -14,12 +14,12 @@ import torch
 from cotrain import CotrainError
 from cotrain.demo.tokenizer import build_tokenizer
 from cotrain.demo.writing import write_dataset
+from cotrain.loader.stream import CotrainStream
 from cotrain.mixture.fingerprint import differences, fingerprint
 from cotrain.precompute import precompute_latents, precompute_text
 from cotrain.recipe.mixture import Mixture
 from cotrain.recipe.section import Section
 from cotrain.samples.transforms import register_transform
-from cotrain.stream.stream import CotrainStream
 from cotrain.text.tokenizer import load_tokenizer
 from tests.painted import FAST, SMALL, painted_episode
 from tests.stores.conftest import PICTURES, WORDS
@@ -124,14 +124,10 @@ TRIALS = {
     "passes_per_epoch": 2,
     "seed": 1,
     "num_workers": 1,
-    "visit_memory_mb": 0,
+    "frame_cache_mb": 0,
     "pin_memory": False,
     "has_real_action_as_column": True,
     "allow_changed_resume": True,
-    "sampling.order": "visits",
-    "sampling.windows_per_visit": 2,
-    "sampling.lanes": 3,
-    "sampling.tile_steps": 5,
     "validation.fraction": 0.5,
     "validation.max_windows": 1,
     "statistics.share": "dataset",

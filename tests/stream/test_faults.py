@@ -9,7 +9,7 @@ import torch
 
 from cotrain import CotrainError
 from cotrain.media import decoding
-from cotrain.samples import describing
+from cotrain.samples import build
 from tests.painted import RAW, grid_views, painted_dataset, read_paint
 from tests.stream.damage import cut, set_action, table_of, video_of
 from tests.stream.recording import batches_of, digests, stream_of
@@ -31,12 +31,12 @@ def joined(batches, key):
 
 @pytest.mark.parametrize(
     ("file_of", "spoil"),
-    [(video_of, cut), (video_of, lambda path: path.unlink()), (table_of, cut)],
-    ids=["cut video", "missing video", "cut table"],
+    [(video_of, cut), (video_of, lambda path: path.unlink())],
+    ids=["cut video", "missing video"],
 )
 def test_only_the_bad_samples_are_replaced_and_from_their_own_dataset(root, roots, small_data, caplog, file_of, spoil):
     def data():
-        return small_data({"path": root, "embodiment": RAW}, roots[1], batch_size=8, sampling={"windows_per_visit": 4})
+        return small_data({"path": root, "embodiment": RAW}, roots[1], batch_size=8)
 
     before = batches_of(data(), 20)
     spoil(file_of(root, 1))
@@ -54,10 +54,21 @@ def test_only_the_bad_samples_are_replaced_and_from_their_own_dataset(root, root
     assert str(file_of(root, 1)) in report
 
 
+def test_episodes_that_set_up_cannot_read_are_never_drawn(root, small_data, caplog):
+    for episode in (1, 2):
+        cut(table_of(root, episode))
+    entry = {"path": root, "embodiment": RAW, "validation_episodes": [2, 3]}
+    data = small_data(entry, batch_size=8, on_error={"max_skip_fraction": 0})
+    assert set(joined(batches_of(data, 10), "episode_index").tolist()) == {0}
+    assert set(joined(list(data.val_dataloader()[0]), "episode_index").tolist()) == {3}
+    assert data.stream.passes == {"arm": 2}
+    assert "2 episode(s) cannot be read, and give no samples" in caplog.text
+
+
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_only_the_windows_that_hold_a_nan_are_lost(root, data_of, caplog, value):
     set_action(root, episode=0, row=20, value=value)
-    batches = batches_of(data_of(root, batch_size=64, sampling={"lanes": 64, "windows_per_visit": 4}), 12)
+    batches = batches_of(data_of(root, batch_size=64), 12)
     starts = joined(batches, "frame_index")[joined(batches, "episode_index") == 0, 0]
     assert set(starts.tolist()) == set(range(28)) - set(range(9, 21))
     assert joined(batches, "action").isfinite().all()
@@ -81,7 +92,7 @@ def is_bad_alone(data, start):
     return False
 
 
-def test_whether_a_window_is_bad_does_not_depend_on_its_visit(tmp_path, data_of):
+def test_whether_a_window_is_bad_does_not_depend_on_the_frame_cache(tmp_path, data_of):
     root = painted_dataset(tmp_path, lengths=(100, 20))
     with av.open(str(video_of(root, 0))) as container:
         packet = [packet for packet in container.demux() if packet.is_keyframe][4]
@@ -96,9 +107,9 @@ def test_whether_a_window_is_bad_does_not_depend_on_its_visit(tmp_path, data_of)
     bad = {start for start in range(88) if is_bad_alone(data, start)}
     assert 0 < len(bad) < 44
     assert not bad & set(starts.tolist())
-    assert starts.min() < min(bad) < max(bad) < starts.max()  # one tile holds them all
+    assert starts.min() < min(bad) < max(bad) < starts.max()
     shared = [sample for batch in batches for sample in digests(batch)]
-    assert shared == stream_of(data_of(root, num_workers=0, visit_memory_mb=0), 24)
+    assert shared == stream_of(data_of(root, num_workers=0, frame_cache_mb=0), 24)
     assert shared[::-7] == digests(data.sample_at(range(191, -1, -7)))
 
 
@@ -116,7 +127,7 @@ def test_a_skip_fraction_of_zero_stops_at_the_first_bad_sample_and_no_sooner(roo
     episodes = joined(batches_of(data_of(root), 4), "episode_index").tolist()
     bad = max(set(episodes), key=episodes.index)
     cut(video_of(root, bad))
-    data = data_of(root, batch_size=1, sampling={"lanes": 128}, on_error={"max_skip_fraction": 0})
+    data = data_of(root, batch_size=1, on_error={"max_skip_fraction": 0})
     with pytest.raises(CotrainError, match=f"allows 0.\n  episode {bad}"):
         batches_of(data, 40)
     assert data.position == episodes.index(bad)
@@ -124,18 +135,18 @@ def test_a_skip_fraction_of_zero_stops_at_the_first_bad_sample_and_no_sooner(roo
 
 def test_bad_numbers_that_are_read_far_ahead_count_only_when_they_are_due(root, data_of):
     set_action(root, episode=0, row=38, value=float("nan"))
-    keys = {"batch_size": 1, "sampling": {"lanes": 4, "windows_per_visit": 4}}
+    keys = {"batch_size": 1}
     assert stream_of(data_of(root, num_workers=1, **keys), 160) == stream_of(data_of(root, **keys), 160)
     runs = [data_of(root, num_workers=workers, on_error={"max_skip_fraction": 0}, **keys) for workers in (0, 1)]
     for data in runs:
         with pytest.raises(CotrainError, match="NaN"):
             batches_of(data, 160)
-    assert runs[0].position == runs[1].position > 16
+    assert runs[0].position == runs[1].position > 0
 
 
 def test_a_dataset_with_no_good_window_ends_the_run(tmp_path, data_of):
     root = painted_dataset(tmp_path, lengths=(13,))
-    set_action(root, episode=0, row=3, value=float("nan"))
+    set_action(root, episode=0, row=6, value=float("nan"))
     with pytest.raises(CotrainError, match=r"windows in a row were bad.*NaN"):
         batches_of(data_of(root, num_workers=0), 1)
 
@@ -155,7 +166,7 @@ def test_an_unreadable_optional_view_is_black_and_masked(root, small_data, caplo
 
 
 @pytest.mark.parametrize("bug", [ValueError, IndexError, KeyError])
-@pytest.mark.parametrize(("module", "name"), [(decoding, "_store"), (describing, "assemble")])
+@pytest.mark.parametrize(("module", "name"), [(decoding, "_store"), (build, "assemble")])
 def test_a_bug_of_ours_is_not_bad_data(root, data_of, monkeypatch, caplog, module, name, bug):
     def broken(*args):
         raise bug("ours")

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from cotrain import CotrainError
+from cotrain.loader.stream import CotrainStream
 from cotrain.recipe.robot import stable_id
 from cotrain.steps.normalizer import RARE_RANGE
-from cotrain.stream.stream import CotrainStream
 from tests.model_inputs.generated import arm, dataset_of, motion_columns
 
 RELATIVE = [{"step": "relative_action", "parts": ["arm"]}]

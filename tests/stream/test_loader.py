@@ -13,10 +13,10 @@ from tests.stream.recording import Recorder, batches_of, digests, stream_of, tra
 @pytest.mark.parametrize(
     "setting",
     [
-        {"num_workers": 3, "visit_memory_mb": 0.1},
+        {"num_workers": 3, "frame_cache_mb": 0.1},
         {"num_workers": "auto"},
-        {"visit_memory_mb": 0},
-        {"visit_memory_mb": 0.05},
+        {"frame_cache_mb": 0},
+        {"frame_cache_mb": 0.05},
         {"batches_per_epoch": 1},
     ],
 )
@@ -28,9 +28,8 @@ def test_the_seed_changes_every_sample(mixed):
     assert not set(stream_of(mixed(), 6)) & set(stream_of(mixed(seed=1), 6))
 
 
-@pytest.mark.parametrize("lanes", ["auto", 5])
-def test_ranks_take_slices_of_one_global_batch(mixed, lanes):
-    settings = {"global_batch_size": 6, "sampling": {"lanes": lanes}}
+def test_ranks_take_slices_of_one_global_batch(mixed):
+    settings = {"global_batch_size": 6}
     ranks = [batches_of(mixed(**settings), 8, rank=rank, world_size=3) for rank in range(3)]
     joined = [sample for step in zip(*ranks, strict=True) for batch in step for sample in digests(batch)]
     assert joined == stream_of(mixed(**settings), 8)

@@ -11,16 +11,14 @@ from tests.painted import RAW
 from tests.stream.recording import batches_of
 
 
-@pytest.fixture(params=["passes", "visits"])
-def shares(small_recipe, request):
+@pytest.fixture
+def shares(small_recipe):
     """Of 2,000 planned samples from `first` on, by dataset name."""
 
     def measure(*entries, first=0, **overrides):
-        mixture = BoundMixture.open(
-            load_mixture(small_recipe(*entries, sampling={"windows_per_visit": 1}, **overrides))
-        )
-        plan = mixture.plan(request.param, lanes=16)
-        drawn = [plan.pick(position).dataset for position in range(first, first + 2000)]
+        mixture = BoundMixture.open(load_mixture(small_recipe(*entries, **overrides)))
+        sampler = mixture.sampler()
+        drawn = [sampler[position].dataset for position in range(first, first + 2000)]
         return {dataset.name: drawn.count(index) / 2000 for index, dataset in enumerate(mixture.datasets)}
 
     return measure
@@ -60,15 +58,13 @@ def test_a_schedule_is_linear_between_its_points_and_level_outside(roots, shares
     assert shares(*entries, first=1_010_000) == {"arm": 1, "hand": 0}
 
 
-@pytest.mark.parametrize(("order", "slack"), [("visits", 0), ("passes", 16 * 2 + 16)])  # 16 visits and a round
-def test_a_dataset_that_fades_out_ends_with_its_last_visit(roots, small_recipe, tmp_path, order, slack):
-    sampling = {"order": order, "windows_per_visit": 2, "lanes": 16}
-    keys = small_recipe(roots[0], {"path": roots[1], "schedule": {0: 9, 40: 0}}, sampling=sampling)
+def test_a_dataset_that_fades_out_ends_where_its_schedule_does(roots, small_recipe, tmp_path):
+    keys = small_recipe(roots[0], {"path": roots[1], "schedule": {0: 9, 40: 0}})
     (tmp_path / "mix.yaml").write_text(yaml.safe_dump(keys))
     batches = batches_of(CotrainDataModule.from_yaml(tmp_path / "mix.yaml", batch_size=8), 24)
     datasets = np.concatenate([batch["dataset_index"] for batch in batches])
     assert datasets[:16].mean() > 0.7
-    assert not datasets[40 + 16 + slack :].any()
+    assert not datasets[40:].any()
 
 
 @pytest.mark.parametrize(
@@ -81,7 +77,7 @@ def test_a_dataset_that_fades_out_ends_with_its_last_visit(roots, small_recipe, 
     ],
 )
 def test_episode_selection(roots, small_data, selection, expected):
-    assert episodes_of(small_data({"path": roots[0], **selection}, batch_size=16, sampling={"lanes": 64})) == expected
+    assert episodes_of(small_data({"path": roots[0], **selection}, batch_size=16)) == expected
 
 
 @pytest.mark.parametrize("text", ["[0, 2]", "datasets: {arm: [0, '2:3'], hand: [1]}"])

@@ -28,7 +28,7 @@ def test_it_logs_what_the_model_was_really_given(roots, small_data, tmp_path):
 
     rows = logged(data(), tmp_path, MixtureMonitor(), max_steps=5, log_every_n_steps=2, accumulate_grad_batches=2)
     assert [(row["step"], row["position"]) for row in rows] == [(1, 12), (3, 24), (4, 30)]
-    datasets = torch.cat([batch["dataset_index"] for batch in batches_of(data(sampling={"lanes": 96}), 10)]).double()
+    datasets = torch.cat([batch["dataset_index"] for batch in batches_of(data(), 10)]).double()
     for row in rows:
         share = datasets[: int(row["position"])].mean().item()
         assert [row["share/hand"], row["instance/cotrain"], 1 - row["share/arm"]] == pytest.approx([share] * 3)

@@ -14,7 +14,6 @@ from cotrain.errors import DataFault, Outage
 from cotrain.recipe.loading import load_mixture
 from cotrain.storage import folder
 from cotrain.storage.patterns import matching_folders
-from cotrain.stream.training import TrainingSamples
 from cotrain.tools.check.running import check
 from tests.painted import painted_dataset
 from tests.reading.failing import failing, now_and_then
@@ -76,20 +75,6 @@ def test_a_lasting_failure_is_named_and_leaves_no_trace(root, recipe, tmp_path, 
     assert (later.state_dict(), taken(later)) == (healthy.state_dict(), taken(healthy))
 
 
-def test_an_outage_in_a_burst_lets_the_samples_before_it_through(root, recipe, monkeypatch):
-    describe = TrainingSamples.describe
-
-    def with_an_outage(samples, position, attempt=0):
-        with failing(root, errno.EIO, lambda *_: position == 60):
-            return describe(samples, position, attempt)
-
-    monkeypatch.setattr(TrainingSamples, "describe", with_an_outage)
-    with CotrainStream(recipe(0.02, num_workers=1, sampling={"windows_per_visit": 1})) as stream:
-        with pytest.raises(Outage):
-            taken(stream, 20)
-        assert stream.position == 60 - 8  # which were being painted
-
-
 def test_a_stream_waits_once_and_can_go_on_with_the_same_batch(root, recipe, caplog):
     expected, stream = taken(CotrainStream(recipe())), CotrainStream(recipe(0.02))
     with failing(root, errno.ESTALE), pytest.raises(Outage, match="Stale file handle"):
@@ -99,7 +84,7 @@ def test_a_stream_waits_once_and_can_go_on_with_the_same_batch(root, recipe, cap
 
 
 def test_a_worker_waits_for_a_folder_that_has_gone(root, recipe, tmp_path):
-    keys = {"sampling": {"windows_per_visit": 1}}
+    keys = {"frame_cache_mb": 0}
     expected = taken(CotrainStream(recipe(**keys)), 17)
     with CotrainStream(recipe(num_workers=1, **keys)) as stream:
         samples = taken(stream, 1)

@@ -32,7 +32,6 @@ def recipe(folder, roots, tokenizer):
         "datasets": [{"path": str(root), "validation_episodes": [1]} for root in (arm, roots[1])],
         "tokenizer": tokenizer,
         "video": SMALL["video"] | {"augment": True, "crop": 0.9},
-        "sampling": {"windows_per_visit": 4, "lanes": 16},
         "global_batch_size": 4,
         "batches_per_epoch": 6,
         "num_workers": 1,
@@ -194,6 +193,15 @@ def test_what_would_put_ranks_out_of_step_is_an_error_on_each(loops):
         assert "Rank 1 has another stream" in rank["own seeds"]
         assert "seed: 0 -> 1" in rank["own seeds"]
         assert "batch_size: 1 -> 2" in rank["own batch sizes"]
-        assert "sampling.lanes: 4 -> 5" in rank["own lanes"]
+        assert "seed: 0 -> 1" in rank["own seeds, sharded by hand"]
+        assert "position: 0 -> 8" in rank["own states"]
+        assert "weights: " in rank["own weights"]
         assert "absent.json" in rank["no statistics"]
         assert "MemoryError" in rank["crash"]
+
+
+def test_a_rank_may_make_a_stream_alone(recipe, loops):
+    expected = stream_of(CotrainDataModule(recipe, num_workers=0), 1)
+    assert loops[0]["alone"] == expected[:2]
+    assert interleaved(*(rank["together again"] for rank in loops)) == expected
+    assert all("seed: 0 -> 1" in rank["own seeds again"] for rank in loops)

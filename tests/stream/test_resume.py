@@ -40,7 +40,7 @@ def test_every_checkpoint_continues_with_the_next_sample(mixed, tmp_path, moment
     flags |= {"val_check_interval": 2} if moment == "validation" else {}
     saver = StepCheckpoint(tmp_path, "{step:02d}", save_top_k=-1, **when[moment])
     whole = fit(mixed(batches_per_epoch=4), saver, **flags)
-    expected = stream_of(mixed(sampling={"lanes": 32 * accumulation}), 16)
+    expected = stream_of(mixed(), 16)
     assert whole.samples == expected[:24]
 
     paths = [path for path in sorted(tmp_path.glob("*.ckpt")) if stored(path)["CotrainDataModule"]["position"] <= 10]
@@ -158,10 +158,10 @@ def test_short_epochs_and_a_second_fit_skip_nothing(mixed):
     assert model.samples == stream_of(mixed(), 9)
 
 
-def test_a_resumed_run_keeps_its_lanes_at_another_batch_size(mixed, tmp_path):
+def test_a_resumed_run_goes_on_at_another_batch_size(mixed, tmp_path):
     fit(mixed(batch_size=3), StepCheckpoint(tmp_path, "last", every_n_train_steps=2), max_steps=2)
     resumed = fit(mixed(batch_size=2), resume=tmp_path / "last.ckpt", max_steps=8)
-    assert resumed.samples == stream_of(mixed(batch_size=3), 6)[6:] != stream_of(mixed(batch_size=2), 9)[6:]
+    assert resumed.samples == stream_of(mixed(batch_size=3), 6)[6:] == stream_of(mixed(batch_size=2), 9)[6:]
 
 
 @pytest.mark.filterwarnings("error:.*not resumable.*")
@@ -199,7 +199,7 @@ def test_the_loader_resumes_without_the_data_modules_state(mixed, tmp_path, capl
         trainer_with(*callbacks, max_epochs=3, accumulate_grad_batches=2).fit(model, given, ckpt_path=resume)
         return model.samples
 
-    expected = stream_of(mixed(sampling={"lanes": 64}), 12)
+    expected = stream_of(mixed(), 12)
     saver = StepCheckpoint(tmp_path, "{step}", save_top_k=-1, **moment)
     assert samples(handed(mixed(batches_per_epoch=4)), saver) == expected
     step = 1 if "every_n_train_steps" in moment else 2

@@ -19,9 +19,6 @@ from tests.stream.recording import batches_of, digests, stream_of
         ({"seed": 7}, "seed: 42 -> 7"),
         ({"window": {"blocks": 1}}, "window.blocks: 2 -> 1"),
         ({"video": {"augment": True, "crop": 0.8}}, "video.crop: 0.9 -> 0.8"),
-        ({"sampling": {"lanes": 4}}, "sampling.lanes: 32 -> 4"),
-        ({"sampling": {"order": "visits", "lanes": 32}}, "sampling.order: passes -> visits"),
-        ({"sampling": {"windows_per_visit": 2}}, "windows_per_visit: 16 -> 2"),
         ({"size_temperature": 1}, "datasets.0.share by position"),
     ],
 )
@@ -33,13 +30,15 @@ def test_a_changed_recipe_is_refused_unless_allowed(mixed, caplog, change, diffe
     changed = mixed(**change, allow_changed_resume=True)
     changed.load_state_dict(data.state_dict())
     assert difference in caplog.text
-    assert stream_of(changed, 1) == stream_of(mixed(**change), 3)[4:]
+    assert changed.position == 4
+    if "size_temperature" not in change:  # new weights begin a phase
+        assert stream_of(changed, 1) == stream_of(mixed(**change), 3)[4:]
 
 
 def test_settings_that_leave_the_stream_alone_may_change(mixed):
     data = mixed()
     batches_of(data, 2)
-    other = mixed(num_workers=0, visit_memory_mb=0, batches_per_epoch=3, on_error={"max_skip_fraction": 0.5})
+    other = mixed(num_workers=0, frame_cache_mb=0, batches_per_epoch=3, on_error={"max_skip_fraction": 0.5})
     other.load_state_dict(json.loads(json.dumps(data.state_dict())))
     assert stream_of(other, 5) == stream_of(data, 5)
 
@@ -67,6 +66,7 @@ def test_a_changed_dataset_is_refused(roots, small_data, tmp_path):
         ({"version": 99}, "Upgrade"),
         ({"format": "other"}, "not in the format"),
         ({"position": -1}, "lacks its position"),
+        ({"phases": []}, "lacks its weights"),
     ],
 )
 def test_a_foreign_state_is_refused(mixed, change, message):
@@ -86,19 +86,6 @@ def test_a_state_loaded_in_the_middle_of_an_iteration_takes_effect_at_once(mixed
     assert len(list(batches)) == 1
 
 
-def test_position_one_billion_decodes_one_visit_for_each_local_lane(roots, small_data, monkeypatch):
-    data = small_data(roots[1], global_batch_size=8, sampling={"order": "visits"})
-    data.load_state_dict(data.state_dict() | {"position": 10**9})
-    reads, real = [], av.open
-    monkeypatch.setattr(av, "open", lambda *args, **options: reads.append(args) or real(*args, **options))
-    batches = iter(data.train_dataloader(rank=1, world_size=4))
-    assert [next(batches)["position"].tolist() for _ in range(2)] == [[10**9 + 2, 10**9 + 3], [10**9 + 10, 10**9 + 11]]
-    assert len(reads) == 1 + 4  # the file's timeline, and this rank's share of 16 lanes
-    for _ in range(32):
-        next(batches)
-    assert len(reads) == 1 + 8  # and each lane's next visit
-
-
 def test_a_data_module_in_use_can_be_pickled(mixed):
     data = mixed(num_workers=1)
     batches = iter(data.train_dataloader())
@@ -106,9 +93,12 @@ def test_a_data_module_in_use_can_be_pickled(mixed):
     assert stream_of(pickle.loads(pickle.dumps(data)), 1) == digests(next(batches))
 
 
-def test_a_run_begun_before_videos_were_turned_upright_stays_so(mixed):
-    resumed, resumed_again = mixed(), mixed()
-    assert resumed.stream.mixture.upright
-    resumed.load_state_dict(mixed(sampling={"order": "visits"}).state_dict() | {"version": 1})
-    resumed_again.load_state_dict(resumed.state_dict())
-    assert not resumed_again.stream.mixture.upright
+def test_position_one_billion_decodes_only_its_own_windows(roots, small_data, monkeypatch):
+    data = small_data(roots[1], global_batch_size=8, frame_cache_mb=0)
+    data.load_state_dict(data.state_dict() | {"position": 10**9})
+    data.sample()  # which reads the file's timeline
+    reads, real = [], av.open
+    monkeypatch.setattr(av, "open", lambda *args, **options: reads.append(args) or real(*args, **options))
+    batches = iter(data.train_dataloader(rank=1, world_size=4))
+    assert [next(batches)["position"].tolist() for _ in range(2)] == [[10**9 + 2, 10**9 + 3], [10**9 + 10, 10**9 + 11]]
+    assert len(reads) == 4

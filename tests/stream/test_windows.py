@@ -7,8 +7,6 @@ from cotrain import CotrainError
 from tests.painted import RAW, painted_dataset, read_paint
 from tests.stream.recording import batches_of
 
-INDEPENDENT = {"windows_per_visit": 1}
-
 
 @pytest.fixture(scope="module")
 def short(tmp_path_factory):
@@ -21,11 +19,11 @@ def fast(tmp_path_factory):
 
 
 def first_of_each_episode(data):
-    return {int(batch["episode_index"]): batch for batch in batches_of(data, 30)}
+    return {int(batch["episode_index"]): batch for batch in batches_of(data, 36) if not batch["frame_index"][0, 0]}
 
 
 def test_pad_repeats_the_last_frame_and_masks_it(short, small_data):
-    batches = first_of_each_episode(small_data(short, sampling=INDEPENDENT))
+    batches = first_of_each_episode(small_data(short))
     padded = {key: value[0] for key, value in batches[0].items()}
     assert read_paint(padded["images"])[:, 0].tolist() == padded["frame_index"].tolist() == [0, 3, 4, 4, 4]
     assert padded["frame_mask"].tolist() == [True, True, False, False, False]
@@ -38,7 +36,7 @@ def test_trim_cuts_the_blocks_that_are_padding_in_the_whole_batch(short, small_d
     def lengths(batch):
         return [batch[key].shape[1] for key in ("images", "frame_index", "state", "action")]
 
-    settings = {"window": {"short": "trim"}, "sampling": INDEPENDENT}
+    settings = {"window": {"short": "trim"}}
     batches = first_of_each_episode(small_data(short, **settings))
     assert (lengths(batches[0]), lengths(batches[1])) == ([3, 3, 1, 6], [5, 5, 2, 12])
     assert read_paint(batches[0]["images"])[0, :, 0].tolist() == [0, 3, 4]
@@ -47,7 +45,7 @@ def test_trim_cuts_the_blocks_that_are_padding_in_the_whole_batch(short, small_d
 
 
 def test_drop_leaves_short_episodes_out_and_counts_them(short, small_data, caplog):
-    assert first_of_each_episode(small_data(short, window={"short": "drop"}, sampling=INDEPENDENT)).keys() == {1}
+    assert first_of_each_episode(small_data(short, window={"short": "drop"})).keys() == {1}
     assert "1 episode(s) or instruction span(s) are too short for a window and are left out" in caplog.text
     with pytest.raises(CotrainError, match=r"needs 19 rows.*longest episode has 13.*window\.short"):
         small_data(short, window={"short": "drop", "blocks": 3})

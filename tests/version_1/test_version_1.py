@@ -52,13 +52,18 @@ def test_the_processor_serves(origin):
     )
 
 
-def test_the_state_resumes_the_same_stream(painted):
-    data = CotrainDataModule.from_yaml(HERE / "mix.yaml")
+def test_the_state_keeps_its_position_statistics_and_ids(painted, caplog):
+    data, expected = CotrainDataModule.from_yaml(HERE / "mix.yaml"), stored("expected.json")["batch"]
     data.load_state_dict(stored("state.json"))
-    batch, expected = next(iter(data.train_dataloader())), stored("expected.json")
-    assert {key: batch[key].tolist() for key in expected["batch"]} == expected["batch"]
-    # The jitter's draws too. The encoder of the test's video may change, so not to the last level.
-    np.testing.assert_allclose(batch["images"].amax(dim=(1, 2, 3, 4)), expected["brightest"], atol=6)
+    assert next(iter(data.train_dataloader()))["position"].tolist() == expected["position"]
+    assert caplog.text.count("goes on in a new order") == 1
+    assert "turned as their rotation metadata says" in caplog.text
+    for name, processor in stored("state.json")["processors"].items():
+        now = data.state_dict()["processors"][name]
+        assert now["statistics"] == processor["statistics"]
+        assert now["robot"]["embodiment"]["id"] == processor["robot"]["embodiment"]["id"]
+    with pytest.raises(CotrainError, match="seed: 42 -> 7"):
+        CotrainDataModule.from_yaml(HERE / "mix.yaml", seed=7).load_state_dict(stored("state.json"))
 
 
 def test_the_statistics_file_pins_the_same_numbers(painted):
@@ -70,5 +75,5 @@ def test_the_statistics_file_pins_the_same_numbers(painted):
 
 
 def test_a_later_version_asks_for_an_upgrade():
-    with pytest.raises(CotrainError, match="Upgrade cotrain"):
-        Processor.from_checkpoint({"CotrainDataModule": stored("state.json") | {"version": 2}})
+    with pytest.raises(CotrainError, match=r"has version 99.*Upgrade cotrain"):
+        Processor.from_checkpoint({"CotrainDataModule": stored("state.json") | {"version": 99}})

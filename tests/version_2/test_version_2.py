@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cotrain import CotrainStream, Processor
+from cotrain import CotrainDataModule, CotrainError, CotrainStream, Processor
+from tests.stream.recording import digests
 from tests.version_1.test_version_1 import exact_dataset
 
 HERE = Path(__file__).parent
@@ -32,6 +33,30 @@ def test_the_state_keeps_its_position_progress_statistics_and_ids(painted):
         for key in ("state", "action"):
             np.testing.assert_allclose(batch[key][0, :, :4], window[key], atol=1e-6)
     assert next(stream)["position"].tolist() == list(range(606, 612))
+
+
+def test_it_gives_one_notice_and_its_later_checkpoints_none(painted, caplog):
+    stream = CotrainStream(HERE / "mix.yaml", state=stored("state.json"))
+    stream.load_state_dict(stored("state.json"))
+    next(stream)
+    later = CotrainStream(HERE / "mix.yaml", state=json.loads(json.dumps(stream.state_dict())))
+    assert digests(next(later)) == digests(next(stream))
+    assert caplog.text.count("goes on in a new order") == 1
+
+
+def test_other_weights_are_noticed_and_keep_the_progress(painted):
+    keys = {"datasets": {0: {"weight": 20}}, "state": stored("state.json")}
+    with pytest.raises(CotrainError, match="share by position"):
+        CotrainStream(HERE / "mix.yaml", **keys)
+    stream = CotrainStream(HERE / "mix.yaml", allow_changed_resume=True, **keys)
+    assert stream.passes == pytest.approx(stored("expected.json")["passes"], abs=0.15)
+
+
+def test_its_recipe_keys_load_from_a_file_and_as_arguments(painted, caplog):
+    assert CotrainDataModule(HERE / "mix.yaml").recipe.frame_cache_mb == 64
+    assert "`sampling` has no effect" in caplog.text and "now called `frame_cache_mb`" in caplog.text
+    data = CotrainDataModule(HERE / "mix.yaml", visit_memory_mb=8, sampling={"order": "visits"})
+    assert data.recipe == CotrainDataModule(HERE / "mix.yaml", frame_cache_mb=8).recipe
 
 
 def test_its_processors_serve():

@@ -53,7 +53,7 @@ def _metadata(mixture: BoundMixture, group: list[BoundDataset]) -> dict[str, Any
     statistics: dict[str, Any] = {}
     modalities: dict[str, Any] = {"video": {}}
     for view, camera in zip(embodiment.listed_views, dataset.robot.cameras, strict=True):
-        if size := dataset.frame_sizes.get(camera or ""):
+        if size := dataset.frame_formats.get(camera or ""):
             modalities["video"][view.name] = {"resolution": [size.width, size.height], "channels": 3, "fps": schema.fps}
     for kind in KINDS:
         parts = {**others[kind], **{name: trained[kind][name] for name in space[kind] if name in trained[kind]}}

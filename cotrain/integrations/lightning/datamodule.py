@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Self, SupportsFloat, SupportsIndex
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -14,16 +14,15 @@ from lightning.pytorch.trainer.states import TrainerFn
 from cotrain.errors import CotrainError
 from cotrain.integrations.lightning.checkpoints import warn_about_checkpoints
 from cotrain.integrations.lightning.loader import TrainLoader, most_accumulation
-from cotrain.integrations.lightning.progress import Progress
+from cotrain.integrations.lightning.progress import Progress, fingerprint_and_place
 from cotrain.integrations.lightning.shell import LoaderShell, TrainLoaderShell
+from cotrain.loader.distributed import Consumer, Ranks
+from cotrain.loader.stream import CotrainStream, pins
+from cotrain.loader.validation import EvaluationLoader, validation_groups
 from cotrain.mixture.overview import overview
 from cotrain.recipe.loading import load_mixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.collator import Batch
-from cotrain.stream.cursor import Cursor
-from cotrain.stream.evaluation import EvaluationLoader, validation_groups
-from cotrain.stream.ranks import Consumer, Ranks
-from cotrain.stream.stream import CotrainStream, pins
 
 if TYPE_CHECKING:
     from cotrain.serving.processor import Processor
@@ -31,6 +30,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 EvaluationLoaders = list[EvaluationLoader | LoaderShell]
+
+_NOT_KEYS = ("self", "recipe", "__class__")
 
 
 class CotrainDataModule(LightningDataModule):
@@ -53,7 +54,7 @@ class CotrainDataModule(LightningDataModule):
         passes_per_epoch: float | None = None,
         seed: int | None = None,
         num_workers: int | str | None = None,
-        visit_memory_mb: float | str | None = None,
+        frame_cache_mb: float | str | None = None,
         pin_memory: bool | str | None = None,
         max_state_dim: int | None = None,
         max_action_dim: int | None = None,
@@ -62,7 +63,6 @@ class CotrainDataModule(LightningDataModule):
         text: dict[str, Any] | None = None,
         extras: list[str] | None = None,
         transforms: list[Any] | None = None,
-        sampling: dict[str, Any] | None = None,
         validation: dict[str, Any] | None = None,
         statistics: dict[str, Any] | None = None,
         precomputed: dict[str, Any] | None = None,
@@ -75,9 +75,11 @@ class CotrainDataModule(LightningDataModule):
         dream_embodiment_id: int | None = None,
         has_real_action_as_column: bool | None = None,
         allow_changed_resume: bool | None = None,
+        sampling: dict[str, Any] | None = None,
+        visit_memory_mb: float | str | None = None,
     ) -> None:
         # Spelt out, rather than **overrides, so that LightningCLI and editors can see them.
-        overrides = {key: value for key, value in locals().items() if key in Mixture.model_fields and value is not None}
+        overrides = {key: value for key, value in locals().items() if key not in _NOT_KEYS and value is not None}
         super().__init__()
         self.recipe: Mixture = load_mixture(recipe, overrides)
         self._stream: CotrainStream | None = None
@@ -95,7 +97,7 @@ class CotrainDataModule(LightningDataModule):
         """The stream that this module hands to Lightning. Asking for it opens the datasets."""
         if self._stream is None:
             self._stream = CotrainStream(self.recipe, together=False)
-        if not self._has_loader:  # `lanes: auto` follows the Trainer, which may have been attached since
+        if not self._has_loader:  # a Trainer may have been attached since
             self._stream.consumer = self._consumer()
         return self._stream
 
@@ -113,7 +115,7 @@ class CotrainDataModule(LightningDataModule):
         elif size not in (None, self.recipe.batch_size):
             self.recipe = load_mixture(self.recipe, {"batch_size": size})
             if self._stream:
-                self._stream.recipe = self._stream.cursor.recipe = self.recipe
+                self._stream.recipe = self.recipe
 
     def setup(self, stage: str | None = None) -> None:
         """Open the datasets. In a process group every rank must call this: rank 0 computes the statistics for all."""
@@ -123,7 +125,7 @@ class CotrainDataModule(LightningDataModule):
             self._stream.synchronize()
         if stage == TrainerFn.FITTING and self.trainer and self.trainer.global_step == 0:
             # A look at the loader before `fit`, perhaps on one rank only, must not move the run's start.
-            self._stream.cursor.rewind()
+            self._stream.seek(self._stream.restored_position)
             self._progress.forget()
             self._has_loader = False
             warn_about_checkpoints(self.trainer)
@@ -135,17 +137,10 @@ class CotrainDataModule(LightningDataModule):
         stream = self.stream
         stream.consumer, self._has_loader = self._consumer(rank, world_size), True
         self._loaders.add(loader := TrainLoader(self, stream, self._progress))
-        ranks, lanes = stream.consumer.ranks, stream.cursor.lanes(stream.consumer)
+        ranks = stream.consumer.ranks
         log.info(
-            "Rank %d of %d starts at position %d: global batch %d, %d lanes, %d workers.",
-            *(
-                ranks.rank,
-                ranks.world_size,
-                stream.position,
-                loader.batch_size * ranks.world_size,
-                lanes,
-                loader.num_workers,
-            ),
+            "Rank %d of %d starts at position %d: global batch %d, %d workers.",
+            *(ranks.rank, ranks.world_size, stream.position, loader.batch_size * ranks.world_size, loader.num_workers),
         )
         return loader if self.trainer else TrainLoaderShell(loader)
 
@@ -188,8 +183,12 @@ class CotrainDataModule(LightningDataModule):
         return self.stream.sample(dataset, episode, start)
 
     def sample_at(self, positions: SupportsIndex | Iterable[SupportsIndex]) -> Batch:
-        """The training samples at these positions, exactly as a run with the same lanes got them."""
+        """The training samples at these positions, exactly as the run gets them."""
         return self.stream.sample_at(positions)
+
+    def set_weights(self, weights: Mapping[str, SupportsFloat]) -> None:
+        """Give datasets other weights, by name, from the next batch on. Every rank must make the same call."""
+        self.stream.set_weights(weights)
 
     def processor(self, dataset: int | str = 0) -> "Processor":
         """For serving the robot of one dataset, chosen by its index in the mixture or by name."""
@@ -199,15 +198,14 @@ class CotrainDataModule(LightningDataModule):
         """Where the stream stands, and every dataset's processor. Plain values, the same on every rank."""
         stream = self.stream
         samples = self.recipe.samples_per_batch(stream.consumer.ranks.world_size)
-        return stream.state_dict() | {"position": self._progress.position_to_save(stream.cursor, samples, self.trainer)}
+        return stream.state_dict() | {"position": self._progress.position_to_save(stream, samples, self.trainer)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue with the very next sample, on any number of ranks."""
         if self.trainer is None or self.trainer.state.fn in (None, TrainerFn.FITTING):
             self.stream.load_state_dict(state_dict)
             self._progress.forget()
-            if self.trainer and not self.stream.position:  # as after the batch-size finder: the lanes are still open
-                self.stream.cursor = Cursor(self.recipe, self.stream.cursor.fingerprint)
+            self._progress.restored = fingerprint_and_place(state_dict)
         else:
             self.stream.evaluate_with(state_dict)
 
@@ -239,10 +237,11 @@ class CotrainDataModule(LightningDataModule):
 
     def _consumer(self, rank: int | None = None, world_size: int | None = None) -> Consumer:
         if (trainer := self.trainer) is None:
-            ranks = Ranks.of_process().overridden(rank, world_size)
+            ranks = Ranks.of_process(rank, world_size)
             return Consumer(ranks, pinned=pins(self.recipe, on_cuda=torch.cuda.is_available()))
         # The strategy's own view, in which ranks that hold parts of one model count as one.
         shards = trainer.distributed_sampler_kwargs or {}
-        ranks = Ranks(shards.get("rank", 0), shards.get("num_replicas", 1), trainer.num_devices)
+        rank = shards.get("rank", 0) if rank is None else rank
+        ranks = Ranks(rank, world_size or shards.get("num_replicas", 1), trainer.num_devices)
         pinned = pins(self.recipe, on_cuda=trainer.strategy.root_device.type == "cuda")
-        return Consumer(ranks.overridden(rank, world_size), most_accumulation(trainer), pinned)
+        return Consumer(ranks, most_accumulation(trainer), pinned)

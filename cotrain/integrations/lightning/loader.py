@@ -15,9 +15,9 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loops import _FitLoop
 
-from cotrain.integrations.lightning.progress import Progress
+from cotrain.integrations.lightning.progress import Progress, fingerprint_and_place
+from cotrain.loader.stream import CotrainStream
 from cotrain.samples.collator import Batch
-from cotrain.stream.stream import CotrainStream
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +45,15 @@ class TrainLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The same state that the data module saves. Lightning warns about a loader without this."""
-        cursor, samples = self._stream.cursor, self._samples_per_batch()
-        position = self._progress.position_to_save(cursor, samples, self._trainer)
+        position = self._progress.position_to_save(self._stream, self._samples_per_batch(), self._trainer)
         return self._stream.state_dict() | {"position": position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._stream.load_state_dict(state)
+        restored, self._progress.restored = self._progress.restored, None
+        if self._data.trainer and restored == fingerprint_and_place(state):
+            self._stream.seek(state["position"])  # loading it twice would undo weights that a callback has set since
+        else:
+            self._stream.load_state_dict(state)
         self._progress.forget()
 
     def close(self) -> None:
@@ -70,9 +73,11 @@ class TrainLoader:
             if trainer:  # only before a batch has Lightning loaded and worked out all that it will
                 self._finish_resuming(trainer)
                 self._warn_of_a_short_step(trainer)
-            self._progress.undo_peeks(self._stream.cursor, iteration, trainer)
+            self._progress.undo_peeks(self._stream, iteration, trainer)
             if trainer and trainer.overfit_batches and 0 < trainer.num_training_batches < math.inf:  # type: ignore[attr-defined]
-                self._stream.cursor.position %= int(trainer.num_training_batches) * self._samples_per_batch()
+                self._stream.seek(
+                    self._stream.position % (int(trainer.num_training_batches) * self._samples_per_batch())
+                )
             self._stream.consumer = self._consumer
             yield next(self._stream)
 

@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import Strategy
 from cotrain.errors import CotrainError
 from cotrain.integrations.lightning.datamodule import CotrainDataModule
 from cotrain.integrations.monitoring import Meter
-from cotrain.stream.stream import CotrainStream
+from cotrain.loader.stream import CotrainStream
 
 
 class MixtureMonitor(Callback):

@@ -1,14 +1,15 @@
 """How many batches Lightning has really trained on, which can be fewer than it was handed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
-from cotrain.stream.cursor import Cursor
+from cotrain.loader.stream import CotrainStream
 
 
 @dataclass(frozen=True)
@@ -24,23 +25,28 @@ class Progress:
     def __init__(self) -> None:
         self._peek: _Peek | None = None
         self.resumed_from: object = None  # the loader's state that was last taken from the trainer
+        self.restored: object = None  # the `fingerprint_and_place` of the state that the data module has just loaded
 
-    def undo_peeks(self, cursor: Cursor, iteration: object, trainer: Trainer | None) -> None:
+    def undo_peeks(self, stream: CotrainStream, iteration: object, trainer: Trainer | None) -> None:
         """Before a batch is handed over: take back what a look at the loader took, as from a callback on one rank."""
         is_untaken, peek = _watch(trainer), self._peek
         if is_untaken and peek and peek.is_untaken():
             if peek.iteration is iteration:
                 return
-            cursor.position = peek.position
-        self._peek = _Peek(iteration, cursor.position, is_untaken) if is_untaken else None
+            stream.seek(peek.position)
+        self._peek = _Peek(iteration, stream.position, is_untaken) if is_untaken else None
 
     def forget(self) -> None:
         self._peek = None
 
-    def position_to_save(self, cursor: Cursor, samples_per_batch: int, trainer: Trainer | None) -> int:
-        taken = self._peek.position if self._peek and self._peek.is_untaken() else cursor.position
+    def position_to_save(self, stream: CotrainStream, samples_per_batch: int, trainer: Trainer | None) -> int:
+        taken = self._peek.position if self._peek and self._peek.is_untaken() else stream.position
         # Just after a resume, the trainer's counters may still show the batch that was unfinished when it saved.
-        return max(taken - _unfinished_batches(trainer) * samples_per_batch, cursor.restored_position)
+        return max(taken - _unfinished_batches(trainer) * samples_per_batch, stream.restored_position)
+
+
+def fingerprint_and_place(state: Mapping[str, Any]) -> object:
+    return [state.get(key) for key in ("fingerprint", "position", "phases")]
 
 
 def _unfinished_batches(trainer: Trainer | None) -> int:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from cotrain.loader.distributed import from_every_rank
+from cotrain.loader.validation import EvaluationLoader
 from cotrain.samples.collator import Batch
-from cotrain.stream.evaluation import EvaluationLoader
-from cotrain.stream.ranks import from_every_rank
 
 
 class HeldOut:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from cotrain.loader.stream import CotrainStream
 from cotrain.samples.collator import Batch
-from cotrain.stream.stream import CotrainStream
 
 
 class _Epoch(Dataset[Batch]):

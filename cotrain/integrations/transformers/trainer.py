@@ -21,12 +21,12 @@ from cotrain.errors import CotrainError
 from cotrain.integrations.monitoring import Meter
 from cotrain.integrations.transformers.held_out import HeldOut
 from cotrain.integrations.transformers.loader import epoch_loader
+from cotrain.loader.stream import CotrainStream, pins
+from cotrain.loader.validation import EvaluationLoader
 from cotrain.output import write_text
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.samples.collator import Batch
 from cotrain.stores.opening import Stores, open_text_store
-from cotrain.stream.evaluation import EvaluationLoader
-from cotrain.stream.stream import CotrainStream, pins
 
 log = logging.getLogger(__name__)
 
@@ -74,13 +74,17 @@ class CotrainTrainerMixin(_Base):  # type: ignore[valid-type, misc]
             stream = CotrainStream(self.recipe, accumulation=accumulation, batch_size=size, **ranks, **seed)
             stream.consumer = replace(stream.consumer, pinned=pins(self.recipe, on_cuda=args.device.type == "cuda"))
             self._stream, self._beginning, self._origin = stream, stream.state_dict(), None
+            if self._resumed:
+                stream.load_state_dict(self._resumed)
         return stream
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """As the Trainer's. A resumed run goes on with the very next sample, on any number of ranks."""
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
+        stream, has_run = self.stream, self._origin is not None or self._resumed is not None
         self._resumed, self._origin = self._state_in(Path(folder)) if folder else None, None
-        self.stream.load_state_dict(self._resumed or self._beginning)  # what is refused is refused before weights load
+        if self._resumed or has_run:  # what is refused is refused before the model's weights load
+            stream.load_state_dict(self._resumed or self._beginning)
         if self.args.eval_strategy != "no" and self.eval_dataset is _HELD_OUT:
             self._held_out_loaders()
         if folder and self.args.device.type == "cpu":
@@ -96,10 +100,9 @@ class CotrainTrainerMixin(_Base):  # type: ignore[valid-type, misc]
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], *args: Any, **kwargs: Any) -> Any:
         stream = self.stream
         if self._origin is None:  # only now has the Trainer restored its step
-            stream.load_state_dict(self._resumed or self._beginning)
-            self._origin = self.state.global_step, stream.position
+            self._origin = self.state.global_step, stream.restored_position
             self._meter = Meter(stream, self._summed, self.args.world_size)
-        stream.cursor.position = self._position()
+        stream.seek(self._position())
         return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
     def compute_loss(self, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
@@ -167,7 +170,7 @@ class CotrainTrainerMixin(_Base):  # type: ignore[valid-type, misc]
     def _position(self) -> int:
         """Of the next optimizer step. It follows from the step, so a look at the loader takes nothing from training."""
         if self._origin is None:
-            return self.stream.cursor.restored_position
+            return self.stream.restored_position
         step, position = self._origin
         samples = self._train_batch_size * self.args.world_size * self.args.gradient_accumulation_steps
         return position + (self.state.global_step - step) * samples

@@ -11,7 +11,7 @@ from cotrain.mixture.entries import resolve_entries
 from cotrain.mixture.ids import embodiment_identity, with_ids
 from cotrain.mixture.pooling import pinned_pools, statistics_groups
 from cotrain.mixture.setting_up import setting_up
-from cotrain.mixture.weights import shares_of
+from cotrain.mixture.weights import recipe_weights
 from cotrain.recipe.mixture import Mixture
 from cotrain.text.tokenizer import Tokenizer, load_tokenizer
 from cotrain.tools.check.findings import Finding, Severity
@@ -63,7 +63,7 @@ def _checked(recipe: Mixture, *, deep: bool, workers: int) -> Report:
     datasets = with_ids(opened)
     if len(datasets) == expected and datasets:
         with report.catching("no_windows", None, "datasets"):
-            shares_of(datasets, recipe)
+            recipe_weights(datasets, recipe)
     report.findings += _colliding_ids(datasets)
 
     for dataset in datasets:

@@ -17,7 +17,7 @@ from cotrain.progress import tracked
 from cotrain.render.geometry import Placement
 from cotrain.render.painting import paint_clip
 from cotrain.samples.augmentation import Augmentation
-from cotrain.samples.shot import Box
+from cotrain.samples.scene import Box
 from cotrain.spacing import evenly
 from cotrain.storage.file import LfsPointer
 from cotrain.tools.check.findings import EXCLUDE, Finding, Severity
@@ -89,7 +89,7 @@ def _look(dataset: BoundDataset, episode: int, camera: str, rows: np.ndarray) ->
     try:
         track = dataset.reader.track(episode, camera)
         adjustment = track.examine()
-        for clip in _clips(track, rows, size.nbytes if (size := dataset.frame_sizes.get(camera)) else 1):
+        for clip in _clips(track, rows, size.nbytes if (size := dataset.frame_formats.get(camera)) else 1):
             for picture in _thumbnails(clip):
                 black += picture.max() <= _BLACK_LEVEL
                 if held is not None and np.abs(picture - held).max() <= _SAME_LEVEL:

@@ -15,6 +15,7 @@ from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.overview import mixture_rows
 from cotrain.samples.assembly import Sample
+from cotrain.sampling.shares import shares_at
 from cotrain.text.tokenizer import Tokenizer
 from cotrain.tools.distributions import MUCH_CLAMPED, Distribution, distributions
 from cotrain.tools.preview.pictures import context_pictures, flags_of, provenance, write_clip
@@ -42,7 +43,7 @@ def render_page(mixture: BoundMixture, samples: Iterable[Sample], tokenizer: Tok
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string((Path(__file__).parent / "page.html").read_text(encoding="utf-8"))
-    shares = mixture.shares.at(0)
+    [shares] = shares_at(mixture.weights, [0])
     return template.render(
         recipe=mixture.recipe,
         heading=heading,

@@ -2,21 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import chain, groupby, islice
+from itertools import groupby
 from pathlib import PurePath
 
+from cotrain.loader.distributed import Consumer
+from cotrain.loader.prefetch import Delivery, Prefetcher
+from cotrain.loader.resources import worker_count
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.samples.collator import Batch
-from cotrain.samples.describing import Description, describe, describe_filler
-from cotrain.samples.reading import WindowReader
-from cotrain.sampling.batches import evaluation_batches
+from cotrain.sampling.sampler import SampleIndex
 from cotrain.spacing import evenly
-from cotrain.stream.fetching import SAMPLES_AHEAD, Fetcher
-from cotrain.stream.prefetch import Delivery, Prefetcher
-from cotrain.stream.ranks import Consumer
-from cotrain.stream.requests import Candidates
-from cotrain.stream.resources import worker_count
 
 
 class EvaluationLoader:
@@ -44,17 +39,19 @@ class EvaluationLoader:
         self.name, self.dataset_index = name, datasets[0]
         self.batch_size = batch_size or recipe.rank_batch_size(ranks.world_size)
         self.num_workers = worker_count(recipe, ranks.on_this_machine)
-        most = recipe.validation.max_windows
-        windows = [(at, *window) for at in datasets for window in mixture.datasets[at].validation.evenly(most)]
-        self._windows = [windows[nth] for nth in evenly(len(windows), most)]
-        self._batches = evaluation_batches(len(self._windows), ranks.rank, ranks.world_size, self.batch_size)
+        windows = held_out_samples(mixture, datasets)
+        filler = [SampleIndex.filler(self.dataset_index)]
+        self._batches = [
+            [windows[number] for number in numbers] or filler
+            for numbers in evaluation_batches(len(windows), ranks.rank, ranks.world_size, self.batch_size)
+        ]
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Batch]:
         self._consumer.ranks.check_current()
-        deliveries = self._prefetcher.deliveries(self._candidates(), self._consumer)
+        deliveries = self._prefetcher.deliveries(self._batches, self._consumer)
 
         def following() -> Delivery | None:
             with self._prefetcher.turn():
@@ -69,26 +66,30 @@ class EvaluationLoader:
         """End the worker processes. They start again if more is asked for."""
         self._prefetcher.close()
 
-    def _candidates(self) -> Iterator[list[Candidates]]:
-        coming = chain.from_iterable(self._batches)
-        with Fetcher(self._mixture, self._prefetcher.pool(self._consumer)) as fetcher:
-            for number, windows in enumerate(self._batches):
-                for window in islice(coming, len(windows) + (0 if number else SAMPLES_AHEAD)):
-                    fetcher.fetch_window(*self._windows[window])
-                fetcher.tell_workers()
-                yield [partial(self._describe, window) for window in windows or [None]]
 
-    def _describe(self, window: int | None, attempt: int) -> Description:
-        if window is None or attempt:
-            return describe_filler(self._mixture, self.dataset_index)
-        dataset, episode, start = self._windows[window]
-        reader = WindowReader(self._mixture.datasets[dataset], episode)
-        return describe(self._mixture, dataset, reader, start, position=window)
+def held_out_samples(mixture: BoundMixture, datasets: Sequence[int]) -> list[SampleIndex]:
+    """Of one loader. A sample's position is its place among them."""
+    most = mixture.recipe.validation.max_windows
+    windows = [
+        SampleIndex(number, *window)
+        for number in datasets
+        for window in mixture.datasets[number].held_out_windows(most)
+    ]
+    return [windows[nth]._replace(position=position) for position, nth in enumerate(evenly(len(windows), most))]
+
+
+def evaluation_batches(count: int, rank: int, world_size: int, batch_size: int) -> list[range]:
+    """A rank's batches of `count` items. Ranks get equally many, as even in size as can be; some may be empty."""
+    batches = -(-count // (world_size * batch_size)) * world_size
+    return [
+        range(-(-at * count // batches), -(-(at + 1) * count // batches)) for at in range(rank, batches, world_size)
+    ]
 
 
 def validation_groups(mixture: BoundMixture) -> dict[str, list[int]]:
     """By name, the datasets of each validation loader."""
-    held = [index for index, dataset in enumerate(mixture.datasets) if dataset.validation.count]
+    most = mixture.recipe.validation.max_windows
+    held = [index for index, dataset in enumerate(mixture.datasets) if dataset.held_out_windows(most)]
     if mixture.recipe.validation.loaders == "dataset":
         return {mixture.datasets[index].name: [index] for index in held}
     groups: dict[str, list[int]] = {}

@@ -1,26 +1,80 @@
-"""Set up on all ranks of a process group, so that what is slow or remote is done once for all of them."""
+"""A stream's set-up. In a process group, what is slow or remote is done once for all ranks."""
 
+import logging
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Client, Connection, Listener
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch.distributed as dist
 
-from cotrain.answers import Answers
+from cotrain.answers import Answers, once
 from cotrain.cache import cache_folder, locked, read_entry, setting, used_entries, write_entry
 from cotrain.limits import MIB
+from cotrain.loader.distributed import from_every_rank, group_size, on_every_rank, on_first_rank
+from cotrain.mixture.fingerprint import fingerprint
+from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.setting_up import setting_up
 from cotrain.recipe.mixture import Mixture
+from cotrain.samples.collator import CotrainCollator
 from cotrain.spreading import Siblings, current_siblings, serve
-from cotrain.stream.ranks import from_every_rank, group_size, on_every_rank, on_first_rank
+from cotrain.stores.opening import Stores
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 _BYTES_AT_ONCE = 64 * MIB  # of cache entries: with NCCL they pass through every GPU's memory
+
+
+@dataclass(frozen=True)
+class Opened:
+    mixture: BoundMixture  # before any checkpoint's statistics
+    stores: Stores
+    collator: CotrainCollator
+    fingerprint: dict[str, str]
+
+    @classmethod
+    def of(cls, recipe: Mixture, commits: Mapping[str, str], *, together: bool) -> Self:
+        """A hub address among `commits` is opened at that commit. With `together`, every rank must call this."""
+        if together:
+            return set_up_together(recipe, _starting_from(commits), partial(cls._set_up, recipe))
+        with setting_up(recipe, _starting_from(commits)):
+            return cls._set_up(recipe)
+
+    def at(self, commits: Mapping[str, str]) -> Self:
+        """Itself; or opened again, if a revision of a hub dataset has moved on from a checkpoint's commit."""
+        now = self.mixture.commits
+        kept = {name: commits[name] for name in now if commits.get(name, now[name]) != now[name]}
+        for name, commit in kept.items():
+            log.warning(
+                "%s is now commit %s. The run goes on with its checkpoint's, %s. To move on, set `revision`.",
+                *(name, now[name], commit),
+            )
+        return self.of(self.mixture.recipe, {**now, **kept}, together=False) if kept else self
+
+    def take_part(self) -> None:
+        """In what other ranks do as they set up `together`."""
+        answers = _starting_from(self.mixture.commits)
+        answers.known["statistics", ""] = list(self.mixture.statistics)
+        set_up_together(self.mixture.recipe, answers, lambda: None)
+
+    @classmethod
+    def _set_up(cls, recipe: Mixture) -> Self:
+        stores = Stores.open(mixture := BoundMixture.open(recipe))
+        collator = stores.collator(recipe)
+        once("stores checked", recipe.precomputed.model_dump_json(), partial(stores.check, mixture, collator.tokenizer))
+        mixture = stores.served(mixture)
+        return cls(mixture, stores, collator, fingerprint(mixture, collator.tokenizer))
+
+
+def _starting_from(commits: Mapping[str, str]) -> Answers:
+    return Answers({("commit", name): commit for name, commit in commits.items()})
 
 
 def set_up_together(recipe: Mixture, answers: Answers, set_up: Callable[[], Result]) -> Result:

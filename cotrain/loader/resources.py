@@ -15,7 +15,7 @@ from cotrain.recipe.mixture import Mixture
 
 log = logging.getLogger(__name__)
 
-_MEMORY_SHARE = 0.25  # of a rank's: for decoded frames, and as much again for the workers themselves
+_MEMORY_SHARE = 0.25  # of a rank's: for the frame cache, and as much again for the workers themselves
 _WORKER_BYTES = 256 * MIB  # a process and the canvases that it has in hand
 
 
@@ -27,15 +27,33 @@ def worker_count(recipe: Mixture, ranks_on_this_machine: int, root: Path = Path(
         return 0
     if isinstance(recipe.num_workers, int):
         return recipe.num_workers
-    cores = os.cpu_count() or 1
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    own_cores = min(usable, min([cores, *_cpu_quotas(root)]) / ranks_on_this_machine)
+    own, launchers = _cores(os.getpid()), _cores(_launcher())
+    # Ranks may each be bound to cores of their own, or all share those of their launcher.
+    allotted = [int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or math.inf, *_cpu_quotas(root)]
+    own_cores = min(len(own), min(len(own | launchers), *allotted) / ranks_on_this_machine)
     return max(1, min(math.ceil(own_cores), int(_spare_bytes(ranks_on_this_machine, root) // _WORKER_BYTES)))
 
 
-def frame_budget_bytes(recipe: Mixture, ranks_on_this_machine: int, root: Path = Path("/")) -> float:
-    setting = recipe.visit_memory_mb
+def frame_cache_bytes(recipe: Mixture, ranks_on_this_machine: int, root: Path = Path("/")) -> float:
+    setting = recipe.frame_cache_mb
     return _spare_bytes(ranks_on_this_machine, root) if setting == "auto" else setting * MIB
+
+
+def _cores(process: int) -> set[int]:
+    with suppress(AttributeError, OSError):  # the system binds no process, or hides this one
+        return set(os.sched_getaffinity(process))
+    return set(range(os.cpu_count() or 1)) if process == os.getpid() else set()
+
+
+def _launcher() -> int:
+    """The process that started the ranks: the nearest above this one that is not a script round this rank alone."""
+    marks = {name: os.environ.get(name) for name in ("LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")}
+    for parent in psutil.Process().parents() if any(marks.values()) else ():
+        with suppress(psutil.Error):
+            if all(parent.environ().get(name) == value for name, value in marks.items()):
+                continue
+        return parent.pid
+    return os.getppid()
 
 
 def _spare_bytes(ranks_on_this_machine: int, root: Path) -> float:

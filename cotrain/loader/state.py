@@ -1,0 +1,121 @@
+"""Go on from a saved state: its statistics, ids and each dataset's progress, worked out before anything is changed."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, Self
+
+from cotrain.artifacts.state import check_state
+from cotrain.artifacts.statistics import sets_in_state
+from cotrain.artifacts.statistics_sets import StatisticsSets
+from cotrain.cache import digest
+from cotrain.errors import CotrainError
+from cotrain.mixture.fingerprint import SHARES_FACT, differences, fingerprint, parts_fact, shares_fact
+from cotrain.mixture.mixture import BoundMixture
+from cotrain.mixture.pinning import owner_of
+from cotrain.mixture.resuming import resumed
+from cotrain.sampling.sampler import Phase, Sampler
+from cotrain.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_ORIGIN = "The saved state"
+_NOT_IN_VERSION_1 = (
+    *("has_real_action_as_column", ".parts", ".pseudo-action values", ".results of the steps"),
+    *(".rows in a step", ".token ids"),
+)
+
+
+@dataclass(frozen=True)
+class Continuation:
+    mixture: BoundMixture  # with the state's statistics and ids
+    fingerprint: dict[str, str]
+    changes: str  # a line for each difference from the state's fingerprint
+    position: int
+    sampler: Sampler
+    notes: list[str]
+    origin: str  # a digest of the state's processors, which ranks compare
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any], opened: BoundMixture, current: BoundMixture, tokenizer: Tokenizer) -> Self:
+        """A state with no processors, as a loader's of version 1, leaves the `current` statistics."""
+        check_state(state, _ORIGIN)
+        position = state.get("position")
+        if type(position) is not int or position < 0 or not isinstance(state.get("fingerprint"), dict):
+            raise CotrainError(f"{_ORIGIN} lacks its position or fingerprint.", "Use another checkpoint.")
+        sets = sets_in_state(state, _ORIGIN)
+        mixture, notes = resumed(opened, sets) if sets.all else (current, [])
+        now = fingerprint(mixture, tokenizer)
+        try:
+            if state["version"] < 3:
+                notes = [_notice(state), *notes]
+                state = _migrated(state, sets, mixture, now)
+            phases = [Phase.read(phase) for phase in state["phases"]]
+            saved_count = len(phases[0].weights)
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise CotrainError(f"{_ORIGIN} lacks its weights.", "Use another checkpoint.") from None
+        then = state["fingerprint"]
+        changes = differences(then, now)
+        # Without a change, or the processors that tell datasets apart, each is the one that was in its place.
+        in_place = [number if number < saved_count else None for number in range(len(mixture.datasets))]
+        numbers = _saved_numbers(opened, sets) if changes and sets.all else in_place
+        saved = Sampler(mixture.training_starts, phases, mixture.recipe.seed)
+        if numbers != list(range(saved_count)):
+            sampler = _for_other_datasets(saved, position, numbers, mixture)
+        elif any(then.get(key) != value for key, value in now.items() if key.endswith(SHARES_FACT)):
+            sampler = saved.reweighted(position, mixture.weights)
+        else:
+            sampler = saved
+        return cls(mixture, now, changes, position, sampler, notes, digest(state.get("processors")))
+
+
+def _saved_numbers(mixture: BoundMixture, sets: StatisticsSets) -> list[int | None]:
+    """Each dataset's index in the saved mixture, or None for a new one. The surest marks are matched first."""
+    numbers: list[int | None] = [None] * len(mixture.datasets)
+    owners, free = list(map(owner_of, mixture.datasets)), {number: saved.owner for number, saved in enumerate(sets.all)}
+    for marks in (("name", "values"), ("location", "values"), ("name", "location"), ("values",), ("name",)):
+        mark = attrgetter(*marks)
+        by_mark = {mark(saved): number for number, saved in reversed(free.items())}
+        for index, owner in enumerate(owners):
+            if numbers[index] is None and mark(owner) in by_mark:
+                numbers[index] = number = by_mark.pop(mark(owner))
+                del free[number]
+    return numbers
+
+
+def _for_other_datasets(saved: Sampler, position: int, numbers: Sequence[int | None], mixture: BoundMixture) -> Sampler:
+    """`numbers` are each dataset's index in the saved mixture, or None for a new one."""
+    before = saved.taken(position)
+    phase = Phase(position, mixture.weights, [0 if number is None else before[number] for number in numbers])
+    return Sampler(mixture.training_starts, [Phase.first(mixture.weights), phase], mixture.recipe.seed)
+
+
+def _migrated(
+    state: Mapping[str, Any], sets: StatisticsSets, mixture: BoundMixture, now: Mapping[str, str]
+) -> dict[str, Any]:
+    """A state of version 1 or 2, in version 3. Those had one phase, and kept its shares in the fingerprint."""
+    facts = {key: value for key, value in state["fingerprint"].items() if not key.startswith("sampling.")}
+    keys = [f"datasets.{number}.{SHARES_FACT}" for number in range(int(facts["number of datasets"]))]
+    weights = [{int(position): share for position, share in json.loads(facts[key]).items()} for key in keys]
+    facts |= {key: shares_fact(facts[key]) for key in keys}
+    if state["version"] == 1:
+        facts |= {key: value for key, value in now.items() if key.endswith(_NOT_IN_VERSION_1)}
+        embodiments = enumerate(saved.owner.embodiment for saved in sets.all)
+        facts |= {f"datasets.{number}.parts": parts_fact(robot) for number, robot in embodiments if robot}
+    # Sizes then counted unreadable episodes, and not the short ones whose first row is barred.
+    follows_sizes = mixture.recipe.size_temperature or len(mixture.datasets) > len(mixture.recipe.datasets)
+    if follows_sizes and any(dataset.index.faults or dataset.index.barred_starts for dataset in mixture.datasets):
+        facts |= {key: now[key] for key in keys if key in now}
+    if [facts[key] for key in keys] == [value for key, value in now.items() if key.endswith(SHARES_FACT)]:
+        return {**state, "fingerprint": facts, "phases": [Phase.first(mixture.weights).stored()]}
+    return {**state, "fingerprint": facts, "phases": [Phase.first(weights).stored()]}
+
+
+def _notice(state: Mapping[str, Any]) -> str:
+    turned = "" if state.get("upright") else " Videos are now turned as their rotation metadata says."
+    return (
+        f"This checkpoint has version {state['version']} of the state. The run keeps its position, statistics and ids, "
+        f"and goes on in a new order, with every window shuffled on its own.{turned}"
+    )
