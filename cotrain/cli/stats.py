@@ -33,7 +33,7 @@ def stats(
     import numpy as np
 
     from cotrain.artifacts.statistics import holds_statistics, statistics_json
-    from cotrain.mixture.labels import dimension_labels
+    from cotrain.mixture.diagnostics import dimension_labels
     from cotrain.mixture.mixture import BoundMixture
     from cotrain.mixture.pinning import owner_of
     from cotrain.mixture.pooling import statistics_groups

@@ -123,7 +123,7 @@ def _check_rows(reader: Format, episode: int, table: Table, columns: list[str]) 
 
 
 def _check_footage(reader: Format, episode: int, camera: str, rows: EpisodeRows) -> None:
-    footage = pickle.loads(pickle.dumps(reader.footage(episode, camera)))  # as a worker gets it
+    footage = reader.footage(episode, camera)
     wanted = np.unique(evenly(rows.length, _FRAMES))
     frames = footage.read(wanted, rows)
     _require(len(frames.clip) == len(frames.real) == len(wanted), "read() must give a frame for each row")

@@ -16,8 +16,8 @@ from cotrain.formats.portions import portion_size, portions, read_tables
 from cotrain.formats.protocol import Format
 from cotrain.formats.reader import Baseline, Reader, checked_columns
 from cotrain.formats.stamps import Stamps, stamp
+from cotrain.parallel import spread
 from cotrain.progress import tracked
-from cotrain.spreading import spread
 from cotrain.storage.changes import Identity, changed
 from cotrain.storage.file import File, LfsPointer, Missing
 

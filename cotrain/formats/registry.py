@@ -40,7 +40,7 @@ def known_formats() -> dict[str, type[Format]]:
 
 
 def _built_in() -> dict[str, type[Format]]:
-    return {name: resolve_name(address) for name, address in _BUILT_IN.items()}  # late, as workers need none of them
+    return {name: resolve_name(address) for name, address in _BUILT_IN.items()}  # late, as a run needs only its own
 
 
 @cache

@@ -1,28 +1,38 @@
 """A stream's set-up. In a process group, what is slow or remote is done once for all ranks."""
 
 import logging
+import math
 import os
-import socket
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Client, Connection, Listener
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch.distributed as dist
 
 from cotrain.answers import Answers, once
-from cotrain.cache import cache_folder, locked, read_entry, setting, used_entries, write_entry
+from cotrain.cache import (
+    cache_folder,
+    locked,
+    read_entry,
+    setting,
+    shared_cache,
+    used_entries,
+    write_entry,
+)
 from cotrain.limits import MIB
-from cotrain.loader.distributed import from_every_rank, group_size, on_every_rank, on_first_rank
+from cotrain.loader.distributed import Ranks, from_every_rank, group_size, on_every_rank, on_first_rank
+from cotrain.loader.pool import Future, Pool
+from cotrain.loader.resources import worker_count
 from cotrain.mixture.fingerprint import fingerprint
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.setting_up import setting_up
+from cotrain.parallel import call_with_cache, current_map
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.collator import CotrainCollator
-from cotrain.spreading import Siblings, current_siblings, serve
 from cotrain.stores.opening import Stores
 
 log = logging.getLogger(__name__)
@@ -84,51 +94,41 @@ def set_up_together(recipe: Mixture, answers: Answers, set_up: Callable[[], Resu
             return set_up()
     is_first, results, used = dist.get_rank() == 0, [], set[str]()
 
-    def first_turn(connections: list[Connection]) -> None:
-        with setting_up(recipe, answers, leads=is_first), ExitStack() as stack:
-            for connection in connections:
-                stack.enter_context(connection)  # hanging up ends `serve`
-            if is_first:
-                with setting(current_siblings, Siblings(connections)), setting(used_entries, used):
-                    results.append(set_up())
-            elif connections:
-                serve(*connections)
+    def first_turn() -> None:
+        if is_first:
+            with setting_up(recipe, answers), setting(used_entries, used), setting(current_map, _map_for(recipe)):
+                results.append(set_up())
 
     def second_turn(found: bytes) -> None:
         if not is_first:
             with setting_up(recipe, Answers.unpickled(found), leads=False):
                 results.append(set_up())
 
-    connections = _connect_siblings()
-    on_every_rank(lambda: first_turn(connections))
+    on_every_rank(first_turn)
     _copy_entries(on_first_rank(lambda: sorted(used)))
     found = on_first_rank(answers.pickled)
     on_every_rank(lambda: second_turn(found))
     return results[0]
 
 
-def _connect_siblings() -> list[Connection]:
-    """Rank 0 gets a connection to each rank that shares its machine and its cache, and each of those the other end."""
-    with _listening() as listener:
-        address, folder = on_first_rank(lambda: (listener and listener.address, cache_folder()))
-        own = []
-        if address and not listener and folder == cache_folder():
-            with suppress(OSError):  # it is on another machine
-                own.append(Client(address, "AF_UNIX"))
-        count = sum(from_every_rank(len(own)))
-        return [listener.accept() for _ in range(count)] if listener else own
+def _map_for(recipe: Mixture) -> Callable[..., Iterable[Any]]:
+    """Over a worker for each of this machine's ranks, since the others only wait."""
+    workers = min(Ranks.of_process().on_this_machine, worker_count(recipe.without_stores, 1))
+    return partial(map_in_workers, workers, threading.RLock()) if workers > 1 else map
 
 
-@contextmanager
-def _listening() -> Iterator[Listener | None]:
-    """On rank 0, a socket in a folder that only this user can enter. Without one, rank 0 works alone."""
-    with ExitStack() as stack:
-        listener = None
-        if dist.get_rank() == 0 and hasattr(socket, "AF_UNIX"):
-            with suppress(OSError):  # the path of the temporary folder may be too long for a socket
-                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="cotrain-"))
-                listener = stack.enter_context(Listener(f"{folder}{os.sep}ranks", "AF_UNIX", backlog=group_size()))
-        yield listener
+def map_in_workers(
+    workers: int, turn: threading.RLock, function: Callable[[Any], Result], items: Iterable[Any]
+) -> Iterator[Result]:
+    """Datasets that are opened side by side take the workers in turns."""
+    with turn, closing(Pool((function, shared_cache.get()), workers, time_limit_s=math.inf)) as pool:
+        waiting: deque[Future] = deque()
+        for item in items:
+            waiting.append(pool.submit(call_with_cache, None, item))
+            if len(waiting) > workers:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
 
 
 def _copy_entries(names: list[str]) -> None:

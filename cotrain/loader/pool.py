@@ -49,7 +49,11 @@ class Pool:
         return Parcel(self.context)
 
     def submit(
-        self, function: Callable[..., Any], lease: Lease, *arguments: Any, early: Callable[..., None] | None = None
+        self,
+        function: Callable[..., Any],
+        lease: Lease | None,
+        *arguments: Any,
+        early: Callable[..., None] | None = None,
     ) -> "Future":
         """`function(context, lease.array, *arguments)`. `early(context, *arguments)` is called as it is queued."""
         future = Future(self.context, Call(function, arguments, early), lease)
@@ -75,14 +79,18 @@ class Pool:
 class Future:
     context: object
     call: Call
-    lease: Lease  # held until the worker has answered, so that nobody else is given memory that it may yet write
+    lease: Lease | None  # held until the worker has answered, so that nobody else is given memory that it may yet write
     worker: "_WorkerProcess | None" = None
     done: Done | None = None
+
+    @property
+    def memory(self) -> Any:
+        return self.lease and self.lease.array
 
     def result(self) -> Any:
         """Waits for it, or with no workers computes it."""
         if self.done is None and self.worker is None:
-            self.done = Done(0, self.call.function(self.context, self.lease.array, *self.call.arguments))
+            self.done = Done(0, self.call.function(self.context, self.memory, *self.call.arguments))
         while self.done is None:
             assert self.worker
             if id(self) not in self.worker.futures:  # this process is a fork
@@ -163,15 +171,17 @@ class _WorkerProcess:
     def _send(self, future: Future) -> None:
         if not self._running:  # it failed just now, and its replacement gets every job
             return
-        buffer, shape = future.lease.buffer, future.lease.array.shape
+        lease = future.lease
+        is_new = lease is not None and lease.buffer.key not in self._mapped
         freed = [key for key in self._mapped if key not in self._pool.buffers.alive]
-        job = Job(id(future), future.call, buffer.key, shape, buffer.key not in self._mapped, freed)
-        self._mapped = self._mapped.difference(freed) | {buffer.key}
+        job = Job(id(future), future.call, (lease.buffer.key, lease.array.shape) if lease else None, is_new, freed)
+        self._mapped.difference_update(freed)
         with self._talking() as connection:
             connection.send(job)
-            if job.is_new:
+            if lease and is_new:
+                self._mapped.add(lease.buffer.key)
                 with naming_shortages("handing memory to a worker process"):
-                    send_descriptor(connection, buffer.descriptor)
+                    send_descriptor(connection, lease.buffer.descriptor)
 
     @contextmanager
     def _talking(self) -> Iterator[Connection]:

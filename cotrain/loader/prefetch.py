@@ -83,7 +83,7 @@ class Prefetcher:
         return [pool.submit(load_row, lease, index, row, early=fetch_row) for row, index in enumerate(indices)]
 
     def _delivery(self, pool: Pool, futures: list[Future], following: list[Future], consumer: Consumer) -> Delivery:
-        memory, recipe = futures[0].lease.array, self.loader.mixture.recipe
+        memory, recipe = futures[0].memory, self.loader.mixture.recipe
         results = [self._result(future) for future in futures]
         if self._text:
             self._expect_prompts(self._text, following)

@@ -17,10 +17,8 @@ from cotrain.media.clip import Clip
 from cotrain.media.footage import Frames
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.mixture import Mixture
-from cotrain.samples.assembly import Sample, draw_scene, picture_keys
-from cotrain.samples.build import draft_sample
-from cotrain.samples.history import context_keys
-from cotrain.samples.numbers import read_window
+from cotrain.samples.assembly import Sample, context_keys, draw_scene, picture_keys
+from cotrain.samples.build import draft_sample, read_window
 from cotrain.samples.scene import Adjustment, RenderResult, Scene
 from cotrain.samples.transforms import Transforms
 from cotrain.sampling.sampler import SampleIndex

@@ -36,8 +36,7 @@ class Call(NamedTuple):
 class Job(NamedTuple):
     number: int
     call: Call
-    buffer: int  # the key of its memory
-    shape: tuple[int, ...]
+    memory: tuple[int, tuple[int, ...]] | None  # its buffer's key, and its shape
     is_new: bool  # whether the buffer's descriptor follows
     freed: list[int]  # the keys of buffers to let go of
 
@@ -125,7 +124,7 @@ class Worker:
     def __init__(self, descriptor: int, parent: int, parcel: int) -> None:
         self._connection, self._parent = Connection(descriptor), parent
         self._buffers: dict[int, mmap.mmap] = {}
-        self._jobs: SimpleQueue[tuple[Job, np.ndarray]] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[Job, np.ndarray | None]] = SimpleQueue()
         self._answers: SimpleQueue[bytes] = SimpleQueue()
         logging.getLogger("cotrain").addHandler(_LogsToParent(lambda said: self._answers.put(pickle.dumps(said))))
         logging.getLogger("cotrain").propagate = False  # a user's module may set up logging as it is imported
@@ -152,16 +151,17 @@ class Worker:
     def _take(self, job: Job) -> None:
         for key in job.freed:
             del self._buffers[key]
+        key, shape = job.memory or (0, ())
         if job.is_new:
             descriptor = receive_descriptor(self._connection)
-            self._buffers[job.buffer] = mmap.mmap(descriptor, 0)
+            self._buffers[key] = mmap.mmap(descriptor, 0)
             os.close(descriptor)
         if job.call.early:
             with suppress(Exception):  # the job itself meets it again
                 job.call.early(self._context, *job.call.arguments)
-        self._jobs.put((job, np.ndarray(job.shape, np.uint8, self._buffers[job.buffer])))
+        self._jobs.put((job, np.ndarray(shape, np.uint8, self._buffers[key]) if job.memory else None))
 
-    def _done(self, job: Job, memory: np.ndarray) -> bytes:
+    def _done(self, job: Job, memory: np.ndarray | None) -> bytes:
         try:
             if isinstance(self._context, CotrainError):
                 raise self._context

@@ -1,4 +1,4 @@
-"""Where an episode's frames are, as plain data that a worker process can be sent."""
+"""Where an episode's frames are, and how they are read."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

@@ -1,23 +1,30 @@
-"""Open a dataset with only the episodes and starts that its entry in the recipe keeps, and say what was removed."""
+"""Open a dataset with only the episodes and starts that `where` and `skip_idle` keep, and say what was removed."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from cotrain.errors import CotrainError, listing
+from cotrain.cache import Arrays, cached, digest
+from cotrain.errors import CotrainError, DataFault, listing, nearest
 from cotrain.formats.dataset import Dataset
+from cotrain.formats.index import EpisodeIndex
 from cotrain.formats.opening import open_dataset
 from cotrain.formats.reader import Reader
-from cotrain.mixture.conditions import failing_episodes, needs_only_fields
 from cotrain.mixture.entries import ResolvedEntry, chosen_episodes, held_out_episodes
-from cotrain.mixture.idle import idle_starts
-from cotrain.recipe.curation import SkipIdle
+from cotrain.progress import tracked
+from cotrain.recipe.curation import Condition, SkipIdle, Value
 from cotrain.recipe.mixture import Mixture
+from cotrain.recipe.pieces import Piece, gather
 from cotrain.recipe.robot import Robot
 from cotrain.sampling.shuffling import golden_fraction
 from cotrain.sampling.windows import Starts, WindowShape
+from cotrain.text.instructions import usable_instructions
+
+_OWN_FIELDS = ("task", "length")
+_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}  # as a list of clips may spell them
 
 
 @dataclass(frozen=True)
@@ -114,3 +121,153 @@ def _held_out(entry: ResolvedEntry, recipe: Mixture, ids: np.ndarray) -> np.ndar
     salt = zlib.crc32(entry.name.encode(errors="replace"))
     held_out = golden_fraction(ids + salt) < validation.fraction
     return held_out & ~held_out.all()  # a dataset keeps something to train on
+
+
+def needs_only_fields(where: Mapping[str, Condition]) -> bool:
+    """Whether the dataset's metadata decides it, with no table read."""
+    return bool(where) and where.keys().isdisjoint(_OWN_FIELDS)
+
+
+def failing_episodes(
+    dataset: Dataset, ids: np.ndarray, where: Mapping[str, Condition], instructions: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """By field, bool like `ids`, which are the numbers of the dataset's episodes in use."""
+    fields = _fields(dataset, ids, list(where), instructions)
+    return {name: np.array([not _meets(name, one, value) for value in fields[name]]) for name, one in where.items()}
+
+
+def _fields(dataset: Dataset, ids: np.ndarray, names: list[str], instructions: Sequence[str]) -> dict[str, list[Any]]:
+    fields: dict[str, list[Any]] = {}
+    listed = [name for name in names if name not in _OWN_FIELDS]
+    if "task" in names and "task" in dataset.format.episode_field_names():  # such as a folder's name
+        listed.append("task")
+    if listed:
+        known = [*_OWN_FIELDS, *dataset.format.episode_field_names()]
+        if unknown := next((name for name in listed if name not in known), None):
+            raise CotrainError(
+                f"`where` names {unknown!r}, which its episodes do not have.",
+                f"Did you mean {nearest(unknown, known)!r}? They have: {listing(dict.fromkeys(known))}.",
+            )
+        rows = np.searchsorted(dataset.format.episodes().numbers, ids).tolist()
+        fields = {name: [every[row] for row in rows] for name, every in dataset.format.episode_fields(listed).items()}
+    if not set(names).isdisjoint(_OWN_FIELDS):
+        index = dataset.reader(texts=instructions).index
+        tasks = _tasks(index)
+        for said, named in zip(tasks, fields.get("task", ()), strict=False):
+            said += named if isinstance(named, list) else [named]
+        fields |= {"task": tasks, "length": index.lengths.tolist()}
+    return fields
+
+
+def _tasks(index: EpisodeIndex) -> list[list[str]]:
+    """Each episode's instructions."""
+    distinct = [
+        [one.text for one in usable_instructions(index.texts(text)) if one.text]
+        for text in range(len(index.text_offsets) - 1)
+    ]
+    tasks: list[list[str]] = [[] for _ in index.ids]
+    episodes, texts = (
+        np.append(index.span_episodes, index.wording_episodes),
+        np.append(index.span_texts, index.wording_texts),
+    )
+    for episode, text in zip(episodes.tolist(), texts.tolist(), strict=True):
+        tasks[episode] += distinct[text]
+    return tasks
+
+
+def _meets(name: str, condition: Condition, value: Any) -> bool:
+    """A list meets `none_of` and `lacks` if all its items do, and the rest if any does. No value is an empty list."""
+    items = [item for item in (value if isinstance(value, list | tuple) else [value]) if item not in (None, "")]
+
+    def any_equals(wanted: Sequence[Value]) -> bool:
+        return any(_equals(item, one) for item in items for one in wanted)
+
+    def any_holds(wanted: Sequence[Value]) -> bool:
+        return any(_folded(one) in _folded(item) for item in items for one in wanted)
+
+    if condition.min is not None or condition.max is not None:
+        numbers = [number for item in items if (number := _number(item)) is not None]
+        if len(numbers) < len(items):
+            raise CotrainError(
+                f"`where` gives {name!r} a `min` or `max`, but one episode's is {value!r:.60}.",
+                "Use `one_of` or `contains` for text.",
+            )
+        least, most = (
+            (-np.inf if condition.min is None else condition.min),
+            (np.inf if condition.max is None else condition.max),
+        )
+        if not any(least <= number <= most for number in numbers):
+            return False
+    return (
+        (condition.one_of is None or any_equals(condition.one_of))
+        and (condition.contains is None or any_holds(condition.contains))
+        and not any_equals(condition.none_of or ())
+        and not any_holds(condition.lacks or ())
+    )
+
+
+def _equals(item: Any, wanted: Value) -> bool:
+    return _folded(item) == _folded(wanted) if isinstance(wanted, str) else _number(item) == wanted
+
+
+def _folded(value: object) -> str:
+    return " ".join(str(value).casefold().split())
+
+
+def _number(item: Any) -> float | None:
+    try:
+        return float(_TRUTHS.get(_folded(item), item))
+    except (TypeError, ValueError):
+        return None
+
+
+def idle_starts(reader: Reader, robot: Robot, rule: SkipIdle, rows: int) -> dict[int, np.ndarray]:
+    """By episode, int64: the rows from which, for `rows` more, no watched dimension moves past the threshold."""
+    pieces = _watched(robot, rule)
+    episodes = np.flatnonzero(reader.index.lengths)
+
+    def tables(purpose: str) -> Iterator[tuple[int, np.ndarray]]:
+        read = reader.whole_episodes(episodes, list(robot.column_widths))
+        for episode, columns in tracked(read, purpose, len(episodes)):
+            if not isinstance(columns, DataFault):  # reported when indexing
+                yield episode, gather({"all": pieces}, columns)["all"]
+
+    def compute() -> Arrays:
+        least, most = np.full((2, sum(piece.width for piece in pieces)), [[np.inf], [-np.inf]])
+        for _, values in tables("Measuring ranges"):
+            least = np.minimum(least, values.min(axis=0, where=np.isfinite(values), initial=np.inf))
+            most = np.maximum(most, values.max(axis=0, where=np.isfinite(values), initial=-np.inf))
+        tolerance = rule.threshold * (most - least)
+        found = {episode: _still_rows(values, tolerance, rows) for episode, values in tables("Finding idle starts")}
+        counts = np.array([len(starts) for starts in found.values()], np.int64)
+        starts = np.concatenate([np.empty(0, np.int64), *found.values()])
+        return {"episodes": np.array(list(found), np.int64), "counts": counts, "starts": starts}
+
+    stored = cached("idle", digest(reader.index.files_digest, pieces, rule.threshold, rows), compute)
+    by_episode = zip(stored["episodes"].tolist(), np.split(stored["starts"], stored["counts"].cumsum()), strict=False)
+    return {episode: starts for episode, starts in by_episode if len(starts)}
+
+
+def _watched(robot: Robot, rule: SkipIdle) -> tuple[Piece, ...]:
+    absolute = [(part.name, robot.action[part.name]) for part in robot.embodiment.action if part.absolute]
+    parts = [*robot.state.items(), *absolute]
+    if not parts:
+        raise CotrainError("`skip_idle` needs a state or an absolute action, and there is none.", "Remove it.")
+    if unknown := set(rule.parts or ()) - dict(parts).keys():
+        raise CotrainError(
+            f"`skip_idle` cannot watch {listing(sorted(unknown))}.", f"Choose from: {listing(dict(parts))}."
+        )
+    return tuple(piece for name, pieces in parts if name in (rule.parts or [name]) for piece in pieces)
+
+
+def _still_rows(values: np.ndarray, tolerance: np.ndarray, rows: int) -> np.ndarray:
+    """`values` is [length, width]. The last rows, which have too few after them, go with the last that has enough."""
+    highest = lowest = values
+    covered, size = 1, min(rows + 1, len(values))
+    while covered < size:  # the extremes of ever longer runs of rows
+        shift = min(covered, size - covered)
+        highest, lowest = np.maximum(highest[:-shift], highest[shift:]), np.minimum(lowest[:-shift], lowest[shift:])
+        covered += shift
+    with np.errstate(invalid="ignore"):  # rows that are not finite count as moving
+        still = (highest - lowest <= tolerance).all(axis=1)
+    return np.flatnonzero(np.pad(still, (0, size - 1), mode="edge"))

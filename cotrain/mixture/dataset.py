@@ -26,9 +26,8 @@ from cotrain.mixture.curation import Removal, select, without_idle_starts
 from cotrain.mixture.entries import ResolvedEntry
 from cotrain.mixture.extras import extra_columns
 from cotrain.mixture.inference import infer_embodiment
-from cotrain.mixture.notes import paraphrase_notes, window_notes
+from cotrain.mixture.notes import paraphrase_notes, split_notes, window_notes
 from cotrain.mixture.setting_up import check_shared_cache
-from cotrain.mixture.splits import split_notes
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Normalization
 from cotrain.recipe.loading import load_embodiment
 from cotrain.recipe.mixture import Mixture

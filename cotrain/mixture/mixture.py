@@ -12,10 +12,10 @@ from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
 from cotrain.lazy import cached_property
 from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.diagnostics import mismatches
 from cotrain.mixture.entries import ResolvedEntry, resolve_entries
 from cotrain.mixture.extras import Extra, batch_extras
 from cotrain.mixture.ids import with_ids
-from cotrain.mixture.likeness import mismatches
 from cotrain.mixture.pinning import pinned_file
 from cotrain.mixture.pooling import codec_of, covering_rare_values, pinned_pools, statistics_groups, statistics_of
 from cotrain.mixture.setting_up import for_each_dataset, setting_up

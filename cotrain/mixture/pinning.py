@@ -5,8 +5,8 @@ from cotrain.artifacts.statistics import by_part_name
 from cotrain.artifacts.statistics_sets import Owner, StatisticsSet
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
-from cotrain.mixture.coverage import absolute_looking_parts, dwarfed_kinds, parts_outside, shares_missed
 from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.diagnostics import absolute_looking_parts, dwarfed_kinds, parts_outside, shares_missed
 from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.mixture import Mixture
 from cotrain.statistics.rare_values import without_rare_ranges

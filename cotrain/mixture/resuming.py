@@ -8,10 +8,9 @@ import numpy as np
 
 from cotrain.artifacts.statistics_sets import StatisticsSet, StatisticsSets
 from cotrain.errors import CotrainError, listing
-from cotrain.mixture.coverage import dwarfed_kinds, parts_outside, shares_missed
 from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.diagnostics import dimension_labels, dwarfed_kinds, parts_outside, shares_missed
 from cotrain.mixture.ids import embodiment_identity, has_own_id, with_id
-from cotrain.mixture.labels import dimension_labels
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.pinning import owner_of, pinned_digest, pinned_file
 from cotrain.mixture.pooling import codec_of, covering_rare_values, pool_of

@@ -2,11 +2,12 @@
 
 import heapq
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +15,15 @@ import torch
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.loader.distributed import Ranks, from_every_rank
 from cotrain.loader.metrics import FaultLog
-from cotrain.loader.pool import Pool
-from cotrain.loader.prefetch import pool_for
-from cotrain.loader.sample import SampleLoader
+from cotrain.loader.pool import Future, Pool
+from cotrain.loader.prefetch import pool_for, samples_ahead
+from cotrain.loader.sample import SampleLoader, fetch_row, memory_shape, render_row
 from cotrain.precompute.encoders import Encoder
-from cotrain.precompute.rendering import Rendered, Tile, rendered, tiles_of
-from cotrain.precompute.running import Entries, Run, Summary, ranks_together
-from cotrain.precompute.writing import size_of
+from cotrain.precompute.running import Entries, Run, Summary, ranks_together, size_of
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.scene import RenderResult
+from cotrain.sampling.sampler import SampleIndex
 from cotrain.sampling.windows import StoredSet
 from cotrain.stores.latents import LATENTS, SHOWN
 from cotrain.stores.shards import DTYPES, Tensors
@@ -48,6 +48,62 @@ from cotrain.stores.windows import (
 EVERY = 8  # by default
 _TILE_STEPS = 96  # of starts that go to one rank, which then reads one stretch of a file
 _TRIALS = 16
+
+
+class Window(NamedTuple):
+    key: int
+    start: int
+    augmentation: int
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Windows of one episode that lie close together, in the batches that are encoded at once."""
+
+    dataset: int
+    episode: int
+    batches: list[list[Window]]
+
+
+class Rendered(NamedTuple):
+    tile: Tile
+    windows: list[Window]
+    images: np.ndarray  # uint8 [B, T, H, W, 3]
+    shown: list[RenderResult | DataFault]
+
+
+def tiles_of(
+    dataset: int, windows: Windows, keys: np.ndarray, chosen: np.ndarray, tile_steps: int, batch_size: int
+) -> Iterator[Tile]:
+    """Batches are cut from all windows, so that a run which was killed encodes the same ones as one that was not."""
+    is_edge = (np.diff(windows.episodes) != 0) | (np.diff(windows.starts // tile_steps) != 0)
+    for first, stop in pairwise([0, *(np.flatnonzero(is_edge) + 1).tolist(), len(keys)]):
+        if chosen[first:stop].any():
+            cuts = [slice(at, min(at + batch_size, stop)) for at in range(first, stop, batch_size)]
+            columns = (keys, windows.starts, windows.augmentations)
+            batches = [list(map(Window, *(one[cut][chosen[cut]].tolist() for one in columns))) for cut in cuts]
+            yield Tile(dataset, int(windows.episodes[first]), list(filter(None, batches)))
+
+
+def rendered(recipe: Mixture, pool: Pool, tiles: Iterable[Tile]) -> Iterator[Rendered]:
+    waiting: deque[tuple[Tile, list[Window], list[Future]]] = deque()
+    for tile in tiles:
+        for windows in tile.batches:
+            lease = pool.buffers.lease(memory_shape(recipe, len(windows)))
+            pool.collect()
+            futures = []
+            for row, (key, start, augmentation) in enumerate(windows):
+                index = SampleIndex(tile.dataset, tile.episode, start, augmentation)
+                futures.append(pool.submit(render_row, lease, index, row, key, early=fetch_row))
+            waiting.append((tile, windows, futures))
+            if (len(waiting) - 1) * len(windows) > samples_ahead(pool):
+                yield _finished(*waiting.popleft())
+    while waiting:
+        yield _finished(*waiting.popleft())
+
+
+def _finished(tile: Tile, windows: list[Window], futures: list[Future]) -> Rendered:
+    return Rendered(tile, windows, futures[0].memory, [future.result() for future in futures])
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from cotrain.precompute.running import Entries, Run, Summary, ranks_together
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.samples.collator import collator_for
 from cotrain.stores.contents import key_of
-from cotrain.stores.prompts import prompts_of, text_facts
-from cotrain.stores.text import EMBEDDING, check_text_settings
+from cotrain.stores.text import EMBEDDING, check_text_settings, prompts_of, text_facts
 from cotrain.text.tokenizer import FILE_NAME, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)

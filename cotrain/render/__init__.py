@@ -1,1 +1,1 @@
-"""From a description's shot to its images, in this process or in workers. Nothing here knows a robot."""
+"""From decoded frames to a canvas. Nothing here knows a robot."""

@@ -1,8 +1,8 @@
 """The fused kernel: colour conversion, crop, antialiased resize, jitter and placement, uint8 to uint8.
 
-`reference.py` is the readable definition of the result. Here every loop runs over one contiguous row, so that it
-vectorises, and a row stays in the processor's cache from the first stage to the last. A row holds its red, then its
-green, then its blue.
+`tests/model_inputs/reference.py` is the readable definition of the result. Here every loop runs over one contiguous
+row, so that it vectorises, and a row stays in the processor's cache from the first stage to the last. A row holds its
+red, then its green, then its blue.
 
 It is one file because numba notices a change only in the file of the function that it has cached.
 """
@@ -18,7 +18,7 @@ from cotrain.compiling import compiled
 from cotrain.media.clip import YUV_BITS
 from cotrain.render import simd
 from cotrain.render.simd import LINE_BYTES, VECTOR
-from cotrain.samples.augmentation import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, SATURATION
+from cotrain.samples.scene import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, SATURATION
 
 _GREY_R, _GREY_G, _GREY_B = (f32(weight) for weight in GREY_WEIGHTS)
 _ZERO, _WHITE = f32(0), f32(255)

@@ -1,4 +1,4 @@
-"""Put one sample together: padded state and action, prompt and flags, and the scene that its canvas is to show."""
+"""Put one sample together: padded state and action, history, prompt and flags. Training and serving share this."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from cotrain.errors import CotrainError
-from cotrain.recipe.embodiment import Embodiment
+from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Embodiment
 from cotrain.recipe.mixture import SampleFormat
 from cotrain.recipe.robot import stable_id
-from cotrain.samples.augmentation import Augmentation
-from cotrain.samples.instances import pseudo_action, pseudo_action_kind, segmentation_target
-from cotrain.samples.layout import framings
-from cotrain.samples.scene import Scene
+from cotrain.samples.scene import Augmentation, Scene, framings
+from cotrain.steps.codec import MotionCodec
 from cotrain.steps.masked import Masked
+from cotrain.steps.space import Motion, Parts
 from cotrain.text.instructions import Instruction, cleaned, markers_of
 from cotrain.text.prompts import Prompt, default_instruction, negative_prompt, template_of
 
@@ -126,3 +125,72 @@ def _action_keys(
         "segmentation_target": target,
         "segmentation_target_mask": target_mask,
     }
+
+
+def history_keys(
+    codec: MotionCodec, form: SampleFormat, state: Parts, action: Parts, real: np.ndarray, *, has_motion: bool = True
+) -> Sample:
+    """From raw parts [N, width] and bool [N]. Each step is a block: a relative action is from its own state."""
+    states = actions = Masked.absent(len(real))
+    if has_motion:
+        motion = Motion(state, {name: part[:, None] for name, part in action.items()})
+        with np.errstate(all="ignore"):  # the caller refuses what is not finite
+            states, actions = codec.encode(motion, real[:, None])
+    return {
+        "history_state": states.padded("state", form.max_state_dim)[0],
+        "history_action": actions.padded("action", form.max_action_dim)[0],
+        "history_mask": real,
+    }
+
+
+def context_keys(context: np.ndarray, history_mask: np.ndarray | None) -> Sample:
+    """From the painted canvases, uint8 [C, H, W, 3]. Those that would lie before the episode are made black."""
+    keys, past = {}, 0 if history_mask is None else len(history_mask)
+    if history_mask is not None:
+        keys["history_images"] = context[:past]
+        keys["history_images"][~history_mask] = 0
+    return keys | ({"goal_image": context[past]} if len(context) > past else {})
+
+
+def pseudo_action_kind(markers: frozenset[str]) -> str | None:
+    """Whether the sample's action is replaced: "lapa", "dream" or None."""
+    kinds = [kind for kind in PSEUDO_ACTION_COLUMNS if kind in markers]
+    if len(kinds) > 1:
+        raise CotrainError("it is marked as both LAPA and DREAM.", "Keep one marker, or one `instance`.")
+    return kinds[0] if kinds else None
+
+
+def pseudo_action(
+    kind: str, columns: Mapping[str, np.ndarray], ordinary: Masked, real_steps: np.ndarray, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The padded action and mask of a LAPA or DREAM sample, from a flat vector [A * width] or from rows [A, any]."""
+    column, steps = PSEUDO_ACTION_COLUMNS[kind], len(real_steps)
+    if column not in columns:
+        raise CotrainError(f"it is a {kind.upper()} sample, but has no {column!r}.", "Add that, or remove the marker.")
+    values = columns[column]
+    mask = real_steps[:, None]
+    if values.shape in ((steps * width,), (1, steps * width)):
+        values = values.reshape(steps, width)
+        if kind == "dream" and ordinary.values.size:
+            mask = mask & ordinary.padded("action", width)[1]
+    elif values.ndim == 2 and len(values) == steps and values.shape[1] <= width:
+        values, mask = Masked(values, mask).padded("action", width)
+    else:
+        raise CotrainError(
+            f"{column!r} has shape {list(values.shape)}.",
+            f"It must be one vector of {steps * width} numbers ({steps} steps of max_action_dim {width}), "
+            f"or a vector of at most {width} for each step.",
+        )
+    # As in DreamZero, a flat DREAM vector keeps its numbers where the ordinary action's mask is false.
+    values, _ = Masked(values, real_steps[:, None]).padded("action", width)
+    if kind == "lapa" and np.abs(values).max() > 1:
+        raise CotrainError(f"{column!r} reaches {np.abs(values).max():g}.", "Normalise LAPA actions to [-1, 1].")
+    return values, np.broadcast_to(mask, values.shape).copy()
+
+
+def segmentation_target(action: Masked) -> tuple[np.ndarray, np.ndarray]:
+    """float32 [2] and [1]: the last three numbers of the first row."""
+    if action.values.shape[1] < 3:
+        raise CotrainError("a segmentation action must end in the target's two numbers and its mask.", "Add them.")
+    last = action.values[0, -3:].astype(np.float32)
+    return last[:2], last[2:]

@@ -13,9 +13,8 @@ from cotrain.recipe.loading import EmbodimentLike, load_embodiment
 from cotrain.recipe.mixture import SampleFormat, Video
 from cotrain.recipe.section import plain
 from cotrain.render.canvas import paint_canvas
-from cotrain.samples.assembly import Inputs, Sample, assemble, picture_keys
-from cotrain.samples.instances import pseudo_action_kind
-from cotrain.samples.layout import natural_size
+from cotrain.samples.assembly import Inputs, Sample, assemble, picture_keys, pseudo_action_kind
+from cotrain.samples.scene import natural_size
 from cotrain.steps.masked import Masked
 from cotrain.text.instructions import choose_instruction, is_label, markers_of
 from cotrain.text.prompts import template_of

@@ -11,8 +11,7 @@ from cotrain.artifacts.processor import SavedProcessor
 from cotrain.errors import CotrainError, listing
 from cotrain.media.clip import Clip
 from cotrain.render.canvas import paint_canvas
-from cotrain.samples.assembly import Inputs, Sample, assemble, picture_keys
-from cotrain.samples.history import context_keys, history_keys
+from cotrain.samples.assembly import Inputs, Sample, assemble, context_keys, history_keys, picture_keys
 from cotrain.samples.scene import Scene
 from cotrain.samples.transforms import Transforms
 from cotrain.serving.observation import Moment, Observations, read_moment, read_observations

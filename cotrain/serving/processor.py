@@ -15,7 +15,7 @@ from cotrain.artifacts.versions import check_version
 from cotrain.errors import CotrainError, listing
 from cotrain.output import write_text
 from cotrain.samples.collator import Batch, CotrainCollator
-from cotrain.samples.layout import split_canvas
+from cotrain.samples.scene import split_canvas
 from cotrain.serving.encoder import ObservationEncoder
 from cotrain.serving.observation import read_parts
 from cotrain.steps.codec import MotionCodec

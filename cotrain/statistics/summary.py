@@ -14,8 +14,8 @@ import numpy as np
 
 from cotrain.cache import Arrays, Draft, from_array, to_array
 from cotrain.limits import MIB
+from cotrain.parallel import spread
 from cotrain.progress import tracked
-from cotrain.spreading import spread
 
 if TYPE_CHECKING:  # compiled, which small datasets should not wait for
     from cotrain.statistics.brackets import Brackets, Counts

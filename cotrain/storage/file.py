@@ -93,10 +93,6 @@ class Storage(ABC):
     def file(self, name: str) -> "File":
         return File(self, name)
 
-    def narrowed(self, folders: Iterable[str]) -> "Storage":
-        """Light enough to be made for every sample. If these folders hold files, it may know no other."""
-        return self
-
     def fetch(self, names: Iterable[str]) -> None:  # noqa: B027
         """Get ready to read those of these files that exist."""
 
@@ -107,7 +103,7 @@ class Storage(ABC):
 
 @dataclass(frozen=True)
 class File:
-    """Plain data, which a worker process can be sent. It prints as its path."""
+    """It prints as its path."""
 
     storage: Storage
     name: str

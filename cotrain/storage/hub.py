@@ -4,9 +4,9 @@ import errno
 import os
 import posixpath
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
-from typing import BinaryIO, Self
+from dataclasses import dataclass, field
+from functools import partial
+from typing import BinaryIO
 
 from cotrain.cache import digest, locked
 from cotrain.errors import Outage
@@ -40,10 +40,10 @@ class HubStream(Remote):
     place: Place
 
     def list_files(self, folder: str) -> Iterable[tuple[str, Identity]]:
-        return _files_of(self.place, self.retry_seconds).items(folder and f"{folder.rstrip('/')}/")
+        return self.place.files(self.retry_seconds).items(folder and f"{folder.rstrip('/')}/")
 
     def look_up(self, name: str) -> Identity:
-        return _identity(_files_of(self.place, self.retry_seconds), name)
+        return _identity(self.place.files(self.retry_seconds), name)
 
     def read_range(self, name: str, identity: Identity, start: int, stop: int) -> bytes:
         repository, commit, path = self.place.repository, self.place.commit, _path(self.place, name)
@@ -56,12 +56,8 @@ class HubDownload(Storage):
 
     place: Place
     root: str
-    listing: Listing | None = field(compare=False, repr=False)
+    files: Listing = field(compare=False, repr=False)
     retry_seconds: float
-
-    @property
-    def files(self) -> Listing:
-        return _files_of(self.place, self.retry_seconds) if self.listing is None else self.listing
 
     @property
     def location(self) -> str:
@@ -75,14 +71,6 @@ class HubDownload(Storage):
 
     def identify(self, name: str) -> Identity:
         return _identity(self.files, name)
-
-    def file(self, name: str) -> File:
-        """Without the other files' names, so that it is small enough to send to a worker."""
-        identity = self.files.get(name)
-        return File(replace(self, listing=Listing.of([(name, identity)] if identity else [])), name)
-
-    def narrowed(self, folders: Iterable[str]) -> Self:
-        return replace(self, listing=None)
 
     def lacks(self, name: str) -> bool:
         return not self.has(name)
@@ -114,12 +102,6 @@ class HubDownload(Storage):
         place, patience_s = self.place, self.retry_seconds
         download = partial(hub_requests.download, place.repository, place.commit, _path(place, name), patience_s)
         from_the_hub(download, str(File(self, name)), patience_s)
-
-
-@lru_cache(maxsize=16)
-def _files_of(place: Place, retry_seconds: float) -> Listing:
-    """For a worker, which is sent no listing and reads it from the cache."""
-    return place.files(retry_seconds)
 
 
 def _path(place: Place, name: str) -> str:

@@ -49,11 +49,6 @@ class Listing:
         cut = len(_encoded(prefix))
         return type(self)(b"".join(self._record(index)[cut:] for index in self._starting_with(prefix)))
 
-    def within(self, prefixes: Iterable[str]) -> Self:
-        """Those whose names start with one of these, of which none starts with another."""
-        runs = sorted(map(self._starting_with, prefixes), key=lambda run: run.start)
-        return type(self)(b"".join(self.packed[self._edges[run.start] : self._edges[run.stop]] for run in runs))
-
     def _starting_with(self, prefix: str) -> range:
         return range(self._place(low := _encoded(prefix)), self._place(low + b"\xff"))
 

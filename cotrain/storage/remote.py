@@ -93,11 +93,6 @@ class Remote(Storage):
     def unlisted(self) -> Self:
         return replace(self, snapshot=None)
 
-    def narrowed(self, folders: Iterable[str]) -> Self:
-        listing = self.snapshot and self.snapshot.listing
-        inside = listing and listing.within(f"{folder}/" for folder in folders)
-        return self.listed(inside) if inside else self.unlisted()
-
     def names(self, folder: str = "") -> list[str]:
         if not self.snapshot:
             return self.attempt(folder, partial(self._listing, folder)).names()
@@ -108,12 +103,6 @@ class Remote(Storage):
     def has(self, name: str) -> bool:
         listing = self.snapshot and self.snapshot.listing
         return File(self, name).identity() is not None or bool(listing and listing.has_folder(name))
-
-    def file(self, name: str) -> File:
-        """It carries its own version and no other file's, so that it is small enough to send to a worker."""
-        if not self.snapshot or not self._is_known(name):
-            return File(self, name)
-        return File(replace(self, snapshot=Snapshot(looked_up={name: self._identity(name)})), name)
 
     def identify(self, name: str) -> Identity:
         if (identity := self._identity(name)) is None:
@@ -150,9 +139,6 @@ class Remote(Storage):
     def answer_once(self, question: str, ask: Callable[[], bytes]) -> bytes:
         """For all of a machine's ranks."""
         return answer_once(f"{self.cache_name('')} {question}", ask)
-
-    def _is_known(self, name: str) -> bool:
-        return bool(self.snapshot and (self.snapshot.listing is not None or name in self.snapshot.looked_up))
 
     def _identity(self, name: str) -> Identity | None:
         if not (snapshot := self.snapshot):

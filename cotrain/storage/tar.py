@@ -54,7 +54,7 @@ def _members(content: io.RawIOBase) -> dict[str, tuple[int, int]]:
 
 @dataclass(frozen=True)
 class TarMember(Storage):
-    """A storage of one file, so that a worker is sent no list of the others."""
+    """A storage of one file."""
 
     archive: File
     name: str

@@ -1,19 +1,27 @@
-"""Stored embeddings of a mixture's prompts."""
+"""Stored embeddings of every prompt that a mixture can give."""
 
+import json
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from cotrain.cache import Arrays, cached, digest
 from cotrain.errors import CotrainError, brief
+from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
+from cotrain.recipe.mixture import Mixture
 from cotrain.render.memory import Buffers
+from cotrain.samples.assembly import prompt_of
 from cotrain.stores.contents import key_of
-from cotrain.stores.manifest import refuse_changes
-from cotrain.stores.prompts import prompt_keys, prompts_of, text_facts
+from cotrain.stores.manifest import Facts, refuse_changes
 from cotrain.stores.shards import Tensors
 from cotrain.stores.store import Store
+from cotrain.text.instructions import usable_instructions
+from cotrain.text.paraphrases import wordings_of
+from cotrain.text.prompts import NEGATIVE_PROMPT, negative_prompt, template_of
 from cotrain.text.tokenizer import Tokenizer
 
 EMBEDDING = "embedding"  # bfloat16 [tokens, D]
@@ -73,3 +81,40 @@ def check_text_settings(store: Store, tokenizer: Tokenizer) -> None:
     stored, current = store.manifest.facts, text_facts(tokenizer)
     for key, what in (("text.length", "another length of prompt"), ("tokenizer", "another tokenizer")):
         refuse_changes(store.storage, what, {key: stored[key]}, {key: current[key]})
+
+
+def prompts_of(dataset: BoundDataset, recipe: Mixture) -> Iterator[str]:
+    """Some may come twice."""
+    embodiment, index = dataset.robot.embodiment, dataset.index
+    yield from (negative_prompt(recipe.text), "", prompt_of(embodiment, recipe, None))
+    for text in range(0 if recipe.always_use_default_instruction else len(index.text_offsets) - 1):
+        for instruction in usable_instructions(index.texts(text)):
+            for wording in wordings_of(instruction, dataset.paraphrases):
+                yield prompt_of(embodiment, recipe, wording)
+
+
+def prompt_keys(dataset: BoundDataset, recipe: Mixture) -> np.ndarray:
+    """int64 [prompts]. Cached, as repairing a hundred thousand texts takes a while."""
+
+    def compute() -> Arrays:
+        return {"keys": np.fromiter(map(key_of, prompts_of(dataset, recipe)), np.int64)}
+
+    settings = recipe.model_dump(include={"text", "always_use_default_instruction", "formalize_language"})
+    wording = [template_of(dataset.robot.embodiment), sorted(dataset.paraphrases.items()), settings]
+    return cached("prompts", digest(dataset.index.text_bytes, wording), compute)["keys"]
+
+
+def text_facts(tokenizer: Tokenizer) -> Facts:
+    """Not the tokenizer's whole file, which each version of its library writes in its own way."""
+
+    def compute() -> Arrays:
+        definition = json.loads(tokenizer.definition)
+        own = definition["model"]["vocab"]
+        ids = own if isinstance(own, dict) else {piece: number for number, (piece, _) in enumerate(own)}
+        # Text never yields a special token, so those do not count.
+        added = {one["content"]: one["id"] for one in definition.get("added_tokens", ()) if not one["special"]}
+        return {"key": np.array(key_of(sorted((ids | added).items())))}
+
+    vocabulary = cached("vocabulary", digest(np.frombuffer(tokenizer.definition, np.uint8)), compute)["key"]
+    ids, mask = tokenizer.encode(NEGATIVE_PROMPT)
+    return {"tokenizer": digest(vocabulary, ids[mask == 1]), "text.length": str(tokenizer.length)}

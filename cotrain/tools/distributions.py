@@ -6,7 +6,7 @@ import numpy as np
 
 from cotrain.errors import DataFault
 from cotrain.mixture.dataset import BoundDataset
-from cotrain.mixture.labels import dimension_labels
+from cotrain.mixture.diagnostics import dimension_labels
 from cotrain.spacing import evenly
 from cotrain.statistics.measuring import blocks_of, finite_rows, whole_blocks
 from cotrain.steps.codec import MotionCodec

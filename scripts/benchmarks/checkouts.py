@@ -1,6 +1,7 @@
 """CPU time for one sample under this checkout and another, such as the last release, over all their processes.
 
-Both stay running and take short turns, so that a shared machine's slow spells fall on both alike.
+All contenders stay running and take short turns, so that a shared machine's slow spells fall on all alike. Each takes
+256 samples first, and the cached one a whole pass.
 """
 
 import json
@@ -14,22 +15,21 @@ import numpy as np
 import psutil
 from running import parser
 
-BATCH_SIZE, TURN, WARM_UP_TURNS = 4, 64, 4
+BATCH_SIZE, TURN, WARM_UP_SAMPLES = 4, 64, 256
 
 
-def serve(root: str, tokenizer: str, sampling: str) -> None:
+def serve(root: str, tokenizer: str, keys: str, whole_pass: str) -> None:
     """Takes a turn's samples for each line read. Prints the CPU seconds so far: its own, and with its workers'."""
-    from cotrain import CotrainDataModule
+    from cotrain import CotrainStream
 
-    keys = {"tokenizer": tokenizer, "batch_size": BATCH_SIZE, "batches_per_epoch": 10**6}
-    data = CotrainDataModule(
-        datasets=[{"path": root, "embodiment": "oxe_droid"}], sampling=json.loads(sampling), **keys
-    )
-    batches, process = iter(data.train_dataloader()), psutil.Process()
+    entry, process = {"path": root, "embodiment": "oxe_droid"}, psutil.Process()
+    stream = CotrainStream(datasets=[entry], tokenizer=tokenizer, batch_size=BATCH_SIZE, **json.loads(keys))
+    while stream.position < WARM_UP_SAMPLES or (whole_pass and min(stream.passes.values()) < 1):
+        next(stream)
     for _ in sys.stdin:
-        for _ in islice(batches, TURN // BATCH_SIZE):
+        for _ in islice(stream, TURN // BATCH_SIZE):
             pass
-        seconds = [sum(one.cpu_times()[:2]) for one in (process, *process.children())]
+        seconds = [sum(member.cpu_times()[:2]) for member in (process, *process.children())]
         print(json.dumps([seconds[0], sum(seconds)]), flush=True)
 
 
@@ -44,23 +44,35 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("other", type=Path, help="the other checkout")
     arguments.add_argument("--workload", default="h264")
-    arguments.add_argument("--sampling", default="{}", help="the recipe's `sampling`, as JSON")
-    arguments.set_defaults(repeats=32)
+    arguments.add_argument("--other-keys", nargs="+", default=["{}"], help="recipe keys as JSON, for each of its runs")
+    arguments.add_argument("--cache-mb", type=float, default=16_384, help="enough for the whole workload")
+    arguments.set_defaults(repeats=16)
     given = arguments.parse_args()
-    root = build(given.workload, given.footage, given.folder)
-    command = [sys.executable, __file__, "--serve", root, given.tokenizer, given.sampling]
-    checkouts = {"this checkout": Path(__file__).parents[2], "the other": given.other}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    root, this = build(given.workload, given.footage, given.folder), Path(__file__).parents[2]
+    contenders = {
+        **{f"the other, with {keys}": (given.other, keys, "") for keys in given.other_keys},
+        "this checkout, uncached": (this, json.dumps({"frame_cache_mb": 0}), ""),
+        "this checkout, cached": (this, json.dumps({"frame_cache_mb": given.cache_mb}), "yes"),
+    }
     servers = [
-        subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(one)}, **pipes) for one in checkouts.values()
+        subprocess.Popen(
+            [sys.executable, __file__, "--serve", root, given.tokenizer, *settings],
+            env=os.environ | {"PYTHONPATH": str(checkout)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for checkout, *settings in contenders.values()
     ]
-    totals = np.array([[turn(server) for server in servers] for _ in range(WARM_UP_TURNS + given.repeats + 1)])
+    totals = np.array([[turn(server) for server in servers] for _ in range(given.repeats + 2)])
     for server in servers:
         server.communicate()
-    ms = np.diff(totals[WARM_UP_TURNS:], axis=0).mean(axis=0) * 1000 / TURN
-    for name, (own, all_) in zip(checkouts, ms, strict=True):
-        print(f"{name}: {all_:.1f} ms of CPU a sample, of which {own:.1f} in the training process")
-    print(f"ratio: {ms[0, 1] / ms[1, 1]:.2f}")
+    ms = np.diff(totals[1:], axis=0).mean(axis=0) * 1000 / TURN
+    for name, (own, whole) in zip(contenders, ms, strict=True):
+        print(
+            f"{name}: {whole:.1f} ms of CPU a sample, {whole / ms[0, 1]:.2f} times the first; "
+            f"{own:.2f} in the training process"
+        )
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
-"""What an independent window costs, beside the decoding and the kernel that no loader can avoid.
+"""What an uncached window costs, beside the decoding and the kernel that no loader can avoid.
 
 python scripts/benchmarks/decoding.py path/to/droid_mini
 python scripts/benchmarks/decoding.py path/to/droid_mini --workloads h264 av1 av1_hour
 
 Bare decoding is plain PyAV: open, seek, decode up to the window's last frame, and keep nothing. The last column
 leaves its opening out too.
-cotrain's figure is the whole sample: its table, opening and decoding its videos, and the kernel.
-Target: at most 1.15 times bare decoding plus the kernel. All times are CPU time.
+cotrain's figure is the whole sample: its numbers, opening and decoding its videos, and the kernel.
+Target: at most 1.1 times bare decoding plus the kernel. All times are CPU time.
 """
 
 import time
@@ -17,17 +17,15 @@ from pathlib import Path
 
 import av
 import numpy as np
-from cotrain.loader.requests import memory_shape
-from cotrain.render.renderer import read_shot
-from cotrain.samples.describing import describe
-from cotrain.samples.reading import WindowReader
 from running import parser, spread
 from workloads import FPS, WORKLOADS, build
 
+from cotrain.loader.sample import SampleLoader
 from cotrain.media.video import Video
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import load_mixture
 from cotrain.render.canvas import paint_canvas
+from cotrain.samples.build import draft_sample
 
 WINDOWS = 16
 
@@ -50,45 +48,50 @@ def decode_barely(video: Video, rows: np.ndarray, spent: Counter[str]) -> None:
             next(frame for frame in container.decode(stream) if frame.pts >= last)
 
 
-def measure(mixture: BoundMixture, canvas: np.ndarray, positions: range) -> dict[str, float]:
+def measure(loader: SampleLoader, positions: range) -> dict[str, float]:
     """Milliseconds a window. The two take turns on each window, so a busy machine slows both alike."""
-    plan, spent = mixture.plan("visits", lanes=1), Counter[str]()
+    mixture, canvas, spent = loader.mixture, loader.canvases().images, Counter[str]()
+    sampler, dataset = mixture.sampler(), mixture.datasets[0]
+    canvas.fill(0)  # a batch's memory is used again, and so costs no page faults
     for position in positions:
-        pick, rng = plan.pick(position), plan.sample_generator(position)
         with timed(spent, "reading"):
-            reader = WindowReader(mixture.datasets[0], pick.episode)
-            shot = describe(mixture, 0, reader, pick.starts[0], position=position, rng=rng).shot
-            clips, *_ = read_shot(shot, None)
+            index = sampler[position]
+            draft = draft_sample(mixture, index, is_stored=False)
+            clips, *_ = loader.read_views(index, draft.scene, draft.rows)
         with timed(spent, "kernel"):
-            paint_canvas(shot.scene, clips, canvas)
+            paint_canvas(draft.scene, clips, canvas)
         with timed(spent, "reading"):
             del clips
-        for track in filter(None, shot.tracks):
-            decode_barely(track.footage, shot.rows, spent)
+        for camera in dataset.robot.cameras:
+            decode_barely(dataset.reader.track(index.episode, camera).footage, draft.rows, spent)
     return {name: nanoseconds / 1e6 / len(positions) for name, nanoseconds in spent.items()}
 
 
 def report(root: Path, title: str, tokenizer: str, repeats: int) -> None:
-    dataset = {"path": root, "embodiment": "oxe_droid"}
-    recipe = load_mixture({"datasets": [dataset], "tokenizer": tokenizer, "sampling": {"windows_per_visit": 1}})
-    mixture, canvas = BoundMixture.open(recipe), np.empty(memory_shape(recipe, 1)[1:], np.uint8)
-    measure(mixture, canvas, range(1))  # loads the compiled code
-    rounds = [measure(mixture, canvas, range(1 + at * WINDOWS, 1 + (at + 1) * WINDOWS)) for at in range(repeats)]
+    recipe = load_mixture({"datasets": [{"path": root, "embodiment": "oxe_droid"}], "tokenizer": tokenizer})
+    loader = SampleLoader(BoundMixture.open(recipe))
+    measure(loader, range(128))  # loads the compiled code, and meets most files
+    rounds = [measure(loader, range(128 + at * WINDOWS, 128 + (at + 1) * WINDOWS)) for at in range(repeats)]
     floors = [one["bare with opening"] + one["kernel"] for one in rounds]
     costs = [one["reading"] + one["kernel"] for one in rounds]
     ratios = [
         spread([cost / (one[bare] + one["kernel"]) for cost, one in zip(costs, rounds, strict=True)], 2)
         for bare in ("bare with opening", "bare")
     ]
-    print("|", " | ".join([title, spread(floors), spread(costs), *ratios]), "|", flush=True)
+    print(
+        "|",
+        " | ".join([title, spread([one["kernel"] for one in rounds], 1), spread(floors), spread(costs), *ratios]),
+        "|",
+        flush=True,
+    )
 
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["h264", "av1"])
+    arguments.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["h264", "av1_vga"])
     options = arguments.parse_args()
-    print("| Video | Bare decoding and the kernel, ms | cotrain, ms | Ratio | Ratio to a file already open |")
-    print("|---" * 5 + "|")
+    print("| Video | Kernel, ms | With bare decoding, ms | cotrain, ms | Ratio | Ratio to a file already open |")
+    print("|---" * 6 + "|")
     for name in options.workloads:
         root = build(name, options.footage, options.folder)
         report(root, WORKLOADS[name].title, options.tokenizer, options.repeats)

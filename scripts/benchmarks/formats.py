@@ -23,24 +23,23 @@ import av
 import h5py
 import numpy as np
 import psutil
-from cotrain.loader.requests import memory_shape
-from cotrain.render.renderer import paint_shot, read_shot
-from cotrain.samples.describing import describe
-from cotrain.samples.reading import StretchReader
 from PIL import Image
 from running import in_turns, parser, spread
 from workers import take, two_against_one
 
 from cotrain import CotrainStream
+from cotrain.loader.sample import SampleLoader
 from cotrain.media.encoding import Encoding, write_video
 from cotrain.recipe.loading import load_mixture
 from cotrain.recipe.mixture import Mixture
+from cotrain.render.canvas import paint_canvas
+from cotrain.samples.build import draft_sample
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # for the tests' writers
 
 FPS, LENGTH, EPISODES = 15, 192, 2
-BATCH, LANES, WARM_UP, TIMED, PAINTED = 4, 4, 32, 128, 16
-TIMED_WITH_WORKERS, WARM_UP_WITH_WORKERS = 512, 128  # they have the default 64 lanes, as they decode a round ahead
+BATCH, WARM_UP, TIMED = 4, 8, 32
+TIMED_WITH_WORKERS, WARM_UP_WITH_WORKERS = 256, 32
 SPECKS, IN_A_SHARD = np.zeros((LENGTH, 8, 8, 3), np.uint8), 50
 
 Footage = dict[str, np.ndarray]  # by camera: uint8 [LENGTH, H, W, 3]
@@ -167,30 +166,20 @@ def streamed(recipe: Mixture) -> float:
 
 
 def bare(recipe: Mixture, decode: Decode) -> tuple[float, float]:
-    """CPU milliseconds for a sample: to decode the visits that begin among the timed samples, and to paint."""
+    """CPU milliseconds for a sample: to decode the timed samples' frames, and to paint."""
     with CotrainStream(recipe, rank=0, world_size=1) as stream:
-        mixture = stream.mixture
-    plan, seen, decoding, painting = mixture.plan(recipe.sampling.order, LANES), set(), 0.0, 0.0
-    memory = np.zeros(memory_shape(recipe, 1), np.uint8)
-    for position in range(WARM_UP + TIMED):
-        if (stretch := plan.pick(position).stretch) in seen:
-            continue
-        seen.add(stretch)
-        pick = plan.pick(position)
-        reader = StretchReader(mixture.datasets[0], pick, lane=0)
-        if position >= WARM_UP:
-            rows, began = reader.stretch.rows, time.process_time()
-            decode(rows)
-            decoding += time.process_time() - began
-    for position in range(PAINTED + 1):
-        rng = plan.sample_generator(position)
-        shot = describe(mixture, 0, reader, pick.starts[0], rng=rng, goal_draw=pick.goal_draws[0]).shot
-        if not position:
-            clips = read_shot(shot, None)[0]
-        began = time.process_time()
-        paint_shot(shot, clips, memory, 0)
-        painting += (time.process_time() - began) * bool(position)  # the first touches the memory
-    return 1000 * decoding / TIMED, 1000 * painting / PAINTED
+        loader, sampler = SampleLoader(stream.mixture), stream.mixture.sampler()
+    indices = [sampler[position] for position in range(WARM_UP, WARM_UP + TIMED)]
+    drafts = [draft_sample(loader.mixture, index, is_stored=False) for index in indices]
+    clips, canvas = loader.read_views(indices[0], drafts[0].scene, drafts[0].rows)[0], loader.canvases().images
+    paint_canvas(drafts[0].scene, clips, canvas)  # which touches the memory
+    began = time.process_time()
+    for draft in drafts:
+        decode(np.unique(draft.rows))
+    decoded = time.process_time()
+    for draft in drafts:
+        paint_canvas(draft.scene, clips, canvas)
+    return 1000 * (decoded - began) / TIMED, 1000 * (time.process_time() - decoded) / TIMED
 
 
 def measure(name: str, root: Path, footage: Footage, tokenizer: str, repeats: int, with_workers: bool) -> str:
@@ -199,8 +188,13 @@ def measure(name: str, root: Path, footage: Footage, tokenizer: str, repeats: in
         shutil.rmtree(root, ignore_errors=True)
         case.write(root, footage)
         done.touch()
-    keys = {"datasets": [{"path": str(root), "fps": case.fps}], "tokenizer": tokenizer, "batch_size": BATCH}
-    recipe = load_mixture(keys, {"sampling": {"lanes": LANES}, "num_workers": 0})
+    keys = {
+        "datasets": [{"path": str(root), "fps": case.fps}],
+        "tokenizer": tokenizer,
+        "batch_size": BATCH,
+        "frame_cache_mb": 0,
+    }
+    recipe = load_mixture(keys, {"num_workers": 0})
     decode = case.bare(root, footage)
     results = in_turns({"cotrain": lambda: streamed(recipe), "bare": lambda: bare(recipe, decode)}, repeats)
     ratios = [ours / sum(theirs) for ours, theirs in zip(results["cotrain"], results["bare"], strict=True)]

@@ -18,8 +18,8 @@ from workloads import build
 
 from cotrain import CotrainDataModule
 
-FED_STEPS, WARM_UP_PAIRS = 8, 4  # each fed stretch has one burst of submitted samples
-SETTLING_STEPS = 2  # unfed, so that the work on that burst is charged wherever it falls
+FED_STEPS, WARM_UP_PAIRS = 8, 4
+SETTLING_STEPS = 2  # unfed, so that the work on the last samples is charged wherever it falls
 
 
 def pure_python(rounds: int) -> None:
@@ -67,7 +67,7 @@ def main() -> None:
     arguments.add_argument("--samples-per-second", type=float, default=9)
     arguments.add_argument("--workload", default="h264", choices=("h264", "av1"))
     arguments.add_argument("--workers", type=int, default=1, help="leave the loop a core of its own")
-    arguments.set_defaults(repeats=256)  # 2,048 samples: eight whole rounds of visits
+    arguments.set_defaults(repeats=256)
     given = arguments.parse_args()
     torch.set_num_threads(1)
     entry = {"path": build(given.workload, given.footage, given.folder), "embodiment": "oxe_droid"}

@@ -20,7 +20,7 @@ from workloads import build
 
 from cotrain import CotrainStream
 from cotrain.precompute import precompute_latents, precompute_text
-from cotrain.precompute.writing import ShardWriter
+from cotrain.precompute.running import ShardWriter
 from cotrain.storage.addresses import storage_at
 from cotrain.stores.manifest import MANIFEST, EncoderIdentity, Manifest
 from cotrain.stores.store import Store
@@ -95,9 +95,6 @@ def main() -> None:
         "the 5B model's latents and UMT5's embeddings": {"latents": stores / "wan_5b", "text": stores / "text"},
     }
     trials = {name: partial(cpu_ms, recipe, one) for name, one in contenders.items()}
-    trials["the 5B model's latents, and no episode's numbers kept"] = partial(
-        cpu_ms, recipe, {"latents": stores / "wan_5b"}, visit_memory_mb=0
-    )
     runs = in_turns(trials, given.repeats)
     for name, values in runs.items():
         print(f"CPU ms for a sample with {name}: {spread(values, 2)}", flush=True)

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import shutil
 import sys
+import tempfile
 import time
 from functools import partial
 from itertools import islice
@@ -13,7 +15,7 @@ import psutil
 from running import bench, in_turns, last_json, parser, spread
 from workloads import build, build_many_episodes, build_many_files
 
-PARTS = ("workers", "first", "context", "lengths", "flat", "episodes")
+PARTS = ("workers", "first", "context", "lengths", "flat", "numbers", "episodes")
 
 
 def data_module(root: str, tokenizer: str, **overrides):
@@ -25,14 +27,14 @@ def data_module(root: str, tokenizer: str, **overrides):
     )
 
 
-def worker_speeds(given: argparse.Namespace, windows: int, samples: int) -> object:
+def worker_speeds(given: argparse.Namespace, workload: str, samples: int) -> object:
     from workers import two_against_one
 
     from cotrain.recipe.loading import load_mixture
 
-    entry = {"path": build("h264", given.footage, given.folder), "embodiment": "oxe_droid"}
+    entry = {"path": build(workload, given.footage, given.folder), "embodiment": "oxe_droid"}
     keys = {"datasets": [entry], "tokenizer": given.tokenizer, "batch_size": 4}
-    return two_against_one(load_mixture(keys, {"sampling": {"windows_per_visit": windows}}), samples, samples // 8)
+    return two_against_one(load_mixture(keys, {"frame_cache_mb": 0}), samples, samples // 8)
 
 
 def measure_first_batch(root: str, tokenizer: str) -> dict:
@@ -42,15 +44,36 @@ def measure_first_batch(root: str, tokenizer: str) -> dict:
 
 
 def measure_run(root: str, tokenizer: str) -> list:
-    """Peak MiB and open files in each 1,000 of 5,000 samples, over all processes, with shared pages counted once."""
+    """Peak MiB and open files in each 1,000 of 5,000 samples, over all processes, with shared pages counted once.
+
+    The data is over fifty times as large as the frame cache.
+    """
 
     def reading() -> tuple[int, int]:
         processes = [psutil.Process(), *psutil.Process().children()]
         return sum(one.memory_full_info().pss for one in processes) >> 20, sum(one.num_fds() for one in processes)
 
-    batches = iter(data_module(root, tokenizer)().train_dataloader())
+    batches = iter(data_module(root, tokenizer, frame_cache_mb=256)().train_dataloader())
     readings = ([reading() for _ in islice(batches, 9, 250, 10)] for _ in range(5))
     return [[max(column) for column in zip(*thousand, strict=True)] for thousand in readings]
+
+
+def numbers_ms(root: Path, tokenizer: str, row_group_size: int) -> float:
+    """CPU time for all of a window but its pictures, after a first set-up, in a copy whose table has such groups."""
+    import pyarrow.parquet as pq
+
+    from cotrain.samples.build import draft_sample
+
+    with tempfile.TemporaryDirectory(dir=root.parent) as folder:
+        copy = shutil.copytree(root, Path(folder, "copy"), ignore=shutil.ignore_patterns("videos"))
+        (copy / "videos").symlink_to(root / "videos")
+        for table in copy.glob("data/*/*.parquet"):
+            pq.write_table(pq.read_table(table), table, row_group_size=row_group_size)
+        mixture = data_module(str(copy), tokenizer)().stream.mixture
+        sampler, began = mixture.sampler(), time.process_time()
+        for position in range(1000):
+            draft_sample(mixture, sampler[position], is_stored=False)
+        return time.process_time() - began
 
 
 def measure_set_up(root: str, tokenizer: str) -> dict:
@@ -90,11 +113,11 @@ def main() -> None:
         for setting in settings:
             workload, *overrides = setting.split()
             root = build(workload, given.footage, given.folder)
-            contenders[setting] = partial(bench, root, given.tokenizer, *overrides)
+            contenders[setting] = partial(bench, root, given.tokenizer, "frame_cache_mb=0", *overrides)
         return list(in_turns(contenders, given.repeats).values())
 
-    for windows, samples in ((16, 1024), (1, 256)) if "workers" in given.parts else ():
-        print(f"Two workers against one, at {windows} window(s) a visit: {worker_speeds(given, windows, samples)}")
+    for workload, samples in (("h264", 1024), ("av1_vga", 512)) if "workers" in given.parts else ():
+        print(f"Two workers against one, uncached, on {workload}: {worker_speeds(given, workload, samples)}")
     if "first" in given.parts:
         root = build("h264", given.footage, given.folder)
         _, *warm = (in_a_fresh_process(measure_first_batch, root, given.tokenizer) for _ in range(1 + given.repeats))
@@ -115,8 +138,11 @@ def main() -> None:
                 usual, long = (median(run[key] for run in group) for group in pair)
                 print(f"{title}: {key} {usual:.1f} -> {long:.1f} ({long / usual - 1:+.0%})", flush=True)
     if "flat" in given.parts:
-        readings = in_a_fresh_process(measure_run, build("h264", given.footage, given.folder), given.tokenizer)
+        readings = in_a_fresh_process(measure_run, build("av1_hour", given.footage, given.folder), given.tokenizer)
         print(f"Peak [MiB, open files] in each 1,000 of 5,000 samples: {readings}", flush=True)
+    for rows in (100, 1000, 10**6) if "numbers" in given.parts else ():
+        ms = numbers_ms(build("av1_hour", given.footage, given.folder), given.tokenizer, rows)
+        print(f"A window's numbers, steps and prompt, with row groups of {rows:,}: {ms:.2f} ms", flush=True)
     sizes = [
         ("v2.0", build_many_files, 100_000),
         ("v3.0", build_many_episodes, 100_000),

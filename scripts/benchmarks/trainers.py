@@ -15,7 +15,7 @@ from workloads import build
 from cotrain import CotrainDataModule, CotrainTrainer
 
 BATCH_SIZE = 4
-WARM_STEPS = 16  # one window from each lane
+WARM_STEPS = 16
 
 
 class Clocked(LightningModule):
@@ -65,7 +65,7 @@ def under_transformers(recipe: dict, steps: int) -> float:
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--steps", type=int, default=256, help="256 are one whole round of visits")
+    arguments.add_argument("--steps", type=int, default=256)
     given = arguments.parse_args()
     torch.set_num_threads(1)
     entry = {"path": str(build("h264", given.footage, given.folder)), "embodiment": "oxe_droid"}

@@ -16,10 +16,10 @@ from cotrain import CotrainError, Processor
 from cotrain.formats.hdf5.layout import Layout, Source, family_names
 from cotrain.formats.opening import open_dataset, open_format
 from cotrain.media.encoding import write_video
-from cotrain.render.painting import to_rgb
 from cotrain.tools.check.tables import check_tables
 from tests.formats.hdf5_files import encoded, film, numbers, padded, ragged, read_film, write_episode, write_hdf5
 from tests.painted import FAST, grid_views
+from tests.pixels import to_rgb
 
 LENGTH = 20
 ENV_ARGS = json.dumps({"env_kwargs": {"control_freq": 20}})

@@ -14,10 +14,8 @@ from cotrain.formats.dataset import Dataset
 from cotrain.formats.opening import open_dataset, open_format
 from cotrain.formats.rlds.format import Rlds
 from cotrain.media.jpeg import decode_jpegs
-from cotrain.render.geometry import Placement
-from cotrain.render.painting import paint_clip
-from cotrain.samples.augmentation import Augmentation
-from cotrain.samples.scene import Box
+from cotrain.render.canvas import Placement, paint_clip
+from cotrain.samples.scene import Augmentation, Box
 from cotrain.storage.changes import Changed
 from cotrain.storage.folder import Folder
 from tests.formats.rlds_writing import Encoded, Pictures, Ragged, example, framed, simple_episode, write_rlds

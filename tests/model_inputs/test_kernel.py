@@ -9,11 +9,10 @@ import pytest
 import torch
 
 from cotrain.media.clip import Clip, YuvMatrix
-from cotrain.render.geometry import Placement, fit
-from cotrain.render.painting import paint_clip, to_rgb
-from cotrain.render.reference import render
-from cotrain.samples.augmentation import HUE, Augmentation
-from cotrain.samples.scene import Box
+from cotrain.render.canvas import Placement, fit, paint_clip
+from cotrain.samples.scene import HUE, Augmentation, Box
+from tests.model_inputs.reference import render
+from tests.pixels import to_rgb
 
 BT601 = YuvMatrix(0.299, 0.114, full_range=False)
 STRENGTHS = (0.3, 0.4, 0.5, 0.08)

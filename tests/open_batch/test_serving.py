@@ -6,9 +6,9 @@ import torch
 
 from cotrain import CotrainCollator, CotrainError, Processor
 from cotrain.media.footage import Track
-from cotrain.render.painting import to_rgb
 from cotrain.samples.transforms import register_transform
 from tests.open_batch.test_extras import RELATIVE
+from tests.pixels import to_rgb
 from tests.stream.recording import digests
 
 

@@ -13,8 +13,8 @@ from cotrain.recipe.loading import builtin_embodiments
 PACKAGE = Path(cotrain.__file__).parent
 # Each may import only those before it.
 LAYERS = [
-    *("errors", "limits", "arrays", "spacing", "progress", "parallel", "compiling", "output", "cache", "words"),
-    *("answers", "spreading", "lazy"),
+    *("errors", "limits", "arrays", "spacing", "progress", "compiling", "output", "cache", "parallel", "words"),
+    *("answers", "lazy"),
     *("recipe", "storage", "media", "formats", "steps", "text", "artifacts", "statistics", "sampling", "mixture"),
     *("samples", "render", "serving", "stores", "loader", "precompute"),
     *("integrations", "example", "tools", "demo", "cli", "__main__"),

@@ -13,9 +13,11 @@ from tests.painted import RAW, painted_dataset
 
 
 def test_every_recipe_key_is_an_argument():
-    assert inspect.signature(CotrainDataModule).parameters.keys() - {"recipe", "sampling", "visit_memory_mb"} == Mixture.model_fields.keys() - {
-        "version"
-    }
+    assert inspect.signature(CotrainDataModule).parameters.keys() - {
+        "recipe",
+        "sampling",
+        "visit_memory_mb",
+    } == Mixture.model_fields.keys() - {"version"}
 
 
 def test_under_lightning_cli(tmp_path, small_recipe, monkeypatch):

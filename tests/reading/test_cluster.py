@@ -1,10 +1,10 @@
 """Setting up once for many ranks and machines, and going on after an interruption."""
 
 import json
+import os
 import re
 import threading
-from contextlib import contextmanager
-from multiprocessing import Pipe
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +14,8 @@ from cotrain.demo.writing import write_dataset
 from cotrain.formats import portions
 from cotrain.formats.lerobot.format import LeRobot
 from cotrain.formats.rlds import shard
-from cotrain.spreading import Siblings, current_siblings, serve, spread
+from cotrain.loader.opening import map_in_workers
+from cotrain.parallel import current_map, spread
 from cotrain.statistics.summary import QUANTILES, summarize
 from scripts.benchmarks.proxy import s3_error
 from tests.formats.hdf5_files import film, numbers
@@ -81,6 +82,7 @@ def test_four_ranks_make_no_more_requests_than_one(hub, root, recipe, tmp_path):
     hub.publish("v2.1", root)
     address = f"hf://{REPOSITORY}"
     recipes = {"streamed": recipe(address, {"stream": True}), "downloaded": recipe(address), "disk": recipe()}
+    recipes["in workers"] = recipe(num_workers=2)
     (path := tmp_path / "recipes.json").write_text(json.dumps(recipes | {"odd": recipe()}))
     with Job(PROGRAMS / "set_up_on_ranks.py", path) as job:
         code, output = job.finish()
@@ -101,8 +103,8 @@ def test_four_ranks_make_no_more_requests_than_one(hub, root, recipe, tmp_path):
         alone, ranks = reports[0]["alone"][name], [report["together"][name] for report in reports]
         assert [rank["state"] for rank in ranks] == [alone["state"]] * 4
         assert [sample for rank in ranks for sample in rank["samples"]] == alone["samples"]
-        assert sum(rank["tables"] for rank in ranks) == alone["tables"] == 2 * EPISODES
-        assert [bool(rank["tables"]) for rank in ranks] == [True, True, True, False]
+        assert alone["tables"] == 2 * EPISODES
+        assert [rank["tables"] for rank in ranks] == [0 if name == "in workers" else 2 * EPISODES, 0, 0, 0]
     assert all("absent" in report["together"]["odd"] for report in reports)
 
 
@@ -209,30 +211,22 @@ def test_a_shared_cache_in_a_dataset_is_refused(root, recipe):
     assert not (root / "meta/cache").exists()
 
 
-@contextmanager
-def siblings(count):
-    """Threads stand in for the ranks."""
-    pipes = [Pipe() for _ in range(count)]
-    for _, theirs in pipes:
-        threading.Thread(target=serve, args=(theirs,), name="sibling", daemon=True).start()
-    with cache.setting(current_siblings, Siblings([ours for ours, _ in pipes])):
-        yield
-    for ours, _ in pipes:
-        ours.close()
+def in_workers(count):
+    return cache.setting(current_map, partial(map_in_workers, count, threading.RLock()))
 
 
-def fails_on_a_sibling(item):
-    if item == "bad":
-        raise CotrainError("bad input.")
-    return 1 / (threading.current_thread().name != "sibling") * item
+def test_portions_go_to_worker_processes_and_come_back_in_order():
+    def negated(item):
+        if item == "bad":
+            raise CotrainError("bad input.")
+        return -item, os.getpid()
 
-
-def test_what_a_sibling_cannot_do_is_done_here():
-    with siblings(2):
-        assert list(spread(fails_on_a_sibling, range(7))) == list(range(7))
-        assert list(spread(lambda item: -item, range(3))) == [0, -1, -2]  # which cannot be pickled
+    with in_workers(2):
+        results, processes = zip(*spread(negated, range(7)), strict=True)
         with pytest.raises(CotrainError, match="bad input"):
-            list(spread(fails_on_a_sibling, ["bad", 1]))
+            list(spread(negated, ["bad", 1]))
+    assert results == tuple(range(0, -7, -1))
+    assert len(set(processes) - {os.getpid()}) == 2
 
 
 def drifting_rows(portion, remarks):
@@ -261,7 +255,7 @@ def test_statistics_have_the_same_bits_on_any_ranks_and_after_any_kill(on_a_new_
         exact, found = np.quantile(rows, list(QUANTILES.values()), 0), [expected[f"{name}.{key}"] for key in QUANTILES]
         assert (np.abs(found - exact) <= (name != "small") * 1e-3 * (exact[-1] - exact[0])).all()
         np.testing.assert_allclose([expected[f"{name}.mean"], expected[f"{name}.std"]], [rows.mean(0), rows.std(0)])
-    with siblings(3):
+    with in_workers(2):
         assert_same_batch(flat(drifting_rows), expected)
 
     on_a_new_machine()

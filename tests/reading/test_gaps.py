@@ -7,10 +7,10 @@ import pytest
 from cotrain import CotrainError
 from cotrain.media.footage import EpisodeRows, Track
 from cotrain.media.video import Video
-from cotrain.render.painting import to_rgb
 from cotrain.storage.folder import local_file
 from cotrain.tools.check.running import check
 from tests.painted import read_paint
+from tests.pixels import to_rgb
 from tests.reading.editing import (
     V3_TABLE,
     edit_table,

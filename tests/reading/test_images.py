@@ -10,9 +10,9 @@ from PIL import ExifTags, Image, ImageOps
 
 from cotrain import CotrainError
 from cotrain.media.pictures import read_pictures
-from cotrain.render.painting import to_rgb
 from cotrain.storage.changes import Changed
 from tests.painted import paint
+from tests.pixels import to_rgb
 from tests.reading.editing import FRONT, edit_info, edit_tables
 from tests.reading.expecting import assert_episodes
 

@@ -8,9 +8,9 @@ import pytest
 
 from cotrain.media.footage import EpisodeRows
 from cotrain.media.video import Video
-from cotrain.render.painting import to_rgb
 from cotrain.storage.folder import local_file
 from tests.painted import read_paint
+from tests.pixels import to_rgb
 from tests.reading.editing import encode_turned, pictures
 
 

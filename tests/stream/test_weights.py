@@ -82,7 +82,10 @@ def test_a_resume_with_other_weights_or_datasets_keeps_the_progress(stream_of, r
     ],
 )
 def test_wrong_weights_are_refused_and_change_nothing(stream_of, roots, weights, message):
-    stream = stream_of({"path": roots[0], "embodiment": RAW}, {"path": roots[1], "embodiment": RAW, "weight": 0, "validation_episodes": ["0:3"]})
+    stream = stream_of(
+        {"path": roots[0], "embodiment": RAW},
+        {"path": roots[1], "embodiment": RAW, "weight": 0, "validation_episodes": ["0:3"]},
+    )
     state = stream.state_dict()
     with pytest.raises(CotrainError, match=message):
         stream.set_weights(weights)

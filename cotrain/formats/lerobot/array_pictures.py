@@ -1,4 +1,4 @@
-"""A camera stored as a column of arrays. pyarrow is imported late, as most workers never need it."""
+"""A camera stored as a column of arrays."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cotrain.errors import DataFault
+from cotrain.formats.parquet import column_of, is_list, row_batches, with_table
 from cotrain.media.clip import Clip
 from cotrain.media.decoding import allocate_frames
 from cotrain.media.footage import EpisodeRows, Footage, Frames
@@ -22,14 +23,10 @@ class ArrayPictures(Footage):
     shape: tuple[int, ...]  # as declared; it counts only where the arrays are stored flat
 
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
-        from cotrain.formats.parquet import with_table
-
         clip = with_table(self.file, lambda parquet: self._clip(parquet, rows + episode.first_row))
         return Frames(clip, np.ones(len(rows), bool))
 
     def _clip(self, parquet: Any, rows: np.ndarray) -> Clip:
-        from cotrain.formats.parquet import column_of, row_batches
-
         clip, filled, start = None, 0, int(rows[0])
         for batch in row_batches(parquet, [self.column], start, int(rows[-1]) + 1, _BATCH_ROWS):
             cells = column_of(batch, self.column, self.file)
@@ -57,8 +54,6 @@ def is_picture_shape(shape: tuple[int, ...]) -> bool:
 
 def _picture(cell: Any, declared: tuple[int, ...]) -> np.ndarray | None:
     """[H, W, 3] in 0 to 255, from an Arrow array of one row."""
-    from cotrain.formats.parquet import is_list
-
     cell, sides = getattr(cell, "storage", cell), []
     while is_list(cell.type) and len(cell) and not cell.null_count:
         inner = cell.flatten()

@@ -1,4 +1,4 @@
-"""What a worker process reads from a LeRobot table. pyarrow is imported late, as most workers never need it."""
+"""What a LeRobot table holds for a camera: its rows' times, or its pictures."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from cotrain.errors import DataFault
+from cotrain.formats.parquet import column_of, numbers_of, read_rows, row_batches, with_table
 from cotrain.media.footage import EpisodeRows, Footage, Frames
 from cotrain.media.pictures import read_pictures
 from cotrain.storage.changes import Seal
-from cotrain.storage.file import RESTORE, File, Storage
+from cotrain.storage.file import RESTORE, File
 from cotrain.storage.folder import stays_inside
 
 CLOCKS = ("timestamp", "frame_index")
@@ -24,8 +25,6 @@ class Timestamps:
     columns: tuple[str, ...]  # those of CLOCKS that the dataset has
 
     def __call__(self, episode: EpisodeRows) -> np.ndarray:
-        from cotrain.formats.parquet import numbers_of, read_rows
-
         rows = read_rows(self.table, self.columns, episode.first_row, episode.first_row + episode.length)
         if "frame_index" in rows.column_names:
             numbers = numbers_of(rows, "frame_index", self.table)[:, 0]
@@ -37,22 +36,14 @@ class Timestamps:
         return numbers_of(rows, "timestamp", self.table)[:, 0]
 
 
-def picture_folders(column: str, episode: int) -> list[str]:
-    """LeRobot writes only a picture's own name, and keeps the file in a folder for the camera and episode."""
-    return [f"images/{column}/episode{mark}{episode:06d}" for mark in "_-"]
-
-
 @dataclass(frozen=True)
 class TablePictures(Footage):
     """A column with one picture a row: its encoded bytes, or the path of its file."""
 
     column: str
     number: int  # the episode's
-    storage: Storage  # where the pictures' own files are
 
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
-        from cotrain.formats.parquet import with_table
-
         rows = rows + episode.first_row
         cells = with_table(self.file, lambda parquet: self._cells(parquet, rows))
         names = (f"{self.file}, column {self.column!r}, row {row}" for row in rows)
@@ -60,14 +51,10 @@ class TablePictures(Footage):
         return read_pictures(self.file, pictures, len(rows))
 
     def fetch(self, rows: np.ndarray, episode: EpisodeRows) -> None:
-        from cotrain.formats.parquet import with_table
-
         for cell in with_table(self.file, lambda parquet: self._cells(parquet, rows + episode.first_row)):
             self._content(cell, str(self.file))
 
     def _cells(self, parquet: Any, rows: np.ndarray) -> list[object]:
-        from cotrain.formats.parquet import column_of, row_batches
-
         cells: list[object] = []
         start = int(rows[0])
         for batch in row_batches(parquet, [self.column], start, int(rows[-1]) + 1, _BATCH_ROWS):
@@ -97,5 +84,8 @@ class TablePictures(Footage):
                 "Make it relative to that folder.",
                 file=self.file,
             )
-        paths = [name, *(f"{folder}/{name}" for folder in picture_folders(self.column, self.number))]
-        return self.storage.file(next((path for path in paths if stays_inside(path) and self.storage.has(path)), name))
+        # LeRobot writes only a picture's own name, and keeps the file in a folder for the camera and episode.
+        paths = [name, *(f"images/{self.column}/episode{mark}{self.number:06d}/{name}" for mark in "_-")]
+        return self.file.storage.file(
+            next((path for path in paths if stays_inside(path) and self.file.storage.has(path)), name)
+        )

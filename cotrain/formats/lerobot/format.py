@@ -10,7 +10,7 @@ from cotrain.cache import digest
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.lerobot.array_pictures import ArrayPictures
 from cotrain.formats.lerobot.catalogue import STEP_FILTER, read_barred_starts, read_catalogue
-from cotrain.formats.lerobot.footage import CLOCKS, TablePictures, Timestamps, picture_folders
+from cotrain.formats.lerobot.footage import CLOCKS, TablePictures, Timestamps
 from cotrain.formats.lerobot.metadata import INFO, VERSIONS, read_info, read_modality
 from cotrain.formats.lerobot.probing import probe
 from cotrain.formats.lerobot.reconciling import reconciled
@@ -76,8 +76,7 @@ class LeRobot(Format):
 
     def footage(self, episode: int, camera: str) -> Footage:
         if camera in self._cameras.encoded:
-            storage = self.storage.narrowed(picture_folders(camera, episode))
-            return TablePictures(self._file(episode), camera, episode, storage)
+            return TablePictures(self._file(episode), camera, episode)
         if camera in self._cameras.arrays:
             return ArrayPictures(self._file(episode), camera, self._info.features[camera].sides)
         if not self._catalogue.is_located(self._index(episode), camera):

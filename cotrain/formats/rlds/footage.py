@@ -1,4 +1,4 @@
-"""One camera's pictures in a record, as a worker process reads them."""
+"""One camera's pictures in a record."""
 
 import io
 from dataclasses import dataclass, field

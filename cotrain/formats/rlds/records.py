@@ -2,10 +2,10 @@
 
 from collections.abc import Container, Iterator
 from enum import IntEnum
-from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
+import google_crc32c
 import numpy as np
 
 from cotrain.formats.rlds.protobuf import MOST_FIELDS, Malformed, Read, fields, varint_stops
@@ -14,7 +14,7 @@ LONGEST_RECORD = 2**32 - 1  # bytes; protobuf itself stops at half of that
 HEADER_BYTES, FOOTER_BYTES = 12, 4
 _LONGEST_KEY = 4096
 _SCANNED_BYTES = 1 << 20  # at a time
-_CASTAGNOLI, _CHECKSUM_MASK = 0x82F63B78, 0xA282EAD8
+_CHECKSUM_MASK = 0xA282EAD8
 
 
 class Kind(IntEnum):
@@ -34,18 +34,13 @@ class Extent(NamedTuple):
     stop: int
 
 
-@cache
-def crc_of_byte(byte: int) -> int:
-    """An entry of the table of CRC-32C, which is not zlib's CRC."""
-    for _ in range(8):
-        byte = byte >> 1 ^ _CASTAGNOLI * (byte & 1)
-    return byte
-
-
-def masked(crc: int) -> bytes:
-    """The checksum as it is stored, from the register after the last byte."""
-    crc ^= 0xFFFFFFFF
-    return (((crc >> 15 | crc << 17) + _CHECKSUM_MASK) & 0xFFFFFFFF).to_bytes(4, "little")
+def verify(read: Read, start: int, stop: int) -> None:
+    """A whole record's checksum."""
+    crc = 0
+    for offset in range(start, stop, _SCANNED_BYTES):
+        crc = google_crc32c.extend(crc, read(offset, min(_SCANNED_BYTES, stop - offset)))
+    if _masked(crc) != read(stop, FOOTER_BYTES):
+        raise Malformed("its checksum is wrong")
 
 
 def records(read: Read, size: int) -> Iterator[tuple[int, int]]:
@@ -53,7 +48,7 @@ def records(read: Read, size: int) -> Iterator[tuple[int, int]]:
     offset = 0
     while offset < size:
         head = read(offset, HEADER_BYTES)
-        if len(head) == HEADER_BYTES and _checksum(head[:8]) != head[8:]:
+        if len(head) == HEADER_BYTES and _masked(google_crc32c.value(head[:8])) != head[8:]:
             is_gzip = not offset and head.startswith(b"\x1f\x8b")
             raise Malformed("the shard is compressed with gzip" if is_gzip else f"no record starts at byte {offset:,}")
         start, length = offset + HEADER_BYTES, int.from_bytes(head[:8], "little")
@@ -101,11 +96,9 @@ def picture_edges(read: Read, extent: Extent, pixel_values: int) -> np.ndarray:
     return np.array([extent.start, *stops], np.int64) - extent.start
 
 
-def _checksum(content: bytes) -> bytes:
-    crc = 0xFFFFFFFF
-    for byte in content:
-        crc = crc_of_byte((crc ^ byte) & 0xFF) ^ crc >> 8
-    return masked(crc)
+def _masked(crc: int) -> bytes:
+    """A CRC-32C as it is stored."""
+    return (((crc >> 15 | crc << 17) + _CHECKSUM_MASK) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
 def _extent(read: Read, start: int, stop: int) -> Extent:

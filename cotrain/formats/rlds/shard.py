@@ -14,7 +14,7 @@ from cotrain.cache import Arrays, cached, digest, from_array, to_array
 from cotrain.errors import DataFault
 from cotrain.formats.rlds.protobuf import Malformed
 from cotrain.formats.rlds.ranges import ReadAhead, read_ranges
-from cotrain.formats.rlds.records import Extent, extents, picture_edges, records
+from cotrain.formats.rlds.records import Extent, extents, picture_edges, records, verify
 from cotrain.formats.rlds.values import Feature, Record, Stored
 from cotrain.storage.changes import Identity, changed
 from cotrain.storage.file import RESTORE, File, Missing, refuse_pointer
@@ -132,8 +132,6 @@ class Shard:
                 places.append(np.zeros((len(wanted), 3), np.uint32))
                 try:
                     if self._verifies:
-                        from cotrain.formats.rlds.checksums import verify  # numba is slow to import
-
                         verify(read, start, stop)
                     for key, (kind, first, end) in extents(read, start, stop, wanted).items():
                         places[-1][wanted[key]] = kind, first - start, end - start

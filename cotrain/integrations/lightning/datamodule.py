@@ -13,9 +13,14 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from cotrain.errors import CotrainError
 from cotrain.integrations.lightning.checkpoints import warn_about_checkpoints
-from cotrain.integrations.lightning.loader import TrainLoader, most_accumulation
-from cotrain.integrations.lightning.progress import Progress, fingerprint_and_place
-from cotrain.integrations.lightning.shell import LoaderShell, TrainLoaderShell
+from cotrain.integrations.lightning.loader import (
+    LoaderShell,
+    Progress,
+    TrainLoader,
+    TrainLoaderShell,
+    fingerprint_and_place,
+    most_accumulation,
+)
 from cotrain.loader.distributed import Consumer, Ranks
 from cotrain.loader.stream import CotrainStream, pins
 from cotrain.loader.validation import EvaluationLoader, validation_groups

@@ -1,4 +1,4 @@
-"""The iterable that Lightning trains on.
+"""The iterable that Lightning trains on, and how many of its batches have really been trained on.
 
 It is not a DataLoader, because Lightning replaces a DataLoader's sampler under DDP. It has a length, because without
 one Lightning reads a batch ahead, which a resumed run would skip.
@@ -7,19 +7,83 @@ one Lightning reads a batch ahead, which a resumed run would skip.
 import inspect
 import logging
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from inspect import signature
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loops import _FitLoop
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from torch.utils.data import DataLoader, DistributedSampler
 
-from cotrain.integrations.lightning.progress import Progress, fingerprint_and_place
 from cotrain.loader.stream import CotrainStream
 from cotrain.samples.collator import Batch
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Peek:
+    """Batches that one iteration was handed from `position` on. They count once the trainer has taken a batch."""
+
+    iteration: object
+    position: int
+    is_untaken: Callable[[], bool]
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._peek: _Peek | None = None
+        self.resumed_from: object = None  # the loader's state that was last taken from the trainer
+        self.restored: object = None  # the `fingerprint_and_place` of the state that the data module has just loaded
+
+    def undo_peeks(self, stream: CotrainStream, iteration: object, trainer: Trainer | None) -> None:
+        """Before a batch is handed over: take back what a look at the loader took, as from a callback on one rank."""
+        is_untaken, peek = _watch(trainer), self._peek
+        if is_untaken and peek and peek.is_untaken():
+            if peek.iteration is iteration:
+                return
+            stream.seek(peek.position)
+        self._peek = _Peek(iteration, stream.position, is_untaken) if is_untaken else None
+
+    def forget(self) -> None:
+        self._peek = None
+
+    def position_to_save(self, stream: CotrainStream, samples_per_batch: int, trainer: Trainer | None) -> int:
+        taken = self._peek.position if self._peek and self._peek.is_untaken() else stream.position
+        # Just after a resume, the trainer's counters may still show the batch that was unfinished when it saved.
+        return max(taken - _unfinished_batches(trainer) * samples_per_batch, stream.restored_position)
+
+
+def fingerprint_and_place(state: Mapping[str, Any]) -> object:
+    return [state.get(key) for key in ("fingerprint", "position", "phases")]
+
+
+def _unfinished_batches(trainer: Trainer | None) -> int:
+    """1 inside a training step, as when an exception is being saved: Lightning runs that batch again on resume."""
+    if trainer is None:
+        return 0
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    return int(progress.ready > progress.processed)  # type: ignore[attr-defined]
+
+
+def _watch(trainer: Trainer | None) -> Callable[[], bool] | None:
+    """A test of whether a running `fit` has taken no batch since now."""
+    if trainer is None or (trainer.state.fn, trainer.state.status) != (TrainerFn.FITTING, TrainerStatus.RUNNING):
+        return None
+    if "dataloader_iter" in signature(trainer.lightning_module.training_step).parameters:
+        return None  # such a step fetches for itself, and Lightning does not count its batches
+    return partial(_is_still_at, trainer, trainer.fit_loop.total_batch_idx)
+
+
+def _is_still_at(trainer: Trainer, last_batch: int) -> bool:
+    now = trainer.fit_loop.total_batch_idx
+    if trainer.ckpt_path and last_batch == -1:
+        return now != 0  # in hooks such as on_fit_start the count was yet to be restored, and that jump took nothing
+    return now == last_batch
 
 
 class TrainLoader:
@@ -123,3 +187,36 @@ def _calling_trainer() -> Trainer | None:
         if is_lightning and isinstance(loop := frame.f_locals.get("self"), _FitLoop):
             return loop.trainer
     return None
+
+
+class LoaderShell(DataLoader[Batch]):
+    """A DataLoader round one of our loaders, its `dataset`, because `Fabric.setup_dataloaders` takes nothing else.
+
+    It shows that its batches are one rank's already, so nobody divides them again. Lightning may rebuild a DataLoader
+    with further arguments, which mean nothing here.
+    """
+
+    dataset: Any
+    _is_accelerate_prepared = True
+
+    def __init__(self, dataset: Any, **_: Any) -> None:
+        super().__init__(dataset, None, sampler=DistributedSampler(dataset, num_replicas=1, rank=0, shuffle=False))
+        # Fabric's wrapper copies these, and nothing of the class.
+        vars(self).update({name: value for name, value in vars(dataset).items() if not name.startswith("_")})
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        return iter(self.dataset)
+
+    def close(self) -> None:
+        self.dataset.close()
+
+
+class TrainLoaderShell(LoaderShell):
+    def state_dict(self) -> dict[str, Any]:
+        return self.dataset.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.dataset.load_state_dict(state)

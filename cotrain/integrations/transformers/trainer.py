@@ -19,8 +19,7 @@ from cotrain.artifacts.checkpoint import state_in
 from cotrain.artifacts.state import STATE_FILE
 from cotrain.errors import CotrainError
 from cotrain.integrations.monitoring import Meter
-from cotrain.integrations.transformers.held_out import HeldOut
-from cotrain.integrations.transformers.loader import epoch_loader
+from cotrain.integrations.transformers.loaders import HeldOut, epoch_loader
 from cotrain.loader.stream import CotrainStream, pins
 from cotrain.loader.validation import EvaluationLoader
 from cotrain.output import write_text

@@ -6,8 +6,7 @@ import numpy as np
 
 from cotrain.errors import listing
 from cotrain.mixture.dataset import BoundDataset
-from cotrain.mixture.labels import dimension_labels
-from cotrain.mixture.likeness import mismatches
+from cotrain.mixture.diagnostics import dimension_labels, mismatches
 from cotrain.mixture.pinning import pinned_file
 from cotrain.mixture.pooling import codec_of, covering_rare_values, measurable, statistics_of
 from cotrain.recipe.mixture import Mixture

@@ -14,10 +14,8 @@ from cotrain.media.footage import Track
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.parallel import map_ahead
 from cotrain.progress import tracked
-from cotrain.render.geometry import Placement
-from cotrain.render.painting import paint_clip
-from cotrain.samples.augmentation import Augmentation
-from cotrain.samples.scene import Box
+from cotrain.render.canvas import Placement, paint_clip
+from cotrain.samples.scene import Augmentation, Box
 from cotrain.spacing import evenly
 from cotrain.storage.file import LfsPointer
 from cotrain.tools.check.findings import EXCLUDE, Finding, Severity

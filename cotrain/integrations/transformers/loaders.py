@@ -1,5 +1,6 @@
-"""Evaluate on the held-out episodes: means over the real samples of all ranks, by dataset and over all."""
+"""The stream and the held-out episodes, in the shapes in which the Trainer takes them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
@@ -7,10 +8,42 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 from cotrain.loader.distributed import from_every_rank
+from cotrain.loader.stream import CotrainStream
 from cotrain.loader.validation import EvaluationLoader
 from cotrain.samples.collator import Batch
+
+
+class _Epoch(Dataset[Batch]):
+    """Any indices give the stream's next batch, so those that are skipped cost nothing."""
+
+    def __init__(self, stream: CotrainStream, samples: int) -> None:
+        self._stream, self._samples = stream, samples
+
+    def __len__(self) -> int:
+        """Over all ranks, as the Trainer counts examples."""
+        return self._samples
+
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
+        return next(self._stream)
+
+
+def epoch_loader(stream: CotrainStream) -> DataLoader[Batch]:
+    """A DataLoader is what the Trainer can skip into when it resumes mid-epoch.
+
+    An epoch is rounded up to whole optimizer steps, as the Trainer would cut the last one short.
+    """
+    accumulation, world_size = stream.consumer.accumulation, stream.consumer.ranks.world_size
+    samples = math.ceil(stream.batches_per_epoch / accumulation) * accumulation * stream.batch_size
+    return DataLoader(
+        _Epoch(stream, samples * world_size),
+        batch_size=stream.batch_size,
+        sampler=range(samples),
+        collate_fn=lambda batch: batch,
+        generator=torch.Generator(),  # or starting an epoch would draw from the model's
+    )
 
 
 class HeldOut:

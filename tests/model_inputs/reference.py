@@ -4,8 +4,8 @@ import torch
 from einops import rearrange
 from torch.nn import functional
 
-from cotrain.render.geometry import Placement
-from cotrain.samples.augmentation import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, HUE, SATURATION, Augmentation
+from cotrain.render.canvas import Placement
+from cotrain.samples.scene import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, HUE, SATURATION, Augmentation
 
 
 def render(frames: torch.Tensor, placement: Placement, augmentation: Augmentation) -> torch.Tensor:
