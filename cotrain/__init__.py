@@ -14,10 +14,10 @@
 text embeddings and latents, and `cotrain.integrations.dreamzero` trains and serves DreamZero. The rest is internal.
 """
 
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from cotrain.errors import CotrainError
-from cotrain.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from cotrain.integrations.lightning.checkpoints import StepCheckpoint
@@ -61,7 +61,12 @@ _HOMES = {
     "StepCheckpoint": "integrations.lightning.checkpoints",
     "register_transform": "samples.transforms",
 }
-__getattr__ = lazy_attributes(__name__, _HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cotrain' has no attribute {name!r}")
+    return getattr(import_module(f"cotrain.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,23 +1,11 @@
-"""Attributes that are made on first use: a package's public names, and an object's dear values."""
+"""An object's dear values, made on first use."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
-from importlib import import_module
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
-
-
-def lazy_attributes(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """The package's `__getattr__`. `homes` gives each name's module within cotrain."""
-
-    def attribute(name: str) -> Any:
-        if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"cotrain.{homes[name]}"), name)
-
-    return attribute
 
 
 class cached_property(functools.cached_property[Value]):  # noqa: TID251

@@ -8,6 +8,7 @@ import math
 import os
 import time
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +59,7 @@ class NumberCache:
             os.utime(self._path(column))
 
     def _path(self, column: str) -> Path:
-        return cache_folder() / _FOLDER / digest(self._files_digest, column)
+        return _file_of(self._files_digest, column, os.environ.get("COTRAIN_CACHE"))
 
     def _reserve(self, path: Path, size: int) -> bool:
         """Grow the file to `size` bytes, if the limit allows. Its rows take no disk until they are written."""
@@ -71,6 +72,12 @@ class NumberCache:
         with path.open("ab") as file:
             file.truncate(size)
         return True
+
+
+@lru_cache(maxsize=4096)
+def _file_of(files_digest: str, column: str, _folder: str | None) -> Path:
+    """Working it out would cost as much as the reading."""
+    return cache_folder() / _FOLDER / digest(files_digest, column)
 
 
 def _make_room(folder: Path, most_bytes: float) -> bool:

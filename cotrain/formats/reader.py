@@ -66,7 +66,7 @@ class Reader:
                     "Raise the format's `version`, which renews the index and the statistics.",
                     file=self.table_file(episode),
                 )
-        cache.is_verified = True
+        cache.is_verified |= bool(cached)
         return read
 
     def _from_table(self, episode: int, columns: Sequence[str], start: int, stop: int) -> Columns:

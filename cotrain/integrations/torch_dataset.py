@@ -13,7 +13,7 @@ from cotrain.loader.frame_cache import FrameCache
 from cotrain.loader.metrics import FaultLog
 from cotrain.loader.prefetch import frame_cache_for
 from cotrain.loader.sample import SampleLoader
-from cotrain.loader.validation import held_out_samples
+from cotrain.loader.validation import held_out_samples, nothing_held_out
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.samples.assembly import Sample
@@ -126,5 +126,5 @@ class CotrainDataset(Dataset[Sample]):
 def _held_out_windows(mixture: BoundMixture) -> list[SampleIndex]:
     windows = [index for number in range(len(mixture.datasets)) for index in held_out_samples(mixture, [number])]
     if not windows:
-        raise CotrainError("No episode is held out to evaluate.", "Set validation.fraction, or `validation_episodes`.")
+        raise nothing_held_out()
     return windows

@@ -98,17 +98,20 @@ def all_ranks_come() -> bool:
     return arrivals == group_size()
 
 
-def check_ranks_agree(own: Mapping[str, str]) -> None:
+def check_ranks_agree(meeting: str, own: Mapping[str, str]) -> None:
     """Ranks with different streams would overlap, or hang in validation. This compares those that come."""
     if group_size() == 1:
         return
-    arrivals, difference = _meet("comparison", own)
+    arrivals, difference = _meet(meeting, own)
     if difference:
         raise CotrainError(
             difference, "Give every rank the same recipe, seed, batch size, datasets, state and weights."
         )
     if arrivals == 1:
-        log.warning("No other rank began to read a stream now, so this one's could not be compared with theirs.")
+        log.warning(
+            "No other rank began or changed this stream now, so the ranks were not compared. "
+            "Every rank must load the same state and set the same weights."
+        )
 
 
 def _meet(purpose: str, facts: Mapping[str, str]) -> tuple[int, str]:

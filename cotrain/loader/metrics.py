@@ -46,6 +46,15 @@ class FaultLog:
         self._episodes = {dataset.name: np.count_nonzero(dataset.index.lengths) for dataset in mixture.datasets}
         self._bad: dict[str, dict[int | None, str]] = defaultdict(dict)
         self._tolerated: set[tuple[str, str]] = set()
+        for dataset in mixture.datasets:
+            faults, episodes = dataset.index.faults, self._episodes[dataset.name]
+            if len(faults) > max(0.5, self._fraction) * episodes:  # as after a download that was cut short
+                raise CotrainError(
+                    f"{len(faults)} of its {episodes} episodes cannot be read. The first: {faults[min(faults)].cause}",
+                    "Restore them, name them in `exclude_episodes`, or raise on_error.max_skip_fraction.",
+                    file=dataset.entry.path,
+                    dataset=dataset.name,
+                )
 
     def checked(self, loaded: Loaded) -> Sample:
         """The sample, once what was met on its way has been reported and counted."""

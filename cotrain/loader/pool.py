@@ -55,7 +55,7 @@ class Pool:
         *arguments: Any,
         early: Callable[..., None] | None = None,
     ) -> "Future":
-        """`function(context, lease.array, *arguments)`. `early(context, *arguments)` is called as it is queued."""
+        """`function(context, memory, *arguments)`. `early(context, *arguments)` is called as it is queued."""
         future = Future(self.context, Call(function, arguments, early), lease)
         if self.workers:
             future.worker = min(self.workers, key=lambda worker: len(worker.futures))
@@ -82,6 +82,7 @@ class Future:
     lease: Lease | None  # held until the worker has answered, so that nobody else is given memory that it may yet write
     worker: "_WorkerProcess | None" = None
     done: Done | None = None
+    is_dropped: bool = False  # set it, and the worker is told with its next job
 
     @property
     def memory(self) -> Any:
@@ -174,7 +175,10 @@ class _WorkerProcess:
         lease = future.lease
         is_new = lease is not None and lease.buffer.key not in self._mapped
         freed = [key for key in self._mapped if key not in self._pool.buffers.alive]
-        job = Job(id(future), future.call, (lease.buffer.key, lease.array.shape) if lease else None, is_new, freed)
+        dropped = [number for number, queued in self.futures.items() if queued.is_dropped]
+        job = Job(
+            id(future), future.call, (lease.buffer.key, lease.array.shape) if lease else None, is_new, freed, dropped
+        )
         self._mapped.difference_update(freed)
         with self._talking() as connection:
             connection.send(job)

@@ -61,7 +61,12 @@ class Prefetcher:
                 waiting.append(self._submitted(pool, indices))
             if not waiting:
                 return
-            yield self._delivery(pool, waiting.popleft(), waiting[0] if waiting else [], consumer)
+            try:
+                yield self._delivery(pool, waiting.popleft(), waiting[0] if waiting else [], consumer)
+            except BaseException:  # an error, or the caller has moved on
+                for future in chain.from_iterable(waiting):
+                    future.is_dropped = True
+                raise
 
     def close(self) -> None:
         """End the workers and free the frame cache."""

@@ -22,7 +22,7 @@ from cotrain.samples.build import draft_sample, read_window
 from cotrain.samples.scene import Adjustment, RenderResult, Scene
 from cotrain.samples.transforms import Transforms
 from cotrain.sampling.sampler import SampleIndex
-from cotrain.storage.crew import Crew
+from cotrain.storage.fetching import Crew
 
 if TYPE_CHECKING:
     from cotrain.stores.latents import LatentStore

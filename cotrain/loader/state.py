@@ -12,11 +12,12 @@ from cotrain.artifacts.statistics import sets_in_state
 from cotrain.artifacts.statistics_sets import StatisticsSets
 from cotrain.cache import digest
 from cotrain.errors import CotrainError
-from cotrain.mixture.fingerprint import SHARES_FACT, differences, fingerprint, parts_fact, shares_fact
+from cotrain.mixture.fingerprint import SHARES_FACT, differences, fingerprint, parts_fact, shares_fact, shares_facts
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.pinning import owner_of
 from cotrain.mixture.resuming import resumed
 from cotrain.sampling.sampler import Phase, Sampler
+from cotrain.sampling.shares import Schedule
 from cotrain.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -66,8 +67,9 @@ class Continuation:
             sampler = _for_other_datasets(saved, position, numbers, mixture)
         elif any(then.get(key) != value for key, value in now.items() if key.endswith(SHARES_FACT)):
             sampler = saved.reweighted(position, mixture.weights)
-        else:
-            sampler = saved
+        else:  # the recipe's weights may have another scale, which `set_weights` follows
+            is_recipes = len(phases) == 1 and shares_facts(phases[0].weights) == shares_facts(mixture.weights)
+            sampler = mixture.sampler() if is_recipes else saved
         return cls(mixture, now, changes, position, sampler, notes, digest(state.get("processors")))
 
 
@@ -98,7 +100,9 @@ def _migrated(
     """A state of version 1 or 2, in version 3. Those had one phase, and kept its shares in the fingerprint."""
     facts = {key: value for key, value in state["fingerprint"].items() if not key.startswith("sampling.")}
     keys = [f"datasets.{number}.{SHARES_FACT}" for number in range(int(facts["number of datasets"]))]
-    weights = [{int(position): share for position, share in json.loads(facts[key]).items()} for key in keys]
+    weights: Sequence[Schedule] = [
+        {int(position): share for position, share in json.loads(facts[key]).items()} for key in keys
+    ]
     facts |= {key: shares_fact(facts[key]) for key in keys}
     if state["version"] == 1:
         facts |= {key: value for key, value in now.items() if key.endswith(_NOT_IN_VERSION_1)}
@@ -108,8 +112,8 @@ def _migrated(
     follows_sizes = mixture.recipe.size_temperature or len(mixture.datasets) > len(mixture.recipe.datasets)
     if follows_sizes and any(dataset.index.faults or dataset.index.barred_starts for dataset in mixture.datasets):
         facts |= {key: now[key] for key in keys if key in now}
-    if [facts[key] for key in keys] == [value for key, value in now.items() if key.endswith(SHARES_FACT)]:
-        return {**state, "fingerprint": facts, "phases": [Phase.first(mixture.weights).stored()]}
+    if [facts[key] for key in keys] == shares_facts(mixture.weights):
+        weights = mixture.weights
     return {**state, "fingerprint": facts, "phases": [Phase.first(weights).stored()]}
 
 

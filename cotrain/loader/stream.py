@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import count
 from typing import TYPE_CHECKING, Any, Self, SupportsFloat, SupportsIndex
+from uuid import uuid4
 
 import torch
 
@@ -15,7 +16,7 @@ from cotrain.arrays import flattened
 from cotrain.artifacts.state import STATE_KEY, STATE_VERSION, pack_text, saved_commits
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, DataFault
-from cotrain.loader.distributed import Consumer, Ranks, all_ranks_come, check_ranks_agree
+from cotrain.loader.distributed import Consumer, Ranks, all_ranks_come, check_ranks_agree, on_first_rank
 from cotrain.loader.metrics import FaultLog, Tally
 from cotrain.loader.opening import Opened
 from cotrain.loader.prefetch import Delivery, Prefetcher
@@ -72,6 +73,8 @@ class CotrainStream(Iterator[Batch]):
         self.recipe: Mixture = load_mixture(recipe, overrides)
         ranks = Ranks.of_process(rank, world_size)
         self.consumer = Consumer(ranks, accumulation, pins(self.recipe, on_cuda=torch.cuda.is_available()))
+        # Streams are compared where they meet. One that is meant to be alone meets none.
+        self._meeting = None if together is False else "streams"
         if together is None:
             together = rank is None and world_size is None and all_ranks_come()
         opened = Opened.of(self.recipe, saved_commits(state or {}), together=together)
@@ -85,7 +88,7 @@ class CotrainStream(Iterator[Batch]):
         self._is_compared = False  # with the other ranks' streams, since it was last changed
         self._process = os.getpid()  # a fork, such as a DataLoader's worker, is no rank
         if together:
-            check_ranks_agree(self._facts())
+            self._meet_the_other_ranks()
         if state:
             self.load_state_dict(state)
 
@@ -94,6 +97,7 @@ class CotrainStream(Iterator[Batch]):
         with self._prefetcher.turn():
             ahead, self._ahead = self._ahead, None  # after an error, the same batch is tried again
             deliveries = ahead[1] if ahead and ahead[0] == self._whereabouts() else self._deliveries()
+            del ahead  # which drops what was queued for another position or other weights
             delivery = next(deliveries)
             self.position += self.batch_size * self.consumer.ranks.world_size
             self._ahead = self._whereabouts(), deliveries
@@ -153,8 +157,9 @@ class CotrainStream(Iterator[Batch]):
             if schedules != list(current):
                 self._sampler, self._is_compared = self._sampler.reweighted(self.position, schedules), False
 
-    def seek(self, position: int) -> None:
+    def seek(self, position: SupportsIndex) -> None:
         """Make this the position of the next batch. Weights that were set beyond it hold from it."""
+        [position] = _positions(position)
         with self._prefetcher.turn():
             latest = self._sampler.phases[-1]
             if position < min(latest.position, self.position):
@@ -190,13 +195,11 @@ class CotrainStream(Iterator[Batch]):
 
     def sample_at(self, positions: SupportsIndex | Iterable[SupportsIndex]) -> Batch:
         """The training samples at these positions, exactly as the run gets them."""
-        listed = positions if hasattr(positions, "shape") or not isinstance(positions, Iterable) else list(positions)
-        wanted = torch.as_tensor(listed).reshape(-1).tolist()
-        if not wanted or not all(type(position) is int and position >= 0 for position in wanted):
-            raise CotrainError(f"Positions are whole numbers from 0, not {wanted}.", "Take them from a training batch.")
         load, faults = self._prefetcher.loader.load_sample, FaultLog(self.mixture)
         with self._prefetcher.turn():
-            return self._opened.collator([faults.checked(load(self._sampler[position])) for position in wanted])
+            return self._opened.collator(
+                [faults.checked(load(self._sampler[position])) for position in _positions(positions)]
+            )
 
     def processor(self, dataset: int | str = 0) -> "Processor":
         """For serving the robot of one dataset, chosen by its index in the mixture or by name."""
@@ -248,8 +251,7 @@ class CotrainStream(Iterator[Batch]):
     def synchronize(self) -> None:
         """Take part in what other ranks do as they make their streams `together`, for a stream made earlier."""
         self._opened.take_part()
-        self._process, self._is_compared = os.getpid(), False
-        check_ranks_agree(self._facts())
+        self._meet_the_other_ranks()
 
     def close(self) -> None:
         """End the worker processes and free their memory. They start again if more is asked for."""
@@ -289,6 +291,11 @@ class CotrainStream(Iterator[Batch]):
             log.warning("%s", note)
         self._notes = notes
 
+    def _meet_the_other_ranks(self) -> None:
+        """Under a name of this stream's own, so that no rank's other stream is taken for it."""
+        self._meeting, self._process, self._is_compared = on_first_rank(lambda: uuid4().hex), os.getpid(), False
+        check_ranks_agree(self._meeting, self._facts())
+
     def _facts(self) -> dict[str, str]:
         """What all ranks must share: the fingerprint, and the settings that only a resumed run may change."""
         recipe = self.recipe
@@ -305,18 +312,26 @@ class CotrainStream(Iterator[Batch]):
     def _deliveries(self) -> Iterator[Delivery]:
         sampler, ranks, size = self._sampler, self.consumer.ranks, self.batch_size
         ranks.check_current()
-        if ranks.world_size > 1 and not self._is_compared and self._process == os.getpid():
+        if self._meeting and ranks.world_size > 1 and not self._is_compared and self._process == os.getpid():
             progress = {
                 "world_size": str(ranks.world_size),
                 "position": str(self.position),
                 "weights": digest(sampler.phases[-1].stored()),
                 "loaded state": self._state_digest,
             }
-            check_ranks_agree(self._facts() | progress)
+            check_ranks_agree(self._meeting, self._facts() | progress)
             self._is_compared = True
         firsts = count(self.position + ranks.rank * size, size * ranks.world_size)
         batches = ([sampler[position] for position in range(first, first + size)] for first in firsts)
         return self._prefetcher.deliveries(batches, self.consumer)
+
+
+def _positions(given: SupportsIndex | Iterable[SupportsIndex]) -> list[int]:
+    listed = given if hasattr(given, "shape") or not isinstance(given, Iterable) else list(given)
+    positions = torch.as_tensor(listed).reshape(-1).tolist()
+    if not positions or not all(type(position) is int and position >= 0 for position in positions):
+        raise CotrainError(f"Positions are whole numbers from 0, not {positions}.", "Take them from a training batch.")
+    return positions
 
 
 def pins(recipe: Mixture, *, on_cuda: bool) -> bool:

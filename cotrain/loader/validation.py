@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import PurePath
 
+from cotrain.errors import CotrainError
 from cotrain.loader.distributed import Consumer
 from cotrain.loader.prefetch import Delivery, Prefetcher
 from cotrain.loader.resources import worker_count
@@ -65,6 +66,10 @@ class EvaluationLoader:
     def close(self) -> None:
         """End the worker processes. They start again if more is asked for."""
         self._prefetcher.close()
+
+
+def nothing_held_out() -> CotrainError:
+    return CotrainError("No episode is held out to evaluate.", "Set validation.fraction, or `validation_episodes`.")
 
 
 def held_out_samples(mixture: BoundMixture, datasets: Sequence[int]) -> list[SampleIndex]:

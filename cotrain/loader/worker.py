@@ -39,6 +39,7 @@ class Job(NamedTuple):
     memory: tuple[int, tuple[int, ...]] | None  # its buffer's key, and its shape
     is_new: bool  # whether the buffer's descriptor follows
     freed: list[int]  # the keys of buffers to let go of
+    dropped: list[int]  # the numbers of earlier jobs that are no longer wanted
 
 
 class Done(NamedTuple):
@@ -125,6 +126,7 @@ class Worker:
         self._connection, self._parent = Connection(descriptor), parent
         self._buffers: dict[int, mmap.mmap] = {}
         self._jobs: SimpleQueue[tuple[Job, np.ndarray | None]] = SimpleQueue()
+        self._wanted: set[int] = set()
         self._answers: SimpleQueue[bytes] = SimpleQueue()
         logging.getLogger("cotrain").addHandler(_LogsToParent(lambda said: self._answers.put(pickle.dumps(said))))
         logging.getLogger("cotrain").propagate = False  # a user's module may set up logging as it is imported
@@ -149,6 +151,8 @@ class Worker:
             self._connection.send_bytes(self._answers.get())
 
     def _take(self, job: Job) -> None:
+        self._wanted.add(job.number)
+        self._wanted.difference_update(job.dropped)
         for key in job.freed:
             del self._buffers[key]
         key, shape = job.memory or (0, ())
@@ -165,7 +169,9 @@ class Worker:
         try:
             if isinstance(self._context, CotrainError):
                 raise self._context
-            result = job.call.function(self._context, memory, *job.call.arguments)
+            is_wanted = job.number in self._wanted
+            self._wanted.discard(job.number)
+            result = job.call.function(self._context, memory, *job.call.arguments) if is_wanted else None
             return cloudpickle.dumps(Done(job.number, result), pickle.HIGHEST_PROTOCOL)
         except Exception as error:  # noqa: BLE001 - the training process raises it
             return cloudpickle.dumps(Done(job.number, None, _portable(error)))

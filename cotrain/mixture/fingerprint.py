@@ -7,7 +7,7 @@ that a later release adds changes no stored fingerprint.
 import json
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -21,7 +21,7 @@ from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.pinning import pinned_digest, pinned_file
 from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.mixture import DatasetEntry, Mixture
-from cotrain.sampling.shares import knots, shares_at
+from cotrain.sampling.shares import Schedule, knots, shares_at
 from cotrain.spacing import evenly
 from cotrain.text.prompts import NEGATIVE_PROMPT, template_of
 from cotrain.text.tokenizer import Tokenizer
@@ -62,17 +62,22 @@ def fingerprint(mixture: BoundMixture, tokenizer: Tokenizer) -> dict[str, str]:
         "number of datasets": len(mixture.datasets),
         **mixture.store_facts,
     }
-    positions = knots(mixture.weights)
-    shares = shares_at(mixture.weights, positions)
+    shares = shares_facts(mixture.weights)
     for number, (dataset, statistics) in enumerate(zip(mixture.datasets, mixture.statistics, strict=True)):
-        rounded = [round(share, 9) for share in shares[:, number].tolist()]
         facts[f"datasets.{number}"] = {
-            SHARES_FACT: shares_fact(json.dumps(dict(zip(positions, rounded, strict=True)))),
+            SHARES_FACT: shares[number],
             **_dataset_facts(dataset),
             "token ids": _tokens_digest(dataset, tokenizer),
             "pinned statistics": pinned_digest(statistics) if pinned_file(dataset, recipe) else None,
         }
     return {key: str(value) for key, value in flattened(facts).items()}
+
+
+def shares_facts(weights: Sequence[Schedule]) -> list[str]:
+    """For each dataset."""
+    positions = knots(weights)
+    rounded = ([round(share, 9) for share in own.tolist()] for own in shares_at(weights, positions).T)
+    return [shares_fact(json.dumps(dict(zip(positions, own, strict=True)))) for own in rounded]
 
 
 def shares_fact(shares_json: str) -> str:

@@ -38,6 +38,8 @@ def with_ids(datasets: Sequence[BoundDataset]) -> list[BoundDataset]:
 
 
 def with_id(dataset: BoundDataset, number: int) -> BoundDataset:
+    if dataset.robot.embodiment.id == number:
+        return dataset  # and with it what has been learnt of its cameras
     embodiment = dataset.robot.embodiment.with_changes(id=number)
     return replace(dataset, robot=dataset.robot.with_changes(embodiment=embodiment))
 

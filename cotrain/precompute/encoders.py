@@ -17,7 +17,7 @@ from einops import rearrange
 from cotrain.errors import CotrainError, brief
 from cotrain.storage.folder import local_file
 from cotrain.storage.json_files import read_json
-from cotrain.stores.encoder_files import SUBFOLDERS, encoder_folder, weights_digest
+from cotrain.stores.contents import SUBFOLDERS, encoder_folder, weights_digest
 from cotrain.stores.manifest import EncoderIdentity, Kind
 from cotrain.text.tokenizer import FILE_NAME
 

@@ -1,19 +1,17 @@
 """Encode a stated set of a recipe's windows."""
 
-import heapq
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from itertools import islice, pairwise
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.loader.distributed import Ranks, from_every_rank
+from cotrain.loader.distributed import from_every_rank
 from cotrain.loader.metrics import FaultLog
 from cotrain.loader.pool import Future, Pool
 from cotrain.loader.prefetch import pool_for, samples_ahead
@@ -25,6 +23,7 @@ from cotrain.recipe.mixture import Mixture
 from cotrain.samples.scene import RenderResult
 from cotrain.sampling.sampler import SampleIndex
 from cotrain.sampling.windows import StoredSet
+from cotrain.spacing import evenly
 from cotrain.stores.latents import LATENTS, SHOWN
 from cotrain.stores.shards import DTYPES, Tensors
 from cotrain.stores.store import Store
@@ -46,73 +45,13 @@ from cotrain.stores.windows import (
 )
 
 EVERY = 8  # by default
-_TILE_STEPS = 96  # of starts that go to one rank, which then reads one stretch of a file
 _TRIALS = 16
 
 
-class Window(NamedTuple):
-    key: int
-    start: int
-    augmentation: int
-
-
-@dataclass(frozen=True)
-class Tile:
-    """Windows of one episode that lie close together, in the batches that are encoded at once."""
-
-    dataset: int
-    episode: int
-    batches: list[list[Window]]
-
-
-class Rendered(NamedTuple):
-    tile: Tile
-    windows: list[Window]
+class _Rendered(NamedTuple):
+    windows: np.ndarray  # int64 [B, 5]: each one's dataset, episode, start, augmentation and key
     images: np.ndarray  # uint8 [B, T, H, W, 3]
-    shown: list[RenderResult | DataFault]
-
-
-def tiles_of(
-    dataset: int, windows: Windows, keys: np.ndarray, chosen: np.ndarray, tile_steps: int, batch_size: int
-) -> Iterator[Tile]:
-    """Batches are cut from all windows, so that a run which was killed encodes the same ones as one that was not."""
-    is_edge = (np.diff(windows.episodes) != 0) | (np.diff(windows.starts // tile_steps) != 0)
-    for first, stop in pairwise([0, *(np.flatnonzero(is_edge) + 1).tolist(), len(keys)]):
-        if chosen[first:stop].any():
-            cuts = [slice(at, min(at + batch_size, stop)) for at in range(first, stop, batch_size)]
-            columns = (keys, windows.starts, windows.augmentations)
-            batches = [list(map(Window, *(one[cut][chosen[cut]].tolist() for one in columns))) for cut in cuts]
-            yield Tile(dataset, int(windows.episodes[first]), list(filter(None, batches)))
-
-
-def rendered(recipe: Mixture, pool: Pool, tiles: Iterable[Tile]) -> Iterator[Rendered]:
-    waiting: deque[tuple[Tile, list[Window], list[Future]]] = deque()
-    for tile in tiles:
-        for windows in tile.batches:
-            lease = pool.buffers.lease(memory_shape(recipe, len(windows)))
-            pool.collect()
-            futures = []
-            for row, (key, start, augmentation) in enumerate(windows):
-                index = SampleIndex(tile.dataset, tile.episode, start, augmentation)
-                futures.append(pool.submit(render_row, lease, index, row, key, early=fetch_row))
-            waiting.append((tile, windows, futures))
-            if (len(waiting) - 1) * len(windows) > samples_ahead(pool):
-                yield _finished(*waiting.popleft())
-    while waiting:
-        yield _finished(*waiting.popleft())
-
-
-def _finished(tile: Tile, windows: list[Window], futures: list[Future]) -> Rendered:
-    return Rendered(tile, windows, futures[0].memory, [future.result() for future in futures])
-
-
-@dataclass(frozen=True)
-class _Wanted:
-    """Of one dataset."""
-
-    windows: Windows
-    keys: np.ndarray  # int64 [N]
-    records: np.ndarray  # RECORD: of its videos now, with those of episodes that only other recipes use
+    results: list[RenderResult | DataFault]
 
 
 def precompute_latents(
@@ -146,31 +85,30 @@ def precompute_latents(
         facts = {dataset.name: dataset_facts(dataset) for dataset in run.mixture.datasets}
         store.manifest = manifest.with_changes(datasets=facts | manifest.datasets)
         check_picture_settings(store, run.mixture)
-        drawing = run.mixture.drawing_from(stored_set)
-        wanted = [
-            _wanted(run, store, number, Windows.wanted(drawing, number)) for number in range(len(drawing.datasets))
-        ]
+        drawing, datasets = run.mixture.drawing_from(stored_set), run.mixture.datasets
+        wanted = (_wanted(run, store, number, Windows.wanted(drawing, number)) for number in range(len(datasets)))
+        tables, records = zip(*wanted, strict=True)
+        windows = np.concatenate(tables)
 
-        keys = np.concatenate([one.keys for one in wanted])
+        keys = windows[:, -1]
         is_first = np.isin(np.arange(len(keys)), np.unique(keys, return_index=True)[1])  # datasets may share videos
         is_stored = store.index.holds_sound(keys)  # a bad window is tried again
         is_new = is_first & ~is_stored
-        size = _entry_bytes(run, store, model, wanted, [is_stored, is_new])
+        size = _entry_bytes(run, store, model, windows[is_stored], windows[is_new])
         summary = Summary(run.storage.location, int(is_first.sum()), int(is_new.sum()), int(is_new.sum()) * size)
         run.announce(summary, f"windows ({stored_set})")
         if dry_run:
             return summary
 
-        def own_tiles() -> Iterator[Tile]:
-            return _share(_tiles(wanted, is_new, batch_size), run.ranks)
-
-        datasets, faults = run.mixture.datasets, FaultLog(run.mixture)
-        files = {record_name(dataset): records_file(one.records) for dataset, one in zip(datasets, wanted, strict=True)}
-        shares = [part.sum() / max(is_new.sum(), 1) for part in _by_dataset(is_new, wanted)]
-        with closing(pool_for(SampleLoader(run.mixture), run.ranks, shares)) as pool:
-            batches = (_checked(run, one, wanted, faults) for one in rendered(run.mixture.recipe, pool, own_tiles()))
-            count = sum(len(tile.batches) for tile in own_tiles())
-            run.write(store, summary, files, (_encoded(model, one, run.device) for one in batches), count)
+        # Cut from all windows, so that a run which was killed encodes the same batches as one that was not.
+        firsts = np.unique(np.flatnonzero(is_new) // batch_size)[run.ranks.rank :: run.ranks.world_size] * batch_size
+        own = (windows[first : first + batch_size][is_new[first : first + batch_size]] for first in firsts)
+        files = {record_name(dataset): records_file(its) for dataset, its in zip(datasets, records, strict=True)}
+        shares = np.bincount(windows[is_new, 0], minlength=len(datasets)) / max(is_new.sum(), 1)
+        faults = FaultLog(run.mixture)
+        with closing(pool_for(SampleLoader(run.mixture), run.ranks, shares.tolist())) as pool:
+            batches = (_checked(run, batch, records, faults) for batch in _rendered(loaded, pool, own))
+            run.write(store, summary, files, (_encoded(model, batch, run.device) for batch in batches), len(firsts))
         return summary
 
 
@@ -191,45 +129,46 @@ def _stored_set(run: Run, recipe: Mixture, every: int | None, augmentations: int
     return chosen
 
 
-def _wanted(run: Run, store: Store, number: int, windows: Windows) -> _Wanted:
+def _wanted(run: Run, store: Store, number: int, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
+    """One dataset's windows, as in `_Rendered`; and the records of its videos now, with those of other recipes."""
     dataset = run.mixture.datasets[number]
     before = read_records(run.storage, dataset)
     episodes = np.array_split(np.unique(windows.episodes), run.ranks.world_size)[run.ranks.rank]
     now = np.concatenate(from_every_rank(current_records(dataset, episodes, records_of(dataset, before))))
     records = np.sort(np.concatenate([before[~np.isin(before["number"], now["number"])], now]), order="number")
     keys = episode_keys(records_of(dataset, records), store.manifest.datasets[dataset.name])
-    return _Wanted(windows, windows.keys(dataset, keys), records)
+    return np.column_stack([np.full(len(windows.starts), number), *windows, windows.keys(dataset, keys)]), records
 
 
-def _tiles(wanted: list[_Wanted], chosen: np.ndarray, batch_size: int) -> Iterator[Tile]:
-    """`chosen` is bool, over the windows of all datasets."""
-    for number, (one, part) in enumerate(zip(wanted, _by_dataset(chosen, wanted), strict=True)):
-        yield from tiles_of(number, one.windows, one.keys, part, _TILE_STEPS, batch_size)
+def _rendered(recipe: Mixture, pool: Pool, batches: Iterable[np.ndarray]) -> Iterator[_Rendered]:
+    waiting: deque[tuple[np.ndarray, list[Future]]] = deque()
+
+    def finished() -> _Rendered:
+        windows, futures = waiting.popleft()
+        return _Rendered(windows, futures[0].memory, [future.result() for future in futures])
+
+    for windows in batches:
+        pool.collect()
+        submit = partial(
+            pool.submit, render_row, pool.buffers.lease(memory_shape(recipe, len(windows))), early=fetch_row
+        )
+        rows = enumerate(windows.tolist())
+        waiting.append((windows, [submit(SampleIndex(*window), row, key) for row, (*window, key) in rows]))
+        if (len(waiting) - 1) * len(windows) > samples_ahead(pool):
+            yield finished()
+    while waiting:
+        yield finished()
 
 
-def _by_dataset(chosen: np.ndarray, wanted: list[_Wanted]) -> list[np.ndarray]:
-    return np.split(chosen, np.cumsum([len(dataset.keys) for dataset in wanted])[:-1])
-
-
-def _share(tiles: Iterable[Tile], ranks: Ranks) -> Iterator[Tile]:
-    """This rank's. Each tile goes to the rank that has the fewest windows so far."""
-    loads = [(0, rank) for rank in range(ranks.world_size)]
-    for tile in tiles:
-        load, rank = loads[0]
-        heapq.heapreplace(loads, (load + sum(map(len, tile.batches)), rank))
-        if rank == ranks.rank:
-            yield tile
-
-
-def _entry_bytes(run: Run, store: Store, encoder: Encoder, wanted: list[_Wanted], choices: list[np.ndarray]) -> int:
+def _entry_bytes(run: Run, store: Store, encoder: Encoder, stored: np.ndarray, new: np.ndarray) -> int:
     """From a trial of the encoder: on a stored window, to compare the two, or else on a new one."""
     pool = Pool(SampleLoader(run.mixture), workers=0, time_limit_s=0)
-    for chosen in choices:
-        for tile in islice(_tiles(wanted, chosen, batch_size=1), _TRIALS):
+    for windows in (stored, new):
+        for window in windows[evenly(len(windows), _TRIALS)]:
             try:
-                [trial] = rendered(run.mixture.recipe, pool, [Tile(tile.dataset, tile.episode, tile.batches[:1])])
+                [trial] = _rendered(run.mixture.recipe, pool, [window[None]])
             except CotrainError:
-                if chosen is choices[-1]:
+                if windows is new:
                     raise
                 continue  # its dataset's videos are gone, which matters only if it has new windows
             [(key, tensors)] = _encoded(encoder, trial, run.device)
@@ -239,31 +178,31 @@ def _entry_bytes(run: Run, store: Store, encoder: Encoder, wanted: list[_Wanted]
     return 0
 
 
-def _checked(run: Run, batch: Rendered, wanted: list[_Wanted], faults: FaultLog) -> Rendered:
+def _checked(run: Run, batch: _Rendered, records: Sequence[np.ndarray], faults: FaultLog) -> _Rendered:
     """A bad window is stored as bad, and training puts another in its place."""
-    dataset, episode = run.mixture.datasets[batch.tile.dataset], batch.tile.episode
-    number = int(dataset.index.ids[episode])
-    for shown in batch.shown:
-        if isinstance(shown, RenderResult):
-            faults.tolerate(shown.adjustments)
+    for (number, episode, *_), result in zip(batch.windows.tolist(), batch.results, strict=True):
+        if isinstance(result, RenderResult):
+            faults.tolerate(result.adjustments)
             continue
-        recorded = records_of(dataset, wanted[batch.tile.dataset].records)[episode]
+        dataset = run.mixture.datasets[number]
+        recorded = records_of(dataset, records[number])[episode]
         [now] = current_records(dataset, np.array([episode]), records_of(dataset, np.zeros(0, recorded.dtype)))
         if now["content"] != recorded["content"]:  # or it would stay bad once the video is back
-            raise CotrainError(shown.cause, "New windows need their videos. Restore them.", dataset=dataset.name)
-        faults.lose(shown.about(dataset=dataset.name, episode=number))
+            raise CotrainError(result.cause, "New windows need their videos. Restore them.", dataset=dataset.name)
+        faults.lose(result.about(dataset=dataset.name, episode=int(dataset.index.ids[episode])))
     return batch
 
 
 @torch.no_grad()
-def _encoded(encoder: Encoder, batch: Rendered, device: torch.device) -> Entries:
-    entries: dict[int, Tensors] = {window.key: {} for window in batch.windows}
-    sound = {row: shown for row, shown in enumerate(batch.shown) if not isinstance(shown, DataFault)}
+def _encoded(encoder: Encoder, batch: _Rendered, device: torch.device) -> Entries:
+    keys = batch.windows[:, -1].tolist()
+    entries: dict[int, Tensors] = {key: {} for key in keys}
+    sound = {row: shown for row, shown in enumerate(batch.results) if not isinstance(shown, DataFault)}
     if sound:
         tensors = _named(encoder, encoder.encode(torch.from_numpy(batch.images[list(sound)]).to(device)), len(sound))
         for nth, (row, shown) in enumerate(sound.items()):
             own = {name: tensor[nth : nth + 1].clone() for name, tensor in tensors.items()}
-            entries[batch.windows[row].key] = own | {SHOWN: torch.tensor([[*shown.frames.tolist(), *shown.views]])}
+            entries[keys[row]] = own | {SHOWN: torch.tensor([[*shown.frames.tolist(), *shown.views]])}
     return list(entries.items())
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from cotrain.media.clip import Clip
 from cotrain.render.kernel import FrameLayout, Jitter, Resize, paint
-from cotrain.render.simd import VECTOR
+from cotrain.render.simd import SHIFTS, VECTOR
 from cotrain.samples.scene import Augmentation, Box, Scene
 
 _RGB = np.empty(0, np.int32)
@@ -135,6 +135,6 @@ def _column_bands(size: int, new_size: int) -> tuple[np.ndarray, np.ndarray]:
     starts = np.minimum.reduceat(first - within, np.arange(0, new_size, VECTOR))
     outputs, taps = np.nonzero(weights)
     shifts = (first - within - starts[group])[outputs] + taps
-    band = np.zeros((len(starts), shifts.max() + 1, VECTOR), np.float32)
+    band = np.zeros((len(starts), (shifts.max() // SHIFTS + 1) * SHIFTS, VECTOR), np.float32)
     band[group[outputs], shifts, within[outputs]] = weights[outputs, taps]
     return starts, band

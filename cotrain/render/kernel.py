@@ -7,7 +7,7 @@ red, then its green, then its blue.
 It is one file because numba notices a change only in the file of the function that it has cached.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import float32 as f32
@@ -17,7 +17,7 @@ from numpy import int32 as i32
 from cotrain.compiling import compiled
 from cotrain.media.clip import YUV_BITS
 from cotrain.render import simd
-from cotrain.render.simd import LINE_BYTES, VECTOR
+from cotrain.render.simd import LINE_BYTES, SHIFTS, VECTOR
 from cotrain.samples.scene import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, SATURATION
 
 _GREY_R, _GREY_G, _GREY_B = (f32(weight) for weight in GREY_WEIGHTS)
@@ -158,17 +158,26 @@ def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, row: np.ndarr
 
 
 @_compiled
+def _add_shifts(total: Any, weights: np.ndarray, first_weight: int, blended: np.ndarray, at: int) -> Any:
+    levels = simd.load_shifted(blended, at)
+    total = simd.add_product(total, simd.load(weights, first_weight), levels[0])
+    total = simd.add_product(total, simd.load(weights, first_weight + VECTOR), levels[1])
+    total = simd.add_product(total, simd.load(weights, first_weight + 2 * VECTOR), levels[2])
+    return simd.add_product(total, simd.load(weights, first_weight + 3 * VECTOR), levels[3])
+
+
+@_compiled
 def _blend_columns(blended: np.ndarray, columns: int, resize: Resize, band: int, row: np.ndarray) -> None:
     """Neighbouring outputs draw on neighbouring inputs, so a few shifted loads stand in for scattered ones."""
-    groups = len(resize.first_column)
+    groups, weights = len(resize.first_column), resize.column_weights
     for group in range(groups):
         red = green = blue = simd.zeros()
-        for shift in range(band):
-            weights = simd.load(resize.column_weights, (group * band + shift) * VECTOR)
-            at = _LINE + resize.first_column[np.uint64(group)] + shift
-            red = simd.add_product(red, weights, simd.load(blended, at))
-            green = simd.add_product(green, weights, simd.load(blended, at + columns))
-            blue = simd.add_product(blue, weights, simd.load(blended, at + 2 * columns))
+        for chunk in range(band // SHIFTS):
+            first_weight = (group * band + chunk * SHIFTS) * VECTOR
+            at = _LINE + resize.first_column[np.uint64(group)] + chunk * SHIFTS
+            red = _add_shifts(red, weights, first_weight, blended, at)
+            green = _add_shifts(green, weights, first_weight, blended, at + columns)
+            blue = _add_shifts(blue, weights, first_weight, blended, at + 2 * columns)
         simd.store(row, group * VECTOR, red)
         simd.store(row, (groups + group) * VECTOR, green)
         simd.store(row, (2 * groups + group) * VECTOR, blue)
@@ -177,8 +186,8 @@ def _blend_columns(blended: np.ndarray, columns: int, resize: Resize, band: int,
 @_compiled
 def _resize_row(blended: np.ndarray, columns: int, resize: Resize, row: np.ndarray) -> None:
     band = resize.column_weights.shape[1]
-    if band == 3:  # a slight crop of a view of the slot's size: the usual case, and a constant unrolls
-        _blend_columns(blended, columns, resize, 3, row)
+    if band == SHIFTS:  # a slight crop of a view of the slot's size: the usual case, and a constant unrolls
+        _blend_columns(blended, columns, resize, SHIFTS, row)
     else:
         _blend_columns(blended, columns, resize, band, row)
 

@@ -1,4 +1,4 @@
-"""What numba cannot say by itself: eight float32 at once, a write past the cache, and the width of a loop's vectors.
+"""What numba cannot say by itself: a vector of float32, a write past the cache, and the width of a loop's vectors.
 
 These are LLVM's own vectors, which it turns into the instructions of whatever processor it runs on. Nothing here
 checks bounds. After an edit, touch `kernel.py`, or numba goes on using what it compiled before.
@@ -8,9 +8,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
-VECTOR = 8  # float32
+VECTOR = 16 if "+avx512f" in get_host_cpu_features() else 8  # float32
+SHIFTS = 4  # that `load_shifted` gives
 LINE_BYTES = 64  # of the processor's cache
 
 _ROUNDING_SLACK = 1e-3  # 99.99999 must still give 100
@@ -48,6 +50,25 @@ def load(typing: Any, array: types.Array, at: types.Integer) -> Any:
         return builder.load(_address(context, builder, array, *values), align=4)
 
     return _vector(array, types.intp), build
+
+
+@intrinsic
+def load_shifted(typing: Any, array: types.Array, at: types.Integer) -> Any:
+    """`load` at `at` and at each of the next places, SHIFTS in all.
+
+    Only the outer two are read: a load that straddles two cache lines costs more than a shuffle.
+    """
+    vectors = types.UniTuple(_vector, SHIFTS)
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        places = values[1], builder.add(values[1], values[1].type(SHIFTS - 1))
+        first, last = (builder.load(_address(context, builder, array, values[0], at), align=4) for at in places)
+        lanes = [*range(VECTOR), *range(2 * VECTOR - SHIFTS + 1, 2 * VECTOR)]
+        masks = (ir.VectorType(ir.IntType(32), VECTOR)(lanes[shift : shift + VECTOR]) for shift in range(1, SHIFTS - 1))
+        between = [builder.shuffle_vector(first, last, mask) for mask in masks]
+        return context.make_tuple(builder, vectors, [first, *between, last])
+
+    return vectors(array, types.intp), build
 
 
 @intrinsic

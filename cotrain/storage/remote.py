@@ -14,7 +14,7 @@ from cotrain.storage.connection import Connection
 from cotrain.storage.file import File, Storage
 from cotrain.storage.listing import Listing
 from cotrain.storage.retrying import BRIEF_RETRY_S, RETRY_S, Failure
-from cotrain.storage.siblings import answer_once
+from cotrain.storage.turns import answer_once
 
 Result = TypeVar("Result")
 

@@ -6,7 +6,7 @@ from typing import Self
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.collator import CotrainCollator, collator_for
-from cotrain.stores.encoder_files import check_encoder
+from cotrain.stores.contents import check_encoder
 from cotrain.stores.latents import LatentStore
 from cotrain.stores.store import Store
 from cotrain.stores.text import TextStore

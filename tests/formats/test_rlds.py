@@ -13,7 +13,7 @@ from cotrain.errors import CotrainError, DataFault, Outage
 from cotrain.formats.dataset import Dataset
 from cotrain.formats.opening import open_dataset, open_format
 from cotrain.formats.rlds.format import Rlds
-from cotrain.media.jpeg import decode_jpegs
+from cotrain.media.pictures import decode_jpegs
 from cotrain.render.canvas import Placement, paint_clip
 from cotrain.samples.scene import Augmentation, Box
 from cotrain.storage.changes import Changed

@@ -64,7 +64,10 @@ if rank == "0":
     report["alone"] = digests(next(CotrainStream(plain)))
     distributed._PATIENCE_S = patience
 dist.barrier()
-report["together again"] = digests(next(CotrainStream(plain)))
+stream = CotrainStream(plain)
+if rank == "0":  # while the other rank takes its first batch
+    next(CotrainStream(plain, batch_size=1, together=False))
+report["together again"] = digests(next(stream))
 report["own seeds again"] = error_of(lambda: CotrainStream(plain, seed=int(rank)))
 
 report["no statistics"] = error_of(CotrainDataModule(recipe, statistics={"file": "absent.json"}).setup)

@@ -63,6 +63,9 @@ def test_episodes_that_set_up_cannot_read_are_never_drawn(root, small_data, capl
     assert set(joined(list(data.val_dataloader()[0]), "episode_index").tolist()) == {3}
     assert data.stream.passes == {"arm": 2}
     assert "2 episode(s) cannot be read, and give no samples" in caplog.text
+    cut(table_of(root, 3))
+    with pytest.raises(CotrainError, match="3 of its 4 episodes cannot be read"):
+        small_data(entry)
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])

@@ -1,15 +1,17 @@
 """Weights that change during a run, or as it is resumed, leave each dataset's progress alone."""
 
 import json
+import time
 from collections import Counter
 from itertools import islice
+from uuid import uuid4
 
 import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from cotrain import CotrainError, CotrainStream
+from cotrain import CotrainError, CotrainStream, register_transform
 from tests.painted import RAW
 from tests.stream.recording import TrainingRecorder, digests, trainer_with
 
@@ -44,6 +46,35 @@ def test_set_weights_holds_from_the_next_batch_and_is_in_the_state(stream_of, nu
     resumed = stream_of(state=state)
     assert list(map(digests, islice(resumed, 4))) == list(map(digests, later))
     assert digests(resumed.sample_at(range(24))) == digests(first) + digests(later[0])
+
+
+def test_weights_keep_the_scale_of_the_recipe_that_resumes(stream_of, roots):
+    stream = stream_of(*({"path": root, "weight": 10} for root in roots), state=stream_of().state_dict())
+    stream.set_weights({"arm": 20})
+    assert Counter(next(stream)["dataset_index"].tolist()) == {0: 8, 1: 4}
+
+
+def test_a_worker_skips_what_was_queued_under_other_weights(stream_of, tmp_path):
+    @register_transform("slowly noted")
+    def noted(sample, rng):
+        time.sleep(0.05)
+        (tmp_path / uuid4().hex).touch()
+        return sample
+
+    with stream_of(num_workers=1, batch_size=1, transforms=["slowly noted"]) as stream:
+        for weight in range(2, 12):
+            stream.set_weights({"arm": weight})
+            next(stream)
+    assert len(list(tmp_path.iterdir())) < 50  # of the 90 that were queued
+
+
+def test_seek_takes_a_batchs_position_and_refuses_what_is_none(stream_of):
+    stream = stream_of()
+    first, second = islice(stream, 2)
+    stream.seek(second["position"][0])
+    assert digests(next(stream_of(state=stream.state_dict()))) == digests(next(stream)) == digests(second)
+    with pytest.raises(CotrainError, match="whole numbers from 0"):
+        stream.seek(first["position"][0] - 1)
 
 
 def test_each_dataset_goes_on_with_its_pass_whatever_the_weights(stream_of):

@@ -19,7 +19,7 @@ from cotrain.formats.glancing import glance
 from cotrain.formats.protocol import Format, Listing, Settings, Table
 from cotrain.formats.schema import Schema
 from cotrain.media.footage import Footage
-from cotrain.media.video_range import TIE_S, VideoRange
+from cotrain.media.video import TIE_S, VideoRange
 from cotrain.parallel import map_ahead
 from cotrain.storage.file import RESTORE, Storage
 

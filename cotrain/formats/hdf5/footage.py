@@ -3,24 +3,23 @@
 import math
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from cotrain.errors import DataFault
 from cotrain.formats.hdf5.isolation import OpenFile, with_file
-from cotrain.formats.hdf5.tiles import Tile, paste_tiles
 from cotrain.media.clip import Clip
 from cotrain.media.footage import EpisodeRows, Footage, Frames
-from cotrain.media.jpeg import decode_jpegs
 from cotrain.media.memory import allocate_frames
-from cotrain.media.pictures import decode_pictures
+from cotrain.media.pictures import decode_jpegs, decode_pictures
 from cotrain.media.video_files import check_frame_size
+from cotrain.storage.fetching import fetch_ranges
 from cotrain.storage.file import RESTORE
-from cotrain.storage.ranges import fetch_ranges
 
 _JPEG, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 SIGNATURES = (_JPEG, b"\x89PNG", b"RIFF")
@@ -179,3 +178,31 @@ def _with_red_and_blue_swapped(clip: Clip) -> Clip:
     for chroma in clip.pixels[:, clip.height * clip.width :]:
         chroma[:] = np.roll(chroma, len(chroma) // 2)
     return replace(clip, yuv=replace(clip.yuv, red_weight=clip.yuv.blue_weight, blue_weight=clip.yuv.red_weight))
+
+
+class Tile(NamedTuple):
+    """One chunk."""
+
+    corner: tuple[int, ...]  # in the array
+    offset: int  # in the file
+    size: int
+    is_deflated: bool
+
+
+def paste_tiles(
+    target: np.ndarray,
+    rows: np.ndarray,
+    shape: tuple[int, ...],
+    tiles: Iterable[Tile],
+    read: Callable[[int, int], bytes],
+) -> None:
+    """Fill uint8 [len(rows), ...] with `rows`, which all lie in each tile. Bad bytes are a `zlib.error`."""
+    for tile in tiles:
+        content, size = read(tile.offset, tile.size), math.prod(shape)
+        if tile.is_deflated:
+            content = (inflater := zlib.decompressobj()).decompress(content, size + 1)
+        if len(content) != size or (tile.is_deflated and not inflater.eof):
+            raise zlib.error(f"it is not {size} bytes")
+        area = target[:, *(slice(start, start + side) for start, side in zip(tile.corner[1:], shape[1:], strict=True))]
+        # Those at the array's edges are stored whole.
+        area[:] = np.frombuffer(content, np.uint8).reshape(shape)[rows - tile.corner[0], *map(slice, area.shape[1:])]

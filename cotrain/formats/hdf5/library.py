@@ -167,7 +167,7 @@ class Questions:
         return array.shape, _kind(array), row_bytes, 1 if _kind(array) == "ragged" else step, offsets
 
     def tiles(self, path: str, rows: list[int]) -> tuple[tuple[int, ...], list[tuple]] | None:
-        """A chunk's shape, and each `tiles.Tile` with some of these rows; None if only the library can read them."""
+        """A chunk's shape, and each `footage.Tile` with some of these rows; None if only the library can read them."""
         array = self._find(path)
         filters = [number for number in _filters(array, path) if number != h5py.h5z.FILTER_SHUFFLE]  # idle on bytes
         if _kind(array) != "uint8" or not _lists_its_chunks(array) or self._file.userblock_size:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from cotrain.errors import CotrainError, listing
-from cotrain.formats.lerobot.array_pictures import is_picture_shape
 from cotrain.formats.lerobot.catalogue import Catalogue
+from cotrain.formats.lerobot.footage import is_picture_shape
 from cotrain.formats.lerobot.metadata import INFO, Feature, Info, Modality
 from cotrain.formats.parquet import is_numeric, leaf_type
 from cotrain.formats.words import words_of

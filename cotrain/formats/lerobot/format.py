@@ -8,15 +8,13 @@ import numpy as np
 
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.formats.lerobot.array_pictures import ArrayPictures
 from cotrain.formats.lerobot.catalogue import STEP_FILTER, read_barred_starts, read_catalogue
-from cotrain.formats.lerobot.footage import CLOCKS, TablePictures, Timestamps
+from cotrain.formats.lerobot.footage import CLOCKS, ArrayPictures, TablePictures, Timestamps, Unlocated
 from cotrain.formats.lerobot.metadata import INFO, VERSIONS, read_info, read_modality
 from cotrain.formats.lerobot.probing import probe
 from cotrain.formats.lerobot.reconciling import reconciled
 from cotrain.formats.lerobot.tables import read_tables
 from cotrain.formats.lerobot.texts import TextSource, text_files
-from cotrain.formats.lerobot.unlocated import Unlocated
 from cotrain.formats.parquet import numbers_of, read_rows
 from cotrain.formats.protocol import Columns, Format, Listing, Table
 from cotrain.formats.schema import Schema

@@ -12,9 +12,8 @@ from cotrain.formats.rlds.records import Extent, Kind, picture_edges
 from cotrain.formats.rlds.values import Feature, decoded
 from cotrain.media.clip import Clip
 from cotrain.media.footage import EpisodeRows, Footage, Frames
-from cotrain.media.jpeg import decode_jpegs
 from cotrain.media.memory import allocate_frames
-from cotrain.media.pictures import decode_pictures
+from cotrain.media.pictures import decode_jpegs, decode_pictures
 from cotrain.storage.file import RESTORE
 
 _GAP_BYTES = 256 << 10  # the pictures between two that are wanted are read too, up to this size

@@ -15,9 +15,8 @@ from cotrain.formats.protocol import Columns, Format, Listing, Settings, Table
 from cotrain.formats.rlds import roles, values
 from cotrain.formats.rlds.features import FEATURES, read_features
 from cotrain.formats.rlds.footage import RecordPictures
-from cotrain.formats.rlds.options import RldsOptions
+from cotrain.formats.rlds.options import RldsOptions, published
 from cotrain.formats.rlds.protobuf import Malformed
-from cotrain.formats.rlds.published import published
 from cotrain.formats.rlds.shard import Shard
 from cotrain.formats.rlds.splits import INFO, read_splits
 from cotrain.formats.rlds.values import Feature, Record

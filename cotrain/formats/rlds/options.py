@@ -1,7 +1,10 @@
-"""What a recipe can say about an RLDS dataset."""
+"""What a recipe may say of an RLDS dataset, and what is known of the published ones."""
 
+from functools import cache
+from pathlib import Path
 from typing import Annotated
 
+import yaml
 from pydantic import BeforeValidator, Field
 
 from cotrain import limits
@@ -23,3 +26,14 @@ class RldsOptions(Section):
     """Check each record against its checksum while indexing, which reads every byte."""
     index_pictures: bool = True
     """Find each picture's place at set-up. If false, every read walks the camera's pictures of the whole episode."""
+
+
+class Published(Section):
+    fps: float | None = None
+    bgr: tuple[str, ...] = ()  # cameras
+
+
+@cache
+def published(dataset: str) -> Published:
+    known = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
+    return Published(**known.get(dataset.removesuffix("_converted_externally_to_rlds"), {}))

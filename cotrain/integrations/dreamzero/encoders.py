@@ -14,7 +14,7 @@ from cotrain.integrations.dreamzero.absent import leaving_out
 from cotrain.integrations.dreamzero.checkout import config_folder
 from cotrain.integrations.dreamzero.fixes import clip_features
 from cotrain.integrations.dreamzero.settings import encoded_size
-from cotrain.stores.encoder_files import file_digest
+from cotrain.stores.contents import file_digest
 from cotrain.stores.manifest import Kind
 
 _NO_TRANSFORMER_WEIGHTS = "++action_head_cfg.config.skip_component_loading=true"

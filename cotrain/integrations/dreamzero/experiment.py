@@ -19,7 +19,7 @@ from cotrain.integrations.transformers import CotrainTrainerMixin
 from cotrain.output import write_text
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.collator import Batch
-from cotrain.stores.encoder_files import check_facts
+from cotrain.stores.contents import check_facts
 from cotrain.stores.store import Store
 
 upstream: Any = dreamzero_module("experiment.experiment")

@@ -11,7 +11,6 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 
-from cotrain.errors import CotrainError
 from cotrain.integrations.lightning.checkpoints import warn_about_checkpoints
 from cotrain.integrations.lightning.loader import (
     LoaderShell,
@@ -23,7 +22,7 @@ from cotrain.integrations.lightning.loader import (
 )
 from cotrain.loader.distributed import Consumer, Ranks
 from cotrain.loader.stream import CotrainStream, pins
-from cotrain.loader.validation import EvaluationLoader, validation_groups
+from cotrain.loader.validation import EvaluationLoader, nothing_held_out, validation_groups
 from cotrain.mixture.overview import overview
 from cotrain.recipe.loading import load_mixture
 from cotrain.recipe.mixture import Mixture
@@ -155,9 +154,7 @@ class CotrainDataModule(LightningDataModule):
         size = self.recipe.rank_batch_size(consumer.ranks.world_size)
         loaders = [loader.in_batches_of(size) for loader in self.stream.validation_loaders(consumer)]
         if not loaders and self.trainer and self.trainer.state.fn not in (None, TrainerFn.FITTING):
-            raise CotrainError(
-                "No episode is held out to evaluate.", "Set validation.fraction, or `validation_episodes`."
-            )
+            raise nothing_held_out()
         return [loader if self.trainer else LoaderShell(loader) for loader in loaders]
 
     def test_dataloader(self) -> EvaluationLoaders:

@@ -21,7 +21,7 @@ from cotrain.errors import CotrainError
 from cotrain.integrations.monitoring import Meter
 from cotrain.integrations.transformers.loaders import HeldOut, epoch_loader
 from cotrain.loader.stream import CotrainStream, pins
-from cotrain.loader.validation import EvaluationLoader
+from cotrain.loader.validation import EvaluationLoader, nothing_held_out
 from cotrain.output import write_text
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.samples.collator import Batch
@@ -194,9 +194,7 @@ class CotrainTrainerMixin(_Base):  # type: ignore[valid-type, misc]
                 "Return each metric from the model as a single number beside `loss`; or pass an `eval_dataset`.",
             )
         if not (loaders := self.stream.validation_loaders()):
-            raise CotrainError(
-                "No episode is held out to evaluate.", "Set validation.fraction, or `validation_episodes`."
-            )
+            raise nothing_held_out()
         return loaders
 
     def _check_arguments(self) -> None:
