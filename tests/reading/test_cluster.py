@@ -82,7 +82,7 @@ def test_four_ranks_make_no_more_requests_than_one(hub, root, recipe, tmp_path):
     hub.publish("v2.1", root)
     address = f"hf://{REPOSITORY}"
     recipes = {"streamed": recipe(address, {"stream": True}), "downloaded": recipe(address), "disk": recipe()}
-    recipes["in workers"] = recipe(num_workers=2)
+    recipes["pooled"] = recipe(num_workers=2)
     (path := tmp_path / "recipes.json").write_text(json.dumps(recipes | {"odd": recipe()}))
     with Job(PROGRAMS / "set_up_on_ranks.py", path) as job:
         code, output = job.finish()
@@ -104,7 +104,7 @@ def test_four_ranks_make_no_more_requests_than_one(hub, root, recipe, tmp_path):
         assert [rank["state"] for rank in ranks] == [alone["state"]] * 4
         assert [sample for rank in ranks for sample in rank["samples"]] == alone["samples"]
         assert alone["tables"] == 2 * EPISODES
-        assert [rank["tables"] for rank in ranks] == [0 if name == "in workers" else 2 * EPISODES, 0, 0, 0]
+        assert [rank["tables"] for rank in ranks] == [0 if name == "pooled" else 2 * EPISODES, 0, 0, 0]
     assert all("absent" in report["together"]["odd"] for report in reports)
 
 

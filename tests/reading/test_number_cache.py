@@ -41,6 +41,7 @@ def test_a_machine_that_did_not_index_fills_it_as_it_reads(v3, load, folder):
     load(v3)
     shutil.rmtree(folder)
     assert_episodes(data := load(v3))
+    assert_window(data, 0, 0)  # which compares a cached window with its table
     (v3 / V3_TABLE).unlink()
     assert_episodes(data)
 

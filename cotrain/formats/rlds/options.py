@@ -35,5 +35,5 @@ class Published(Section):
 
 @cache
 def published(dataset: str) -> Published:
-    known = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
+    known = yaml.safe_load(Path(__file__).with_name("published.yaml").read_bytes())
     return Published(**known.get(dataset.removesuffix("_converted_externally_to_rlds"), {}))
