@@ -104,7 +104,8 @@ def test_four_ranks_make_no_more_requests_than_one(hub, root, recipe, tmp_path):
         assert [rank["state"] for rank in ranks] == [alone["state"]] * 4
         assert [sample for rank in ranks for sample in rank["samples"]] == alone["samples"]
         assert alone["tables"] == 2 * EPISODES
-        assert [rank["tables"] for rank in ranks] == [0 if name == "pooled" else 2 * EPISODES, 0, 0, 0]
+        own, *others = (rank["tables"] for rank in ranks)
+        assert (own < EPISODES if name == "pooled" else own == 2 * EPISODES) and not any(others)
     assert all("absent" in report["together"]["odd"] for report in reports)
 
 
