@@ -1,5 +1,6 @@
 """What cotrain asks of a dataset format. Indexing, spans, caching and decoding are done above it."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from cotrain.cache import digest
 from cotrain.errors import CotrainError, DataFault
 from cotrain.formats.glancing import glance
 from cotrain.formats.schema import Schema
@@ -47,6 +49,11 @@ class Settings:
     options: Any = None  # an instance of the format's `options_type`
     file: str | None = None  # its name in the storage, where `path` is one file; the storage is then its folder
     rate: float | None = None  # steps a second that are wanted; only a format that `resamples` is told
+
+
+def recording_key(location: str, *more: object) -> int:
+    """Below 2**60, and the same by whichever link a file is reached."""
+    return int(digest(location if "://" in location else os.path.realpath(location), *more)[:15], 16)
 
 
 class Format(ABC):
@@ -174,6 +181,14 @@ class Format(ABC):
         """Where the episode's table is, for messages."""
         name = self.table_name(episode)
         return self.location if name is None else str(self.storage.file(name))
+
+    def extents(self, episodes: np.ndarray) -> np.ndarray:
+        """int64 [E, 3]: a key of each episode's recording, its first frame in that, and one past its last.
+
+        Episodes whose extents overlap are held out together. By default each is a recording of its own.
+        """
+        keys = recording_key(self.location, self.settings.options) + episodes
+        return np.stack([keys, np.zeros_like(keys), np.ones_like(keys)], axis=1)
 
     def episode_field_names(self) -> list[str]:
         """What the metadata says of whole episodes, by which a recipe's `where` can choose among them."""

@@ -28,6 +28,12 @@ _NOT_IN_VERSION_1 = (
     *(".rows in a step", ".token ids"),
 )
 
+# By a fact of the fingerprint: what may have changed it for a run with version 1 or 2 of the state.
+_FIXES = {
+    "held-out episodes": "Declared test splits are now held out, unless `train_on_splits` names them, and so is "
+    "whatever shares frames with a held-out episode.",
+}
+
 
 @dataclass(frozen=True)
 class Continuation:
@@ -49,6 +55,7 @@ class Continuation:
         sets = sets_in_state(state, _ORIGIN)
         mixture, notes = resumed(opened, sets) if sets.all else (current, [])
         now = fingerprint(mixture, tokenizer)
+        fixes = _FIXES if state["version"] < 3 else {}
         try:
             if state["version"] < 3:
                 notes = [_notice(state), *notes]
@@ -59,6 +66,7 @@ class Continuation:
             raise CotrainError(f"{_ORIGIN} lacks its weights.", "Use another checkpoint.") from None
         then = state["fingerprint"]
         changes = differences(then, now)
+        changes += "".join(f"\n  {fix}" for fact, fix in fixes.items() if f".{fact}:" in changes)
         # Without a change, or the processors that tell datasets apart, each is the one that was in its place.
         in_place = [number if number < saved_count else None for number in range(len(mixture.datasets))]
         numbers = _saved_numbers(opened, sets) if changes and sets.all else in_place

@@ -1,7 +1,7 @@
 """One dataset of the mixture, opened and matched to its embodiment."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
@@ -26,8 +26,9 @@ from cotrain.mixture.curation import Removal, select, without_idle_starts
 from cotrain.mixture.entries import ResolvedEntry
 from cotrain.mixture.extras import extra_columns
 from cotrain.mixture.inference import infer_embodiment
-from cotrain.mixture.notes import paraphrase_notes, split_notes, window_notes
+from cotrain.mixture.notes import paraphrase_notes, window_notes
 from cotrain.mixture.setting_up import check_shared_cache
+from cotrain.mixture.splits import frame_groups, whole_held_out
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Normalization
 from cotrain.recipe.loading import load_embodiment
 from cotrain.recipe.mixture import Mixture
@@ -90,7 +91,8 @@ class BoundDataset:
     def _opened(cls, entry: ResolvedEntry, recipe: Mixture, *, videos: bool) -> Self:
         check_shared_cache(recipe, entry)
         selection = select(entry, recipe, lambda dataset: _bound(entry, dataset, recipe)[0].instructions)
-        dataset, held_out, removals = selection.dataset, selection.held_out, selection.removals
+        dataset, removals = selection.dataset, selection.removals
+        held_out = whole_held_out(entry, dataset, selection.held_out)
         robot, chain, notes = _bound(entry, dataset, recipe)
         shape = WindowShape.of(recipe.window, dataset.schema.fps / robot.steps_per_second)
         with _about(entry):
@@ -118,7 +120,6 @@ class BoundDataset:
                 "validation.fraction holds out none of its episodes. Raise it, list `validation_episodes`, or for "
                 "many small datasets set validation.spread."
             )
-        notes += split_notes(dataset.schema, index.ids[~held_out & (index.lengths > 0)])
         said = (*reader.notes, *notes)
         bound = cls(entry, reader, robot, chain, held_out, training, validation, said, removals, extras, paraphrases)
         if bound.ordinary_spans.any():
@@ -190,6 +191,13 @@ class BoundDataset:
                     dataset=self.name,
                 )
         return formats
+
+    def holding_out(self, held_out: np.ndarray) -> Self:
+        """`held_out` is bool [E]."""
+        if np.array_equal(held_out, self.held_out):
+            return self
+        training, validation = _starts(self.index, held_out, self.shape, late_starts=True)
+        return replace(self, held_out=held_out, training=training, validation=validation)
 
     def without_late_starts(self) -> Self:
         training, validation = _starts(self.index, self.held_out, self.shape, late_starts=False)
@@ -263,6 +271,8 @@ class BoundDataset:
         if self.held_out[index.lengths > 0].all() and self.held_out.any():
             cause = "every episode is held out."
             advice = "Lower validation.fraction, or shorten `validation_episodes`."
+            if splits := self.schema.evaluation_splits:
+                advice += f" To train on what it declares for evaluation, set `train_on_splits: [{listing(splits)}]`."
         elif self.training.short_spans and self.shape.window.short == "drop":
             cause = (
                 f"a window needs {needed} rows under one instruction, and the longest episode has "
@@ -273,6 +283,16 @@ class BoundDataset:
             cause = f"its episodes are empty or unreadable, or {self.reader.barred_by} bars every start."
             advice = "Fix that, or set its weight to 0."
         raise CotrainError(f"no usable window: {cause}", advice, file=self.entry.path, dataset=self.name)
+
+
+def held_out_together(datasets: Sequence[BoundDataset]) -> list[BoundDataset]:
+    """Whatever shares frames with a held-out episode, in any of the datasets, is held out too."""
+    if not any(dataset.held_out.any() for dataset in datasets):
+        return list(datasets)
+    groups = frame_groups(np.concatenate([one.reader.format.extents(one.index.ids) for one in datasets]))
+    held_out = np.isin(groups, groups[np.concatenate([dataset.held_out for dataset in datasets])])
+    by_dataset = np.split(held_out, np.cumsum([len(dataset.held_out) for dataset in datasets[:-1]], dtype=np.int64))
+    return [dataset.holding_out(own) for dataset, own in zip(datasets, by_dataset, strict=True)]
 
 
 def _starts(index: EpisodeIndex, held_out: np.ndarray, shape: WindowShape, *, late_starts: bool) -> list[Starts]:

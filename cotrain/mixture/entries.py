@@ -1,7 +1,6 @@
 """Which folders and episodes a recipe's entries name."""
 
 import glob
-import logging
 import os
 import re
 from collections import Counter, defaultdict
@@ -22,8 +21,6 @@ from cotrain.recipe.mixture import DatasetEntry, Episodes, Mixture
 from cotrain.sampling.shuffling import golden_fraction
 from cotrain.storage.addresses import split, storage_at
 from cotrain.storage.patterns import matching_files
-
-log = logging.getLogger(__name__)
 
 
 class ResolvedEntry(DatasetEntry):
@@ -109,7 +106,8 @@ def _without_excluded(entry: DatasetEntry, paths: list[str]) -> list[str]:
     kept = paths
     for pattern in entry.exclude_paths:
         if not (left_out := {path for path in paths if pattern and PurePath(path).match(pattern)}) and paths:
-            log.warning("%s: `exclude_paths` has %r, which is none of its matches.", entry.path, pattern)
+            cause = f"`exclude_paths` has {pattern!r}, which is none of its matches."
+            raise CotrainError(cause, f"Fix or remove it. The matches: {listing(paths, 5)}.", file=entry.path)
         kept = [path for path in kept if path not in left_out]
     if paths and not kept:
         raise CotrainError(f"{entry.path}: `exclude_paths` leaves none of its matches.", "Loosen it.")
@@ -132,8 +130,9 @@ def held_out_episodes(entry: ResolvedEntry, fraction: float, ids: np.ndarray) ->
 def _named(entry: ResolvedEntry, key: str, ids: np.ndarray) -> np.ndarray:
     """As `_among`, for a list whose episodes must be there, unless they are left out on purpose."""
     items = _listed(entry, key)
-    absent = np.setdiff1d(_numbers(items), ids)
-    if len(absent := absent[~_among(_listed(entry, "exclude_episodes"), absent)]):
+    numbers = np.setdiff1d(_numbers(items), ids)
+    empty_runs = [item for item in items if isinstance(item, str) and not _among((item,), ids).any()]
+    if absent := [*empty_runs, *numbers[~_among(_listed(entry, "exclude_episodes"), numbers)]]:
         raise CotrainError(
             f"{entry.path}: `{key}` names {listing(absent, 8)}, "
             f"which are not among its episodes in use ({listing(ids, 8)}).",

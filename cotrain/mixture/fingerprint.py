@@ -42,7 +42,7 @@ _BY_RESULT: dict[str, Any] = {
 _ENTRY_BY_RESULT = {
     *("path", "name", "revision", "embodiment", "embodiment_id", "instance", "weight", "schedule", "statistics"),
     *("episodes", "exclude_episodes", "validation_episodes", "rate", "resample_deltas"),
-    *("exclude_paths", "where", "skip_idle", "paraphrases", "stream"),
+    *("exclude_paths", "where", "skip_idle", "paraphrases", "stream", "train_on_splits"),
 }
 _EMBODIMENT_BY_RESULT = {"version", "extends", "name", "instructions", "state", "action"}
 

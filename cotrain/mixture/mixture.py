@@ -11,7 +11,7 @@ from cotrain.artifacts.processor import SavedProcessor, StoredStatistics
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
 from cotrain.lazy import cached_property
-from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.dataset import BoundDataset, held_out_together
 from cotrain.mixture.diagnostics import mismatches
 from cotrain.mixture.entries import ResolvedEntry, resolve_entries
 from cotrain.mixture.extras import Extra, batch_extras
@@ -60,7 +60,13 @@ class BoundMixture:
             own = partial(BoundDataset.open, entry, recipe, videos=videos)
             return once("dataset", f"{entry.name} {settings}", own, keep=lambda dataset: dataset.is_remote)
 
-        datasets = with_ids(for_each_dataset(recipe, opened, resolve_entries(recipe)))
+        datasets = with_ids(held_out_together(for_each_dataset(recipe, opened, resolve_entries(recipe))))
+        by_fraction = [dataset for dataset in datasets if dataset.entry.validation_episodes is None]
+        if recipe.validation.fraction and by_fraction and not any(one.held_out.any() for one in datasets):
+            raise CotrainError(
+                f"A validation.fraction of {recipe.validation.fraction:g} holds out no episode.",
+                "Raise it, list `validation_episodes`, or for many small datasets set validation.spread.",
+            )
         for dataset in datasets:
             for note in dataset.notes:
                 log.warning("%s: %s", dataset.name, note)

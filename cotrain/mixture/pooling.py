@@ -54,7 +54,7 @@ def statistics_of(group: Sequence[BoundDataset], recipe: Mixture) -> tuple[Stati
     if not inputs:
         raise CotrainError(
             f"{first.entry.path}: every episode is held out, so there is nothing to take statistics from.",
-            "Add a training dataset of its embodiment, or pin them with `statistics`.",
+            "Add a training dataset of its embodiment, pin them with `statistics`, or set `train_on_splits`.",
         )
     measured, notes = measure(inputs, recipe.statistics)
     statistics = measured

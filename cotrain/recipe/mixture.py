@@ -98,6 +98,8 @@ class DatasetEntry(Section):
     """For a name in `extras`, this dataset's column, where it is called something else."""
     validation_episodes: EpisodesOrFile | None = None
     """Hold these out, in place of `validation.fraction`."""
+    train_on_splits: tuple[str, ...] = ()
+    """Train on these of the test and validation splits that the dataset declares, which are otherwise held out."""
     rate: PositiveFloat | Literal["native"] | None = None
     """Overrides `window.rate`."""
     frame_stride: Count | None = None

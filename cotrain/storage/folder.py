@@ -49,7 +49,10 @@ class Folder(Storage):
         found = []
         for entry, kind in self.entries(folder).items() if self.is_folder(folder) else ():
             name = posixpath.join(folder, entry)
-            found += self.names(name) if kind != "file" and self.is_folder(name) else [name]
+            if kind == "file" or not self.is_folder(name):
+                found.append(name)
+            elif kind == "folder" or not self._leads_back(name):
+                found += self.names(name)
         return sorted(found)
 
     def has(self, name: str) -> bool:
@@ -108,6 +111,11 @@ class Folder(Storage):
             return [Folder(str(path), retry_seconds=0) for path in (root.parent, *sorted(root.iterdir()))]
         except OSError as error:
             raise CotrainError(f"not a dataset folder ({error.strerror}).", "Check the path.", file=root) from None
+
+    def _leads_back(self, link: str) -> bool:
+        """Whether it points at a folder that was passed on the way to it, or at one above such a folder."""
+        target = Path(self.root, link).resolve()
+        return any(Path(self.root, passed).resolve().is_relative_to(target) for passed in Path(link).parents)
 
     def _status(self, name: str, *, follow_links: bool) -> os.stat_result | None:
         path = f"{self.root}/{name}"

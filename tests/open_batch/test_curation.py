@@ -117,10 +117,11 @@ def test_training_draws_among_paraphrases_and_validation_keeps_the_original(entr
         stream_with(keys | {"paraphrases": file}, video={"augment": True}).load_state_dict(stream.state_dict())
 
 
-def test_exclude_paths_leaves_datasets_out_of_a_glob(entry, stream_with, tmp_path, caplog):
+def test_exclude_paths_leaves_datasets_out_of_a_glob(entry, stream_with, tmp_path):
     for name in ("lab1", "lab2", "lab2_old", "test"):
         (tmp_path / name).symlink_to(entry["path"])
-    stream = stream_with({"path": tmp_path / "*", "exclude_paths": ["*_old", "test", "tset"]})
+    stream = stream_with({"path": tmp_path / "*", "exclude_paths": ["*_old", "test"]})
     assert stream.dataset_names == ["lab1", "lab2"]
     assert "`exclude_paths` removes 2 of 4 matches" in repr(stream)
-    assert "'tset', which is none of its matches" in caplog.text
+    with pytest.raises(CotrainError, match="'tset', which is none of its matches"):
+        stream_with({"path": tmp_path / "*", "exclude_paths": ["tset"]})

@@ -146,14 +146,18 @@ def test_a_stale_total_of_frames_is_noticed(v2):
 
 
 @pytest.mark.parametrize("episodes", ["1:3", "1:", [1, 2]])
-def test_training_on_a_test_split_is_noticed(v2, small_data, caplog, episodes):
+def test_a_declared_test_split_is_held_out(v2, small_data, episodes):
+    def drawn(data):
+        return set(data.sample_at(range(60))["episode_index"].tolist())
+
     edit_info(v2, splits={"train": "0:1", "test": episodes})
-    small_data({"path": v2, "validation_episodes": ["1:3"]})
-    small_data({"path": v2, "exclude_episodes": ["1:3"]})
-    assert not warnings_with(caplog, "split")
-    small_data(v2)
-    [warning] = warnings_with(caplog, "Episode(s) 1, 2 are in the dataset's 'test' split")
-    assert '["1:3"]' in warning
+    data = small_data(v2)
+    assert drawn(data) == {0}
+    assert {one for batch in data.stream.validation_loaders()[0] for one in batch["episode_index"].tolist()} == {1, 2}
+    assert data.sample(0, 0, 3)["state"].equal(small_data({"path": v2, "episodes": [0]}).sample(0, 0, 3)["state"])
+    assert drawn(small_data({"path": v2, "train_on_splits": ["test"]})) == {0, 1, 2}
+    with pytest.raises(CotrainError, match="train_on_splits"):
+        small_data({"path": v2, "episodes": [1, 2]})
 
 
 @pytest.mark.parametrize("version", ["v2", "v3"])

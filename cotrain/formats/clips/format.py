@@ -1,5 +1,6 @@
 """Video with captions behind the format protocol. Each clip is an episode with one camera and no numbers."""
 
+import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -16,7 +17,7 @@ from cotrain.formats.clips.lists import TABLE_SUFFIXES
 from cotrain.formats.clips.measuring import measure
 from cotrain.formats.clips.options import ClipOptions
 from cotrain.formats.glancing import glance
-from cotrain.formats.protocol import Format, Listing, Settings, Table
+from cotrain.formats.protocol import Format, Listing, Settings, Table, recording_key
 from cotrain.formats.schema import Schema
 from cotrain.media.footage import Footage
 from cotrain.media.video import TIE_S, VideoRange
@@ -102,6 +103,12 @@ class Videos(Format):
 
     def table_file(self, episode: int) -> str:
         return str(self._clips.files.file(self._clips.catalogue.videos[episode]))
+
+    def extents(self, episodes: np.ndarray) -> np.ndarray:
+        videos = [self._clips.catalogue.videos[episode] for episode in episodes.tolist()]
+        keys = {video: recording_key(posixpath.join(self.storage.location, video)) for video in set(videos)}
+        at = self._numbers.searchsorted(episodes)
+        return np.stack([[keys[video] for video in videos], self._measures.firsts[at], self._measures.stops[at]], 1)
 
     def episode_field_names(self) -> list[str]:
         return self._clips.field_names()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from cotrain.errors import CotrainError, Outage, listing
-from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.dataset import BoundDataset, held_out_together
 from cotrain.mixture.entries import resolve_entries
 from cotrain.mixture.ids import embodiment_identity, with_ids
 from cotrain.mixture.pooling import pinned_pools, statistics_groups
@@ -60,7 +60,7 @@ def _checked(recipe: Mixture, *, deep: bool, workers: int) -> Report:
     with report.catching("tokenizer", None, "tokenizer, so prompts are not measured", "warning"):
         tokenizer = load_tokenizer(recipe.tokenizer)
     opened, expected = _open_datasets(recipe, report)
-    datasets = with_ids(opened)
+    datasets = with_ids(held_out_together(opened))
     if len(datasets) == expected and datasets:
         with report.catching("no_windows", None, "datasets"):
             recipe_weights(datasets, recipe)

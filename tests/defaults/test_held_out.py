@@ -1,0 +1,83 @@
+"""No frame is in both training and validation."""
+
+import numpy as np
+import pytest
+
+from cotrain import CotrainError, CotrainStream
+from tests.formats.clip_files import clip_bytes, write_files
+from tests.formats.hdf5_files import film, numbers, write_episode
+from tests.formats.rlds_writing import simple_episode, write_rlds
+from tests.painted import paint, painted_dataset, read_paint
+
+
+def frames_of(batches):
+    return {tuple(frame) for batch in batches for frame in read_paint(batch["images"]).reshape(-1, 3).tolist()}
+
+
+def trained_and_validated(stream):
+    validated = frames_of(batch for loader in stream.validation_loaders() for batch in loader)
+    return frames_of([stream.sample_at(range(300))]), validated
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_segments_that_overlap_are_held_out_together(tmp_path, small_recipe, seed):
+    rng = np.random.default_rng(seed)
+    write_files(tmp_path, {f"{video}.mp4": clip_bytes(video, 60) for video in range(8)})
+    for name in "ab":
+        starts = rng.integers(45, size=(8, 2))
+        rows = [f"{video}.mp4,{start},{start + 15},wave" for video in range(8) for start in starts[video]]
+        write_files(tmp_path, {f"{name}.csv": "\n".join(["video,start_frame,stop_frame,caption", *rows])})
+    entries = [{"path": tmp_path / "a.csv"}, {"path": tmp_path / "b.csv", "validation_episodes": [seed]}]
+    trained, validated = trained_and_validated(CotrainStream(small_recipe(*entries, validation={"fraction": 0.3})))
+    assert trained
+    assert validated
+    assert not trained & validated
+
+
+def test_a_fraction_counts_clips_and_not_their_captions(tmp_path, small_recipe):
+    rows = [f"{video}.mp4,{caption}" for video in range(10) for caption in ("wave", "greet", "hail")]
+    write_files(tmp_path, {f"{video}.mp4": video for video in range(10)})
+    write_files(tmp_path, {"metadata.csv": "\n".join(["video,caption", *rows])})
+    trained, validated = trained_and_validated(CotrainStream(small_recipe(tmp_path, validation={"fraction": 0.2})))
+    assert len({video for _, video, _ in validated}) in (1, 2, 3)
+    assert not trained & validated
+
+
+def written(kind, root):
+    if kind == "lerobot":
+        return {"path": painted_dataset(root, (16, 16, 16))}
+    episodes = [(np.array([paint(row, n, 0) for row in range(16)]), numbers(n, 16, 2)) for n in range(3)]
+    if kind == "rlds":
+        write_rlds(root, [simple_episode(frames, state, state, "wave") for frames, state in episodes])
+    for number, (frames, state) in enumerate(episodes if kind == "hdf5" else ()):
+        write_episode(root / f"episode_{number}.hdf5", {"top": frames}, state, state)
+    return {"path": root, "fps": 10}
+
+
+@pytest.mark.parametrize("kind", ["lerobot", "rlds", "hdf5"])
+def test_a_second_entry_does_not_train_on_what_the_first_holds_out(tmp_path, small_recipe, kind):
+    entry = written(kind, tmp_path / "data")
+    (link := tmp_path / "link").symlink_to(entry["path"])
+    stream = CotrainStream(small_recipe(entry | {"validation_episodes": [1]}, entry | {"path": link}))
+    assert [{episode for _, episode, _ in frames} for frames in trained_and_validated(stream)] == [{0, 2}, {1}]
+
+
+@pytest.mark.parametrize(
+    ("entry", "keys", "message"),
+    [
+        ({"validation_episodes": ["100:120"]}, {}, "names 100:120"),
+        ({"episodes": ["0:2", "7:9"]}, {}, "names 7:9"),
+        ({}, {"validation": {"fraction": 0.01}}, "holds out no episode"),
+    ],
+)
+def test_a_choice_that_matches_nothing_is_refused(tmp_path, small_recipe, entry, keys, message):
+    with pytest.raises(CotrainError, match=message):
+        CotrainStream(small_recipe(written("lerobot", tmp_path) | entry, **keys))
+
+
+def test_a_link_loop_repeats_no_episode(tmp_path, small_recipe):
+    write_episode(tmp_path / "day/take.hdf5", {"top": film(0, 16)}, numbers(0, 16, 2), numbers(0, 16, 2))
+    (tmp_path / "latest").symlink_to(".")
+    (tmp_path / "day/up").symlink_to("..")
+    stream = CotrainStream(small_recipe({"path": tmp_path, "fps": 10}))
+    assert set(stream.sample_at(range(40))["episode_index"].tolist()) == {0}
