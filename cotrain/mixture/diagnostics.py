@@ -14,6 +14,7 @@ from cotrain.steps.normalizer import PartStatistics, Statistics, measured_parts
 from cotrain.steps.space import KINDS, ByPart, Kind, PartKey
 
 FEW_EPISODES = 8
+ALLOW_MISMATCH = "If it is meant, set `statistics.allow_mismatch: true`."
 _MOST_BLOCKS = 500  # of an episode
 _LEVELS = np.linspace(0.01, 0.99, 50)
 _OTHER_UNITS = 10  # times as large; degrees are 57 times radians
@@ -74,6 +75,7 @@ class Mismatch(NamedTuple):
     code: str
     message: str
     fix: str
+    is_fault: bool = True  # false where the numbers are likely to be right all the same
 
 
 def mismatches(group: Sequence[BoundDataset], episodes: int = FEW_EPISODES) -> Iterator[Mismatch]:
@@ -135,6 +137,7 @@ def _other_names(group: Sequence[BoundDataset], kind: Kind) -> Iterator[Mismatch
             f"Datasets that pool their {kind} dimensions {how}: dimension {at} is {one[at]!r} in "
             f"{listing(first, 4)}, and {other[at]!r} in {listing(second, 4)}.",
             f"Nothing is needed if they are the same joints in the same order. Otherwise: {_REORDER}",
+            is_fault=sorted(one) == sorted(other),
         )
 
 

@@ -37,7 +37,7 @@ _BY_RESULT: dict[str, Any] = {
     **dict.fromkeys(("datasets", "tokenizer", "size_temperature", "has_real_action_as_column"), True),
     "precomputed": True,
     "validation": {"fraction", "spread", "max_windows", "loaders"},
-    "statistics": {"file", "memory_mb"},
+    "statistics": {"file", "memory_mb", "allow_mismatch"},
 }
 _ENTRY_BY_RESULT = {
     *("path", "name", "revision", "embodiment", "embodiment_id", "instance", "weight", "schedule", "statistics"),

@@ -12,7 +12,7 @@ from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
 from cotrain.lazy import cached_property
 from cotrain.mixture.dataset import BoundDataset, held_out_together
-from cotrain.mixture.diagnostics import mismatches
+from cotrain.mixture.diagnostics import ALLOW_MISMATCH, mismatches
 from cotrain.mixture.entries import ResolvedEntry, resolve_entries
 from cotrain.mixture.extras import Extra, batch_extras
 from cotrain.mixture.ids import with_ids
@@ -93,6 +93,8 @@ class BoundMixture:
                     log.warning("%s", note)
             for group in (*groups, *pinned_pools(datasets, recipe)):
                 for mismatch in mismatches(group):
+                    if mismatch.is_fault and not recipe.statistics.allow_mismatch:
+                        raise CotrainError(mismatch.message, f"{mismatch.fix} {ALLOW_MISMATCH}")
                     log.warning("%s %s", mismatch.message, mismatch.fix)
             pinned = [(dataset, found[dataset.name]) for dataset in datasets if pinned_file(dataset, recipe)]
             found |= covering_rare_values(pinned, recipe)

@@ -6,7 +6,13 @@ from cotrain.artifacts.statistics_sets import Owner, StatisticsSet
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
 from cotrain.mixture.dataset import BoundDataset
-from cotrain.mixture.diagnostics import absolute_looking_parts, dwarfed_kinds, parts_outside, shares_missed
+from cotrain.mixture.diagnostics import (
+    ALLOW_MISMATCH,
+    absolute_looking_parts,
+    dwarfed_kinds,
+    parts_outside,
+    shares_missed,
+)
 from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.mixture import Mixture
 from cotrain.statistics.rare_values import without_rare_ranges
@@ -44,7 +50,7 @@ def pinned_set(dataset: BoundDataset, file: str) -> tuple[StatisticsSet, list[st
     )
 
 
-def pinned_statistics(dataset: BoundDataset, file: str) -> tuple[Statistics, list[str]]:
+def pinned_statistics(dataset: BoundDataset, file: str, *, allow_mismatch: bool) -> tuple[Statistics, list[str]]:
     """With notes on what is doubtful about them."""
     embodiment = dataset.robot.embodiment
     if not (needed := measured_parts(dataset.chain.output, embodiment.normalize)):
@@ -59,23 +65,31 @@ def pinned_statistics(dataset: BoundDataset, file: str) -> tuple[Statistics, lis
             raise CotrainError(f"the statistics {steps}. They miss {shares_missed(wrong)}.", _ADVICE, file=file)
         names = listing(f"{kind} {name!r}" for kind, name in changed)
         notes.append(f"{file}: the statistics {steps}. Make sure that both give the same units for: {names}.")
+    if cause := _mismatch(dataset, found, statistics, outside):
+        if not allow_mismatch:
+            raise CotrainError(cause, f"{_ADVICE} {ALLOW_MISMATCH}", file=file)
+        notes.append(f"{file}: {cause} {_ADVICE}")
+    return statistics, notes
+
+
+def _mismatch(
+    dataset: BoundDataset, found: StatisticsSet, statistics: Statistics, outside: dict[PartKey, float]
+) -> str | None:
     if outside:
         cause = "of other motion" if found.chain else "of relative actions where it has absolute ones, or the reverse"
-        notes.append(
-            f"{file}: the statistics miss {shares_missed(outside)} in {dataset.name}. They may be {cause}, or in other "
-            f"units. {_ADVICE}"
+        missed = shares_missed(outside)
+        return f"the statistics miss {missed} in {dataset.name}. They may be {cause}, or in other units."
+    if found.chain is None and (absolute := absolute_looking_parts(dataset, statistics)):
+        return (
+            f"the statistics of the action part(s) {listing(map(repr, absolute))} have the state's range, as "
+            f"those of absolute actions do, but the steps of {dataset.name} make them relative."
         )
-    elif found.chain is None and (absolute := absolute_looking_parts(dataset, statistics)):
-        notes.append(
-            f"{file}: the statistics of the action part(s) {listing(map(repr, absolute))} have the state's range, as "
-            f"those of absolute actions do, but the steps of {dataset.name} make them relative. {_ADVICE}"
+    if dwarfed := dwarfed_kinds(dataset, statistics):
+        return (
+            f"the statistics are over ten times as large as the {' and the '.join(dwarfed)} in {dataset.name}, "
+            "as degrees are beside radians."
         )
-    elif dwarfed := dwarfed_kinds(dataset, statistics):
-        notes.append(
-            f"{file}: the statistics are over ten times as large as the {' and the '.join(dwarfed)} in {dataset.name}, "
-            f"as degrees are beside radians. {_ADVICE}"
-        )
-    return statistics, notes
+    return None
 
 
 def _changed_parts(found: StatisticsSet, dataset: BoundDataset, needed: list[PartKey], file: str) -> list[PartKey]:

@@ -49,7 +49,7 @@ def statistics_of(group: Sequence[BoundDataset], recipe: Mixture) -> tuple[Stati
     if not (space.state or space.action) or not any(dataset.ordinary_spans.any() for dataset in group):
         return ByPart({}, {}), []
     if file := pinned_file(first, recipe):
-        return pinned_statistics(first, file)
+        return pinned_statistics(first, file, allow_mismatch=recipe.statistics.allow_mismatch)
     inputs = [one for one in (dataset.statistics_input() for dataset in group) if len(one.episodes)]
     if not inputs:
         raise CotrainError(

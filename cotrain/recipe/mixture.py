@@ -243,6 +243,8 @@ class StatisticsSettings(Section):
     """Keep the statistics of relative actions apart for each step of a block."""
     file: str | None = None
     """Pin them to a file from `cotrain stats -o`, a saved processor, or a DreamZero metadata.json."""
+    allow_mismatch: bool = False
+    """Train although pooled or pinned statistics seem not to describe a dataset."""
     memory_mb: PositiveFloat = 512
     """Quantiles are exact while the values fit in this."""
 

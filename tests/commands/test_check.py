@@ -236,12 +236,13 @@ def test_pooled_datasets_that_mean_other_things(cotrain, tmp_path, recipe_file, 
     pooled = {key: text for key, text in messages(cotrain("check", recipe, "--json")).items() if "pooled" in key}
     assert list(pooled) == ([code] if code else [])
     at_set_up = cotrain("stats", recipe).err
-    assert (words in pooled[code] and "pool" in at_set_up) if code else not at_set_up
+    assert (words in pooled[code] and "statistics.allow_mismatch" in at_set_up) if code else not at_set_up
     assert not cotrain("stats", recipe, "statistics.share=dataset").err
     if code:  # pinning one set for both pools them no less
-        cotrain("stats", recipe, "-o", "both.json")
-        assert code in messages(cotrain("check", recipe, "statistics.file=both.json", "--json"))
-        assert "pool" in cotrain("stats", recipe, "statistics.file=both.json").err
+        allowed = ("statistics.file=both.json", "statistics.allow_mismatch=true")
+        cotrain("stats", recipe, "statistics.allow_mismatch=true", "-o", "both.json")
+        assert code in messages(cotrain("check", recipe, *allowed, "--json"))
+        assert "pool" in cotrain("stats", recipe, *allowed).err
 
 
 def test_the_data_is_judged_and_not_the_pinned_numbers(cotrain, tmp_path, recipe_file):
@@ -250,7 +251,8 @@ def test_the_data_is_judged_and_not_the_pinned_numbers(cotrain, tmp_path, recipe
         cotrain("stats", recipe_file(entry), "-o", f"{entry['path']}.json")
 
     def codes(entry, pinned):
-        return messages(cotrain("check", recipe_file(entry, statistics={"file": tmp_path / pinned}), "--json")).keys()
+        statistics = {"file": tmp_path / pinned, "allow_mismatch": True}
+        return messages(cotrain("check", recipe_file(entry, statistics=statistics), "--json")).keys()
 
     assert codes(still, "still.json") == {"constant_dimensions"}  # at 3, which is clamped: no action_range
     assert codes(still, "moving.json") == {"constant_dimensions"}

@@ -110,8 +110,8 @@ def test_a_file_that_names_no_steps_is_judged_by_the_data(picks, recipe, tmp_pat
     pin = written(tmp_path, kind, recipe(picks[0], steps=[RELATIVE]))
     BoundMixture.open(recipe(picks[0], steps=[RELATIVE], statistics=pin))
     assert not caplog.text
-    BoundMixture.open(recipe(picks[0], statistics=pin))
-    assert "miss 100% of the action part 'arm' in pick. They may be of relative actions" in caplog.text
+    with pytest.raises(CotrainError, match=r"miss 100% of the action part 'arm' in pick\. They may be of relative"):
+        BoundMixture.open(recipe(picks[0], statistics=pin))
 
 
 def tracking(root, scale=1.0):
@@ -125,8 +125,8 @@ def test_absolute_statistics_under_relative_actions_are_noticed(recipe, tmp_path
     pin = written(tmp_path, kind, recipe(root := tracking(tmp_path / "pick")))
     BoundMixture.open(recipe(root, statistics=pin))
     assert not caplog.text
-    BoundMixture.open(recipe(root, steps=[RELATIVE], statistics=pin))
-    assert "'arm' have the state's range, as those of absolute actions do" in caplog.text
+    with pytest.raises(CotrainError, match="'arm' have the state's range, as those of absolute actions do"):
+        BoundMixture.open(recipe(root, steps=[RELATIVE], statistics=pin))
 
 
 def test_the_same_steps_are_still_judged_by_the_data(recipe, tmp_path, caplog):
@@ -137,7 +137,9 @@ def test_the_same_steps_are_still_judged_by_the_data(recipe, tmp_path, caplog):
         (radians, radians, {"window": {"block_steps": 60}}, "of the action part 'arm' in radians"),
     ]:
         pin = written(tmp_path, "own", recipe(then, steps=[RELATIVE]))
-        BoundMixture.open(recipe(now, steps=[RELATIVE], statistics=pin, **settings))
+        with pytest.raises(CotrainError, match=f"{message}.*allow_mismatch"):
+            BoundMixture.open(recipe(now, steps=[RELATIVE], statistics=pin, **settings))
+        BoundMixture.open(recipe(now, steps=[RELATIVE], statistics=pin | {"allow_mismatch": True}, **settings))
         assert message in caplog.text
 
 

@@ -13,7 +13,7 @@ from cotrain.recipe.mixture import Mixture
 from cotrain.statistics.measuring import measure
 from cotrain.steps.normalizer import Statistics, dimension_modes
 from cotrain.steps.space import KINDS, Kind
-from cotrain.tools.check.findings import Finding
+from cotrain.tools.check.findings import Finding, Severity
 from cotrain.tools.distributions import MOST_EPISODES, MUCH_CLAMPED, Distribution, distributions
 
 _RARE = 100  # times as far from the least to the most as from q01 to q99
@@ -23,7 +23,7 @@ _SQUEEZED = 0.2  # of [-1, 1], a tenth
 def check_statistics(group: Sequence[BoundDataset], recipe: Mixture) -> tuple[list[Finding], dict[str, float]]:
     """For datasets that share statistics. With the share of each one's values that normalising clamps."""
     first, (statistics, notes) = group[0], statistics_of(group, recipe)
-    findings = check_likeness(group)
+    findings = check_likeness(group, recipe)
     if pinned := pinned_file(first, recipe):  # the notes on computed ones have findings of their own
         statistics = covering_rare_values([(first, statistics)], recipe)[first.name]
         fix = "Nothing is needed, if that is as meant."
@@ -40,10 +40,12 @@ def check_statistics(group: Sequence[BoundDataset], recipe: Mixture) -> tuple[li
     return findings, clamped_shares
 
 
-def check_likeness(group: Sequence[BoundDataset]) -> list[Finding]:
+def check_likeness(group: Sequence[BoundDataset], recipe: Mixture) -> list[Finding]:
     """For datasets that are normalised with the same numbers."""
+    severity: Severity = "warning" if recipe.statistics.allow_mismatch else "error"
     return [
-        Finding("warning", one.code, None, "datasets", one.message, one.fix) for one in mismatches(group, MOST_EPISODES)
+        Finding(severity if one.is_fault else "warning", one.code, None, "datasets", one.message, one.fix)
+        for one in mismatches(group, MOST_EPISODES)
     ]
 
 

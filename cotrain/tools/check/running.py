@@ -120,7 +120,7 @@ def _check_statistics(datasets: Sequence[BoundDataset], recipe: Mixture, report:
                 sound += group
     for group in pinned_pools(sound, recipe):
         with report.catching("statistics", group[0].name, group[0].entry.path):
-            report.findings += check_likeness(group)
+            report.findings += check_likeness(group, recipe)
 
 
 def _colliding_ids(datasets: Sequence[BoundDataset]) -> Iterator[Finding]:
