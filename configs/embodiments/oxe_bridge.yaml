@@ -9,7 +9,9 @@ prompt: >-
 state:
   - {name: position, column: observation.state, slice: [0, 3]}
   - {name: orientation, column: observation.state, slice: [3, 6], rotation: euler_angles_rpy}
-  - {name: gripper, column: observation.state, slice: [6, 7]}
+  - name: gripper  # LeRobot copies have a column of padding before it
+    width: 1
+    aliases: [{column: observation.state, slice: [7, 8], column_width: 8}, {column: observation.state, slice: [6, 7]}]
 # The gripper is 1 when open and 0 when closed.
 action:
   - {name: position, column: action, slice: [0, 3], aliases: [action.world_vector], width: 3, absolute: false}

@@ -110,6 +110,13 @@ class Reader:
         rows = EpisodeRows(int(self.index.lengths[episode]), self.schema.fps, int(self.index.first_rows[episode]))
         return Track(replace(footage, file=replace(footage.file, seal=seal)), rows)
 
+    def has_action(self, episode: int, rows: np.ndarray) -> np.ndarray:
+        """bool, like `rows`: false where the stored action is only a filler."""
+        found = np.ones(len(rows), bool)
+        for filler in self.schema.filler_actions:
+            found &= rows != filler % self.index.lengths[episode]
+        return found
+
     def table_file(self, episode: int) -> str:
         return self.format.table_file(int(self.index.ids[episode]))
 

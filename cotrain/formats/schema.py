@@ -41,6 +41,7 @@ class Schema:
     named_only_texts: frozenset[str] = frozenset()  # names in `texts` that are never taken by default
     named_only_columns: frozenset[str] = frozenset()  # those that are never taken for state or action by default
     evaluation_splits: Mapping[str, tuple[range, ...]] = field(default_factory=dict)  # by name: episode numbers
+    filler_actions: tuple[int, ...] = ()  # the rows of each episode, such as -1, whose action is no command
     notes: tuple[str, ...] = ()  # where the metadata disagrees with itself or with the files
     bottom_up_cameras: frozenset[str] = frozenset()  # keys: stored bottom row first, so their views are flipped
     bgr_cameras: frozenset[str] = frozenset()  # keys: stored as BGR arrays. Their footage gives RGB; serving must swap

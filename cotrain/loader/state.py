@@ -32,6 +32,7 @@ _NOT_IN_VERSION_1 = (
 _FIXES = {
     "held-out episodes": "Declared test splits are now held out, unless `train_on_splits` names them, and so is "
     "whatever shares frames with a held-out episode.",
+    "columns": "The gripper of Bridge's LeRobot copies is now read past their column of padding.",
 }
 
 

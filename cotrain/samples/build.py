@@ -93,6 +93,7 @@ def window_numbers(
         state, action = codec.encode(motion, real.reshape(window.blocks, -1))
         checked = [*states.values(), *actions.values()]
         checked += [state.values.astype(np.float32), action.values.astype(np.float32)]
+    action = Masked(action.values, action.mask & bound.reader.has_action(index.episode, rows.steps[:-1])[:, None])
     pseudo_actions = {}
     if kind := pseudo_action_kind(markers_of(bound.robot.embodiment, instruction)):
         if (name := PSEUDO_ACTION_COLUMNS[kind]) in columns:

@@ -78,6 +78,7 @@ def _identity(data: StatisticsInput) -> list[object]:
     # A step's code is part of the key by way of what it does, so that editing a step of one's own is noticed.
     return [
         data.reader.index.files_digest,
+        data.reader.schema.filler_actions,
         data.episodes,
         data.block_offsets,
         robot.state,
@@ -133,7 +134,8 @@ def _read(
                 left_out.add((at, _UNREADABLE, number))
                 continue
             finite = finite_rows(robot, columns, int(index.lengths[episode]))
-            for name, rows in _streams(data, columns, finite, relative, per_horizon):
+            has_action = data.reader.has_action(episode, np.arange(len(finite)))
+            for name, rows in _streams(data, columns, finite, has_action, relative, per_horizon):
                 if not (finite.all() and np.isfinite(rows).all()):
                     left_out.add((at, _NOT_FINITE, number))
                     rows = rows[np.isfinite(rows).all(axis=1)]
@@ -144,7 +146,12 @@ def _read(
 
 
 def _streams(
-    data: StatisticsInput, columns: Columns, finite: np.ndarray, relative: np.ndarray, per_horizon: bool
+    data: StatisticsInput,
+    columns: Columns,
+    finite: np.ndarray,
+    has_action: np.ndarray,
+    relative: np.ndarray,
+    per_horizon: bool,
 ) -> Chunks:
     """State and action row by row; then what depends on the block's state, over every whole block."""
     robot, chain, space = data.robot, data.chain, data.chain.output
@@ -152,8 +159,8 @@ def _streams(
     if space.state:
         yield "state", space.join("state", rows.state)
     if not relative.all():
-        yield "action", space.join("action", rows.action)[:, 0, ~relative]
-    anchors = whole_blocks(finite, data.block_offsets) if relative.any() else np.empty(0, np.int64)
+        yield "action", space.join("action", rows.action)[has_action[finite], 0][:, ~relative]
+    anchors = whole_blocks(finite & has_action, data.block_offsets) if relative.any() else np.empty(0, np.int64)
     for start in range(0, len(anchors), _BLOCKS_AT_ONCE):
         some = anchors[start : start + _BLOCKS_AT_ONCE]
         near = {name: values[some[0] : some[-1] + data.block_offsets[-1] + 1] for name, values in columns.items()}

@@ -217,8 +217,9 @@ def test_what_is_known_of_a_public_dataset_is_told_but_not_applied(tmp_path):
     root = write_rlds(tmp_path, [painted(0, 2)], name="stanford_hydra_dataset_converted_externally_to_rlds")
     with pytest.raises(CotrainError, match=r"stores no frame rate .* 10 steps a second.* `fps: N`"):
         open_dataset(str(root))
-    assert "image has red and blue swapped" in indexed(root).notes[0]
-    assert not indexed(root).track(0, "observation.image").footage.is_bgr
+    with pytest.raises(CotrainError, match=r"image has red and blue swapped.*bgr: \[image\]"):
+        indexed(root)
+    assert not indexed(root, bgr=False).track(0, "observation.image").footage.is_bgr
     assert not indexed(root, bgr=False).notes
 
 
@@ -306,8 +307,8 @@ def test_only_the_checksum_shows_a_changed_number(root):
     (shard := root / SHARD.format(1)).write_bytes(
         shard.read_bytes().replace(np.float32(15.5).tobytes(), np.float32(99).tobytes(), 1)
     )
-    assert indexed(root).numbers(2, ["action"], 15, 16)["action"].tolist() == [[99, 2.5]]
-    [(episode, fault)] = indexed(root, verify=True).index.faults.items()
+    assert indexed(root, verify=False).numbers(2, ["action"], 15, 16)["action"].tolist() == [[99, 2.5]]
+    [(episode, fault)] = indexed(root).index.faults.items()
     assert (episode, "its checksum is wrong" in fault.cause) == (2, True)
 
 

@@ -48,8 +48,9 @@ class Rlds(Format):
         self._splits = read_splits(storage.file(INFO), self._options.split)
         self._features, self._unread = read_features(storage.file(FEATURES))
         keys = [key for feature in self._features.values() for key in feature.keys]
+        self._verifies = self._options.index_pictures if self._options.verify is None else self._options.verify
         self._shards = [
-            Shard(storage.file(name), episodes, keys, verifies=self._options.verify)
+            Shard(storage.file(name), episodes, keys, verifies=self._verifies)
             for name, episodes in self._splits.shards.items()
         ]
         self._firsts = [shard.episodes.start for shard in self._shards]
@@ -60,7 +61,8 @@ class Rlds(Format):
         return Listing(np.arange(count), barred_starts=barred, barred_by="`skip_first_step`")
 
     def schema(self, episodes: np.ndarray) -> Schema:
-        rate = published(self._splits.dataset).fps
+        known = published(self._splits.dataset)
+        rate = known.fps
         hint = f" (the public dataset of this name is said to have {rate:g} steps a second)" if rate else ""
         fps = self.frame_rate(why=f"RLDS stores no frame rate{hint}")
         try:
@@ -68,12 +70,22 @@ class Rlds(Format):
             self._counter, self._bgr = _counter(self._features.values()), _swapped(schema, self._options.bgr)
         except CotrainError as error:
             raise error.within(self.location, file=self.location) from None
+        if self._options.bgr is None and (suspects := [name for name in known.bgr if name in schema.cameras]):
+            raise CotrainError(
+                f"in the public dataset of this name, {listing(suspects)} has red and blue swapped, but some copies "
+                "are mended.",
+                "Look at `cotrain preview` with `options: {bgr: false}`. Keep that if the colours are right, and else "
+                f"set `bgr: [{listing(suspects)}]`.",
+                file=self.location,
+            )
+        is_filler = {0: known.first_action_is_filler, -1: "is_last" in self._features}
         evaluation = {name: (numbers,) for name, numbers in self._splits.used.items() if name != "train"}
         return replace(
             schema,
             robot_type=self._splits.dataset,  # the folder is named for a version, which other datasets have too
             evaluation_splits=evaluation if "train" in self._splits.used else {},
             bgr_cameras=frozenset(key for key in self._bgr if self._features[key].encoding != "image"),
+            filler_actions=tuple(row for row, holds in is_filler.items() if holds),
             notes=tuple(self._notes(episodes)),
         )
 
@@ -213,7 +225,7 @@ class Rlds(Format):
             self.version,
             self.location,
             Stamps.of(self.storage, self.files(episodes)).values,
-            self._options.verify,
+            self._verifies,
             names,
         )
 
@@ -231,12 +243,6 @@ class Rlds(Format):
             yield f"The size of {listing(left_out)} varies. To use one as a column, set `options: {{widths: ...}}`."
         if self._unread:
             yield f"These features are of kinds that are not read: {listing(self._unread)}."
-        suspects = [name for name in published(self._splits.dataset).bgr if name in self._schema.cameras]
-        if suspects and self._options.bgr is None:
-            yield (
-                f"In the public dataset of this name, {listing(suspects)} has red and blue swapped; some copies are "
-                f"mended. Look at `cotrain preview`, and set `options: {{bgr: [{listing(suspects)}]}}` or `bgr: false`."
-            )
 
 
 def _counter(features: Iterable[Feature]) -> Feature:

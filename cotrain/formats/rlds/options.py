@@ -22,8 +22,8 @@ class RldsOptions(Section):
     """For a feature whose size varies from step to step, the width of its column. NaN fills the rest."""
     skip_first_step: bool = False
     """Start no window at an episode's first step."""
-    verify: bool = False
-    """Check each record against its checksum while indexing, which reads every byte."""
+    verify: bool | None = None
+    """Check each record against its checksum while indexing, which reads every byte. By default as `index_pictures`."""
     index_pictures: bool = True
     """Find each picture's place at set-up. If false, every read walks the camera's pictures of the whole episode."""
 
@@ -31,6 +31,7 @@ class RldsOptions(Section):
 class Published(Section):
     fps: float | None = None
     bgr: tuple[str, ...] = ()  # cameras
+    first_action_is_filler: bool = False
 
 
 @cache

@@ -1,5 +1,5 @@
-# What the files of Open X-Embodiment's datasets do not say, by the `name` in dataset_info.json. It is quoted in
-# messages and never applied, as a copy keeps its name when it is resampled or has its colours mended.
+# What the files of Open X-Embodiment's datasets do not say, by the `name` in dataset_info.json. Rates and colours
+# are quoted in messages and never applied, as a copy keeps its name when it is resampled or mended.
 # Rates are as the any4lerobot project lists them, and swapped colours as it and rlds_dataset_mod do.
 austin_buds_dataset: {fps: 20}
 austin_sailor_dataset: {fps: 20}
@@ -8,9 +8,9 @@ bc_z: {fps: 10}
 berkeley_autolab_ur5: {fps: 5, bgr: [hand_image]}
 berkeley_cable_routing: {fps: 10}
 berkeley_fanuc_manipulation: {fps: 10, bgr: [image, wrist_image]}
-bridge: {fps: 5}
-bridge_dataset: {fps: 5}
-bridge_orig: {fps: 5}
+bridge: {fps: 5, first_action_is_filler: true}
+bridge_dataset: {fps: 5, first_action_is_filler: true}
+bridge_orig: {fps: 5, first_action_is_filler: true}
 cmu_stretch: {fps: 10}
 dlr_edan_shared_control: {fps: 5}
 dobbe: {fps: 3.75}
