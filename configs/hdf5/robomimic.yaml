@@ -18,4 +18,4 @@ state:
 action:
   action: {column: actions, absolute: false}
 texts:
-  instruction: {attribute: ep_meta, key: lang}
+  instruction: [{attribute: ep_meta, key: lang}, {attribute: language_instruction}, {attribute: instruction}]

@@ -56,7 +56,7 @@ class CotrainDataset(Dataset[Sample]):
         if split == "validation" and length is not None:
             raise CotrainError("`length` is for the training split.", "Set validation.max_windows instead.")
         self.recipe = load_mixture(recipe, overrides)
-        mixture = BoundMixture.open(self.recipe)
+        self._mixture = mixture = BoundMixture.open(self.recipe)
         self._stores = Stores.open(mixture)
         if self._stores.text or self._stores.latents:
             self._stores.check(mixture, self.collator().tokenizer)
@@ -79,7 +79,9 @@ class CotrainDataset(Dataset[Sample]):
 
     def collator(self) -> CotrainCollator:
         """The collator that the recipe describes."""
-        return self._stores.collator(self.recipe)
+        collator = self._stores.collator(self.recipe)
+        self._mixture.check_templates(collator.tokenizer)
+        return collator
 
     def callback(self) -> "TrainerCallback":
         """Calls `set_epoch` for `transformers.Trainer`, which does not on several ranks or after a resume."""

@@ -78,6 +78,7 @@ class Opened:
     def _set_up(cls, recipe: Mixture) -> Self:
         stores = Stores.open(mixture := BoundMixture.open(recipe))
         collator = stores.collator(recipe)
+        mixture.check_templates(collator.tokenizer)
         once("stores checked", recipe.precomputed.model_dump_json(), partial(stores.check, mixture, collator.tokenizer))
         mixture = stores.served(mixture)
         return cls(mixture, stores, collator, fingerprint(mixture, collator.tokenizer))

@@ -33,6 +33,7 @@ _FIXES = {
     "held-out episodes": "Declared test splits are now held out, unless `train_on_splits` names them, and so is "
     "whatever shares frames with a held-out episode.",
     "columns": "The gripper of Bridge's LeRobot copies is now read past their column of padding.",
+    "instructions": "Sidecars now go by letter case, and robomimic's instruction attributes are read.",
 }
 
 

@@ -1,6 +1,7 @@
 """The whole mixture, ready to sample: its datasets, their shares, ids and statistics."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -26,6 +27,8 @@ from cotrain.sampling.shares import Schedule, knots, shares_at
 from cotrain.sampling.windows import Starts, StoredSet
 from cotrain.steps.codec import MotionCodec
 from cotrain.steps.normalizer import Statistics
+from cotrain.text.prompts import Prompt, template_of
+from cotrain.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -137,6 +140,18 @@ class BoundMixture:
     def probe_cameras(self) -> None:
         """Decode one frame of each camera, so that what no run could survive is refused now."""
         for_each_dataset(self.recipe, lambda dataset: dataset.frame_formats, self.datasets)
+
+    def check_templates(self, tokenizer: Tokenizer) -> None:
+        """Now, since a schedule may put a dataset's first sample weeks away."""
+        for dataset in self.datasets:
+            template = template_of(dataset.robot.embodiment)
+            if fields := sorted(set(re.findall(r"\{\w+\}", template)) - {"{instruction}"}):
+                cause = f"{dataset.name}: its template has {listing(fields)}, and only {{instruction}} is filled in."
+                raise CotrainError(cause, "Write the words out in the embodiment's `prompt`.", dataset=dataset.name)
+            try:
+                tokenizer.encode(Prompt(template, ""))
+            except CotrainError as error:
+                raise error.within(dataset.name, dataset=dataset.name) from None
 
     def sampler(self) -> Sampler:
         """With the recipe's weights."""

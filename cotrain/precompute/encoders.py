@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from einops import rearrange
 
-from cotrain.errors import CotrainError, brief
+from cotrain.errors import CotrainError, brief, listing
 from cotrain.storage.folder import local_file
 from cotrain.storage.json_files import read_json
 from cotrain.stores.contents import SUBFOLDERS, encoder_folder, weights_digest
@@ -22,6 +22,7 @@ from cotrain.stores.manifest import EncoderIdentity, Kind
 from cotrain.text.tokenizer import FILE_NAME
 
 _CONFIG = "config.json"
+_EMBEDDING = "encoder.embed_tokens.weight"
 _CHOICES = "Name a folder, a model on the hub, or module:callable."
 
 
@@ -48,11 +49,20 @@ def load_encoder(name: str, kind: Kind, device: torch.device, precision: str | N
     config = read_json(local_file(folder / _CONFIG))
     model_class, encoding = (_text_model if kind == "text" else _video_model)(name, config)
     try:
-        model = model_class.from_pretrained(
-            name, subfolder=SUBFOLDERS[kind] * (folder != root), torch_dtype=getattr(torch, precision)
+        model, loading = model_class.from_pretrained(
+            name,
+            subfolder=SUBFOLDERS[kind] * (folder != root),
+            torch_dtype=getattr(torch, precision),
+            output_loading_info=True,
         )
     except Exception as error:  # noqa: BLE001 - which errors depends on the library, and on the weights' format
         raise CotrainError(f"encoder {name}: cannot be loaded ({brief(error)}).", "Download it again.") from None
+    missing = set(loading["missing_keys"])
+    if _EMBEDDING in missing:  # Wan's UMT5 stores it only as `shared`, which some versions do not copy
+        model.encoder.embed_tokens.weight = model.shared.weight
+    if missing := missing - {_EMBEDDING}:  # the library gives them random values, and only warns
+        cause = f"encoder {name}: its files lack the weights {listing(sorted(missing), 4)}."
+        raise CotrainError(cause, "Download it again.")
     identity = EncoderIdentity(name=name, weights=weights_digest(folder), precision=precision)
     return Encoder(identity, encoding(model.to(device).eval()), root)
 

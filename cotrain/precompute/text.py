@@ -1,6 +1,5 @@
 """Embed every prompt that a recipe can give."""
 
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +15,6 @@ from cotrain.samples.collator import collator_for
 from cotrain.stores.contents import key_of
 from cotrain.stores.text import EMBEDDING, check_text_settings, prompts_of, text_facts
 from cotrain.text.tokenizer import FILE_NAME, Tokenizer, load_tokenizer
-
-log = logging.getLogger(__name__)
 
 
 def precompute_text(
@@ -45,7 +42,7 @@ def precompute_text(
         tokenizer = collator_for(loaded).tokenizer
         model, store = run.open(os.fspath(encoder or ""), precision, text_facts(tokenizer))
         check_text_settings(store, tokenizer)
-        _warn_of_other_ids(model, tokenizer)
+        _check_same_ids(model, tokenizer)
 
         distinct = {prompt for dataset in run.mixture.datasets for prompt in prompts_of(dataset, loaded)}
         prompts = sorted(distinct, key=lambda prompt: (-len(prompt), prompt))  # so that a batch needs little padding
@@ -90,12 +87,11 @@ def _embedded(encoder: Encoder, tokenizer: Tokenizer, prompts: Sequence[str], de
     ]
 
 
-def _warn_of_other_ids(encoder: Encoder, tokenizer: Tokenizer) -> None:
+def _check_same_ids(encoder: Encoder, tokenizer: Tokenizer) -> None:
     files = [encoder.folder / folder / FILE_NAME for folder in ("", "tokenizer")] if encoder.folder else []
     for file in filter(os.path.isfile, files):
         if text_facts(load_tokenizer(file).with_settings(tokenizer.length, None)) != text_facts(tokenizer):
-            log.warning(
-                "The recipe's tokenizer gives other ids than the encoder's own, so the embeddings will mean nothing to "
-                "a pretrained model. Set `tokenizer: %s`.",
-                file.parent,
+            raise CotrainError(
+                "The recipe's tokenizer gives other ids than the encoder's own, so the embeddings would mean nothing.",
+                f"Set `tokenizer: {file.parent}`.",
             )

@@ -23,7 +23,7 @@ def list_members(archive: File) -> dict[str, tuple[int, int]]:
         if (content.read(8) or b"").startswith(_COMPRESSED):
             raise CotrainError("a compressed tar cannot be read in place.", "Decompress it to a .tar.", file=archive)
         content.seek(0)
-        return _members(content)
+        return _members(content, archive)
 
     try:
         return archive.read_with(walk, *_BAD_CONTENT)
@@ -32,7 +32,7 @@ def list_members(archive: File) -> dict[str, tuple[int, int]]:
         raise CotrainError(fault.cause, advice).about(file=fault.file) from None
 
 
-def _members(content: io.RawIOBase) -> dict[str, tuple[int, int]]:
+def _members(content: io.RawIOBase, archive: File) -> dict[str, tuple[int, int]]:
     found: dict[str, tuple[int, int]] = {}
     with tarfile.TarFile(fileobj=content, encoding="utf-8") as tar:
         for member in tar:
@@ -41,6 +41,9 @@ def _members(content: io.RawIOBase) -> dict[str, tuple[int, int]]:
                 raise ValueError("a member has a negative size")
             if member.issparse():
                 raise ValueError(f"{name} is stored sparse")
+            if member.isfile() and name in found:
+                cause = f"it holds two files called {name}, so a clip could be lost or get another's caption."
+                raise CotrainError(cause, "Pack it again, with a key for each sample.", file=archive)
             if member.isfile():
                 found[name] = member.offset_data, member.size
             elif member.islnk() and (target := found.get(posixpath.normpath(member.linkname).lstrip("/"))):

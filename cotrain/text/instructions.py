@@ -15,6 +15,7 @@ from cotrain.errors import CotrainError
 from cotrain.recipe.embodiment import Embodiment
 
 _MARKERS = regex.compile(r"<(LAPA|DREAM|COTRAIN)>")
+_NARRATION_TAGS = regex.compile(r"(?<!\S)#(C|O|unsure|summary)(?!\S)", regex.IGNORECASE)  # Ego4D's
 _PLACEHOLDERS = {"", "not provided", "n a"}
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
 _SPELT_LIST = regex.compile(rf"\[\s*({_QUOTED})(?:[\s,]*+{_QUOTED})*+[\s,]*\]")
@@ -37,13 +38,14 @@ class Instruction:
     @lru_cache(maxsize=4096)
     def read(cls, text: str) -> Self:
         rest = _first_of_spelt_list(_MARKERS.sub("", text))  # a marker may stand before the list
+        rest = _NARRATION_TAGS.sub("", rest)
         is_placeholder = " ".join(regex.findall(r"[^\p{P}\s|~^+=<>`$]+", rest.lower())) in _PLACEHOLDERS
         return cls(None if is_placeholder else rest, frozenset(marker.lower() for marker in _MARKERS.findall(text)))
 
 
 def usable_instructions(candidates: Iterable[object]) -> list[Instruction]:
     """Those that are not empty or placeholders, in order."""
-    read = (Instruction.read(_as_text(candidate)) for candidate in candidates)
+    read = (wording for candidate in candidates for wording in _wordings(Instruction.read(_as_text(candidate))))
     return [instruction for instruction in read if instruction.text is not None or instruction.markers]
 
 
@@ -71,6 +73,14 @@ def cleaned(text: str, formalize: bool) -> str:
     """Repaired before it is lower-cased, as repairing reads the case of mangled letters."""
     text = html.unescape(html.unescape(ftfy.fix_text(text)))
     return " ".join((regex.sub(r"[^\w\s]", "", text) if formalize else text).lower().split())
+
+
+def _wordings(whole: Instruction) -> list[Instruction]:
+    """Some releases join the wordings of a task as `a | b | c`."""
+    if " | " not in (whole.text or ""):
+        return [whole]
+    texts = (Instruction.read(text).text for text in str(whole.text).split(" | "))
+    return [Instruction(text, whole.markers) for text in texts if text] or [Instruction(None, whole.markers)]
 
 
 def _as_text(value: object) -> str:

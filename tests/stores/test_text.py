@@ -1,9 +1,9 @@
 import json
-import logging
 
 import pytest
 import tokenizers
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import T5EncoderModel, UMT5Config, UMT5EncoderModel
 
 from cotrain import CotrainDataset, CotrainError, CotrainStream, register_transform
@@ -116,12 +116,21 @@ def test_a_stale_store_names_what_differs(recipe, tmp_path):
         CotrainStream(recipe)
 
 
-def test_a_tokenizer_that_is_not_the_encoders_is_noticed(recipe, tmp_path, caplog):
+def test_a_tokenizer_that_is_not_the_encoders_is_refused(recipe, tmp_path):
     umt5(tmp_path / "few", vocab_size=8)
-    build_tokenizer(tmp_path / "few", ["other words"])
-    with caplog.at_level(logging.WARNING), pytest.raises(CotrainError, match=r"knows 8 tokens.*its own tokenizer"):
+    with pytest.raises(CotrainError, match=r"knows 8 tokens.*its own tokenizer"):
         precompute_text(recipe, tmp_path / "few")
-    assert "other ids than the encoder's own" in caplog.text
+    build_tokenizer(tmp_path / "few", ["other words"])
+    with pytest.raises(CotrainError, match="other ids than the encoder's own"):
+        precompute_text(recipe, tmp_path / "few")
+
+
+def test_an_encoder_that_lacks_weights_is_refused(recipe, tmp_path):
+    umt5(tmp_path / "cut")
+    weights = load_file(file := tmp_path / "cut/model.safetensors")
+    save_file({key: one.clone() for key, one in weights.items() if "block.0." not in key}, file, {"format": "pt"})
+    with pytest.raises(CotrainError, match=r"lack the weights encoder\.block\.0"):
+        precompute_text(recipe, tmp_path / "cut")
 
 
 def test_a_tokenizer_that_was_saved_again_is_the_same(recipe, tmp_path):

@@ -14,7 +14,7 @@ from cotrain.formats.clips.options import ClipOptions
 from cotrain.formats.clips.sheet import Sheet
 from cotrain.formats.clips.sidecars import TEXT_SUFFIXES, Sidecars
 
-_VERSION = 2
+_VERSION = 3
 _UNREAD_VIDEOS = (".mpg", ".mpeg", ".flv", ".wmv", ".mts", ".m2ts", ".ogv")
 
 

@@ -35,10 +35,18 @@ def parse_delimited(text: str, file: File, path_names: Sequence[str]) -> Sheet:
                 file=file,
                 line=line,
             )
+        if any(_holds_rows(cell, separator) for cell in cells if "\n" in cell):
+            advice = 'Put quotes round that whole text, and write a quote inside it as "".'
+            raise CotrainError("a quote that opens here takes in the rows below it.", advice, file=file, line=line)
         if cells != columns:  # lists that were joined repeat their header
             rows.append(dict(zip(columns, cells, strict=False)))
             lines.append(line)
     return Sheet(file, named, rows, lines, separator)
+
+
+def _holds_rows(cell: str, separator: str) -> bool:
+    """A caption may have several lines, but none that names a video among other cells."""
+    return any(separator in line and any(map(is_video, line.split(separator))) for line in cell.split("\n")[1:])
 
 
 def _header(head: str, file: File, path_names: Sequence[str]) -> tuple[str, int]:

@@ -26,6 +26,7 @@ VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 _TARS_AT_ONCE = 4
+_VERSION = 2  # of a tar's cached members
 
 
 def is_video(name: str) -> bool:
@@ -150,7 +151,7 @@ class Files:
     def _members_of(self, tar: str) -> dict[str, list[int]]:
         if tar not in self._members:
             file = self.storage.file(tar)
-            key = digest(str(file), self._tars[tar])
+            key = digest(_VERSION, str(file), self._tars[tar])
             members = from_array(cached("tars", key, lambda: {"members": to_array(list_members(file))})["members"])
             self._members[tar] = {name: place for name, place in members.items() if is_visible(name)}
         return self._members[tar]

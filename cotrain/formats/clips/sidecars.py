@@ -1,12 +1,14 @@
 """Captions in a small file for each video: beside it, or in a folder such as `metas` beside `videos`."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import lru_cache
 
 from cotrain import limits
 from cotrain.errors import CotrainError, DataFault
 from cotrain.formats.clips.entries import wordings
+from cotrain.formats.clips.files import is_video
 from cotrain.formats.clips.sheet import TEXT_NAMES, Row, column_like, exactly, parse_json, read_text
+from cotrain.lazy import cached_property
 from cotrain.storage.file import File
 
 SIDECAR_BYTES = 16 * limits.MIB
@@ -17,26 +19,44 @@ _SORTING_FOLDERS = {"videos", "video", "clips", "metas", "captions", "prompts", 
 class Sidecars:
     """The files that end in one of `suffixes`, by the video that each goes with."""
 
-    def __init__(self, names: Iterable[str], suffixes: tuple[str, ...]) -> None:
-        self._beside = {name.lower().rpartition(".")[0]: name for name in names if name.lower().endswith(suffixes)}
-        self._apart: dict[str, str] | None = None
+    def __init__(self, names: Sequence[str], suffixes: tuple[str, ...]) -> None:
+        self._names, own = names, [name for name in names if name.lower().endswith(suffixes)]
+        self._exact = _ByStem({name.rpartition(".")[0]: name for name in own})
+        self._folded = _ByStem({name.lower().rpartition(".")[0]: name for name in own})
 
     def of(self, video: str) -> str | None:
+        """In another letter case only if no other video has it, as ids such as YouTube's differ by case alone."""
+        if found := self._exact.of(video):
+            return found
+        found = self._folded.of(video.lower())
+        return found if found and found not in self._taken else None
+
+    @cached_property
+    def _taken(self) -> set[str | None]:
+        return {self._exact.of(name) for name in self._names if is_video(name)}
+
+
+class _ByStem:
+    def __init__(self, beside: dict[str, str]) -> None:
+        self._beside = beside
+
+    def of(self, path: str) -> str | None:
         if not self._beside:
             return None
-        path = video.lower()
         if found := self._beside.get(stem := path.rpartition(".")[0]) or self._beside.get(path):
             return found
         folder, slash, own = path.rpartition("/")
         if ".tar/" in path:  # in WebDataset, a sample's key ends at the first dot
             return self._beside.get(folder + slash + own.partition(".")[0])
-        if self._apart is None:
-            self._apart = {_unsorted(other): name for other, name in self._beside.items() if _is_among_texts(other)}
         return self._apart.get(_unsorted(stem))
+
+    @cached_property
+    def _apart(self) -> dict[str, str]:
+        return {_unsorted(stem): name for stem, name in self._beside.items() if _is_among_texts(stem)}
 
 
 def _is_among_texts(stem: str) -> bool:
-    return not {"metas", "captions", "prompts", "texts"}.isdisjoint(stem.split("/")[:-1])
+    return not {"metas", "captions", "prompts", "texts"}.isdisjoint(stem.lower().split("/")[:-1])
 
 
 def _unsorted(stem: str) -> str:
@@ -46,7 +66,7 @@ def _unsorted(stem: str) -> str:
 
 @lru_cache(maxsize=64)
 def _unsorted_folder(folder: str) -> str:
-    return "/".join(part for part in folder.split("/") if part not in _SORTING_FOLDERS)
+    return "/".join(part for part in folder.split("/") if part.lower() not in _SORTING_FOLDERS)
 
 
 def read_caption(file: File) -> str | None:
