@@ -58,7 +58,9 @@ class WorldActionModel(LightningModule):
             self.state_in(torch.cat([batch["state"].to(action), batch["state_mask"].to(action)], dim=-1)),
         ]
         tokens = torch.cat([stream + _position_code(stream) for stream in streams], dim=1) + context[:, None]
-        video_tokens, action_tokens, _ = self.trunk(tokens).split([stream.shape[1] for stream in streams], dim=1)
+        counts = [stream.shape[1] for stream in streams]
+        hidden = self.trunk(tokens, mask=_later_blocks(*counts).to(tokens.device))
+        video_tokens, action_tokens, _ = hidden.split(counts, dim=1)
         # A small model learns the clean signal far sooner than the noise, and the velocity follows from it.
         clean_video, clean_action = first + self.video_out(video_tokens), self.action_out(action_tokens)
         return (video - clean_video) / sigma, (action - clean_action) / sigma
@@ -123,6 +125,14 @@ def _noise(positions: Tensor, video: Tensor, action: Tensor) -> list[Tensor]:
         sigma = _LEAST_NOISE + (1 - _LEAST_NOISE) * torch.rand(1, 1, generator=generator)
         draws.append([sigma, *(torch.randn(like.shape[1:], generator=generator) for like in (video, action))])
     return [torch.stack(column).to(video) for column in zip(*draws, strict=True)]
+
+
+def _later_blocks(video_tokens: int, steps: int, blocks: int) -> Tensor:
+    """bool [tokens, tokens]: what a token may not see. A later state gives away the actions that led to it."""
+    latents = torch.arange(video_tokens) // _PATCHES
+    of_video = (latents - 1).clamp_min(0) * blocks // latents[-1].clamp_min(1)
+    block = torch.cat([of_video, torch.arange(steps) * blocks // steps, torch.arange(blocks)])
+    return block[None] > block[:, None]
 
 
 def _position_code(tokens: Tensor) -> Tensor:

@@ -66,6 +66,13 @@ class Processor:
         """
         if not self._robot.action:
             raise CotrainError(f"The embodiment {self._robot.embodiment.name!r} has no action parts to decode.")
+        own_ids = self._robot.embodiment.id, self._format.dream_embodiment_id
+        ids = as_numpy((observation or {}).get("embodiment_id", []), "embodiment_id").ravel().tolist()
+        if others := sorted(set(ids).difference(own_ids)):
+            raise CotrainError(
+                f"The batch has samples of the embodiment id {listing(others)}, and this processor's is {own_ids[0]}.",
+                "Decode each sample with the processor of its `dataset_index`.",
+            )
         given = as_finite(predicted, "predicted")
         width, horizon = len(self._codec.normalizers["action"].real), self._format.window.block_steps
         if not 1 <= given.ndim <= 3 or not given.size or given.shape[-1] < width:
@@ -122,14 +129,25 @@ class Processor:
                 columns[column][..., start:stop] = value
         return np.concatenate(list(columns.values()), axis=-1)
 
-    def split_views(self, canvas: Any) -> dict[str, np.ndarray]:
-        """A generated canvas [..., H, W, 3] or [..., 3, H, W], of any size, as named views [..., h, w, 3]."""
+    def split_views(self, canvas: Any, *, channel_axis: int | None = None) -> dict[str, np.ndarray]:
+        """A generated canvas [..., H, W, 3], [..., 3, H, W] or [..., 3, T, H, W] as named views [..., h, w, 3].
+
+        It may have any size. `channel_axis` is needed only where two axes could be the colours.
+        """
         array = as_numpy(canvas, "canvas")
-        if array.ndim < 3 or 3 not in (array.shape[-1], array.shape[-3]):
+        axes = [axis for axis in (-1, -3, -4) if array.ndim >= max(3, -axis) and array.shape[axis] == 3]
+        if channel_axis is not None:
+            axes = [axis for axis in axes if channel_axis in (axis, axis + array.ndim)]
+        if not axes:
             raise CotrainError(
-                f"canvas: shape {list(array.shape)}.", "Pass pictures that end in [H, W, 3] or [3, H, W]."
+                f"canvas: shape {list(array.shape)}.", "Pass pictures that end in [H, W, 3], [3, H, W] or [3, T, H, W]."
             )
-        return split_canvas(self._robot.embodiment, array if array.shape[-1] == 3 else np.moveaxis(array, -3, -1))
+        if axes == [-3, -4]:
+            raise CotrainError(
+                f"canvas: in the shape {list(array.shape)}, either of two axes could be the colours.",
+                "Pass channel_axis=-3 for [T, 3, H, W], or channel_axis=-4 for [3, T, H, W].",
+            )
+        return split_canvas(self._robot.embodiment, np.moveaxis(array, axes[0], -1))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write processor.json and tokenizer.json."""
