@@ -59,7 +59,16 @@ def _listed_name(lists: Mapping[str, Episodes], names: Sequence[str]) -> str | N
     return next((name for name in names if name in lists), None)
 
 
+def _plain_list(text: str) -> list[str]:
+    """Numbers between commas, or one on each line below any header. A table of several columns stays unreadable."""
+    items = text.split("," if "," in text else None)
+    has_header = len(items) > 1 and "," not in text and not any(map(str.isdigit, items[0]))
+    return [item.strip() for item in items[has_header:] if item.strip()]
+
+
 def _lists(content: Any, path: object, bare_list_for: Sequence[str]) -> dict[str, Episodes]:
+    if isinstance(content, str | int):  # YAML has joined the lines of a plain file
+        content = _plain_list(str(content))
     if not isinstance(content, dict):
         if content and not bare_list_for:
             raise CotrainError(

@@ -1,5 +1,6 @@
 """Which datasets show the same embodiment, and the id that each embodiment gets."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ def embodiment_identity(dataset: BoundDataset) -> str:
     if (written := dataset.entry.embodiment) is not None:
         # Recipes written in place with no name may be different robots, however alike their widths.
         is_nameless = isinstance(written, Embodiment) and "name" not in written.model_fields_set
-        return digest(plain(written)) if is_nameless else embodiment.name
+        return digest(plain(written)) if is_nameless else unicodedata.normalize("NFC", embodiment.name)
     parts = [(part.name, part.width) for part in (*embodiment.state, *embodiment.action)]
     names = [columns[column].dimension_names for column in dataset.robot.column_widths]
     return digest(embodiment.name, parts, names, sorted(view.name for view in embodiment.listed_views))

@@ -1,5 +1,6 @@
 """An embodiment as it was found in one dataset: every name resolved, nothing left to look up."""
 
+import unicodedata
 import zlib
 from collections.abc import Collection
 
@@ -28,6 +29,6 @@ class Robot(Section):
 
 def stable_id(identity: str, taken: Collection[int] = ()) -> int:
     """An embodiment id that depends on `identity` alone, unless that one is taken."""
-    first = zlib.crc32(identity.encode(errors="replace"))
+    first = zlib.crc32(unicodedata.normalize("NFC", identity).encode(errors="replace"))
     candidates = (_FREE_IDS[(first + step) % len(_FREE_IDS)] for step in range(len(_FREE_IDS)))
     return next((number for number in candidates if number not in taken), max([_FREE_IDS.stop, *taken]) + 1)

@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,10 +12,10 @@ from cotrain.errors import CotrainError, DataFault
 from cotrain.storage.file import File, LfsPointer, refuse_pointer
 
 
-def read_json(file: File) -> dict[str, Any]:
-    """The file's top-level object."""
+def read_json(file: File, *, unique_keys: bool = False) -> dict[str, Any]:
+    """The file's top-level object. Without `unique_keys`, the last of two equal keys wins."""
     with _opened(file, limits.JSON_BYTES) as content:
-        return _parsed(content.read(), file)
+        return _parsed(content.read(), file, unique_keys=unique_keys)
 
 
 def read_json_lines(file: File) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -59,9 +60,15 @@ def _opened(file: File, limit: int) -> Iterator[io.BufferedReader]:
         raise CotrainError(fault.cause, advice).about(file=fault.file) from None
 
 
-def _parsed(content: bytes | str, file: File, line: int | None = None) -> dict[str, Any]:
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return found
+
+
+def _parsed(content: bytes | str, file: File, line: int | None = None, *, unique_keys: bool = False) -> dict[str, Any]:
     try:
-        value = json.loads(content)
+        value = json.loads(content, object_pairs_hook=_unique if unique_keys else None)
     except (ValueError, RecursionError) as error:
         refuse_pointer(file, content[:64].encode() if isinstance(content, str) else content)
         cause = error.msg if line and isinstance(error, json.JSONDecodeError) else error

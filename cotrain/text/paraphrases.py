@@ -41,8 +41,10 @@ def paraphrased(instruction: Instruction, paraphrases: Paraphrases, rng: np.rand
 
 @lru_cache(maxsize=4)  # many datasets may share one
 def _read(path: str, identity: Identity | None, retry_seconds: float) -> Paraphrases:
-    is_json = path.lower().endswith(".json")
-    content = read_json(named_file(path, retry_seconds)) if is_json else read_named_yaml(path, retry_seconds)
+    if path.lower().endswith(".json"):
+        content = read_json(named_file(path, retry_seconds), unique_keys=True)
+    else:
+        content = read_named_yaml(path, retry_seconds)
     try:
         return _keyed(TypeAdapter(dict[str, list[str]]).validate_python(content))
     except ValidationError as error:

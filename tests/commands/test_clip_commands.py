@@ -28,3 +28,10 @@ def test_init_check_preview_and_serving(cotrain, tmp_path, recipe_file):
     checked = cotrain("check", recipe, "--json")
     assert checked.code == 1
     assert "1.mp4: the file is cut" in checked.out
+
+
+def test_a_missing_clip_is_not_called_short(cotrain, tmp_path, recipe_file):
+    root = write_files(tmp_path / "clips", {"a.mp4": 0, "clips.csv": "video,caption\na.mp4,stir\nb.mp4,pour\n"})
+    codes = {finding["code"] for finding in cotrain("check", recipe_file(root), "--json").json["findings"]}
+    assert "bad_table" in codes
+    assert "short_episodes" not in codes

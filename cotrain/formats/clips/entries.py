@@ -64,7 +64,7 @@ def entries_of(sheet: Sheet, files: Files, options: ClipOptions, *, searches: bo
     """Of `clip_rows`. With `searches`, a video that is not where the list says is looked for among the files."""
     column, texts = path_column(sheet, options), text_columns(sheet, options)
     paths = _Paths(sheet, files, options, searches=searches)
-    videos = [paths.video(at, column, row.get(column)) for at, row in enumerate(sheet.rows)]
+    videos = [paths.video(at, column, _alone(row.get(column))) for at, row in enumerate(sheet.rows)]
     return [
         Entry(video, cut, _captions(sheet, at, texts))
         for at, (video, cut) in enumerate(zip(videos, read_cuts(sheet, videos, options), strict=True))
@@ -75,7 +75,7 @@ def entries_of(sheet: Sheet, files: Files, options: ClipOptions, *, searches: bo
 def clip_rows(sheet: Sheet, options: ClipOptions) -> list[Row]:
     """Those that do not name a picture."""
     column = path_column(sheet, options)
-    return [row for row in sheet.rows if not is_picture(str(row.get(column)).strip())]
+    return [row for row in sheet.rows if not is_picture(str(_alone(row.get(column))).strip())]
 
 
 def wordings(cell: Any) -> list[str] | None:
@@ -84,6 +84,11 @@ def wordings(cell: Any) -> list[str] | None:
     if any(isinstance(item, dict | list | bytes) for item in items):
         return None
     return [text for item in items if item is not None and item == item and (text := str(item).strip())]
+
+
+def _alone(cell: Any) -> Any:
+    """Data-Juicer keeps each path in a list of one."""
+    return cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
 
 
 def _captions(sheet: Sheet, row: int, columns: Sequence[str]) -> list[str]:

@@ -9,7 +9,17 @@ from cotrain.formats.clips.files import is_picture, is_video
 from cotrain.formats.clips.sheet import LIST_COLUMNS, PATH_NAMES, TEXT_NAMES, Row, column_like
 from cotrain.storage.file import File
 
-_SEGMENT_KEYS = ("t2w_windows", "segments", "clips", "windows", "narrations", "annotations", "events", "actions")
+_SEGMENT_KEYS = (
+    "t2w_windows",
+    "segments",
+    "clips",
+    "clip",
+    "windows",
+    "narrations",
+    "annotations",
+    "events",
+    "actions",
+)
 _NARRATION_PASSES = ("narration_pass_1", "narration_pass_2")  # Ego4D's
 
 

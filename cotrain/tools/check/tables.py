@@ -74,6 +74,7 @@ def _check_values(
 def check_windows(dataset: BoundDataset) -> Iterator[Finding]:
     index, shape = dataset.index, dataset.shape
     episodes, short = index.span_episodes, shape.start_ends(index) <= index.span_starts
+    short &= index.is_readable[episodes]  # the others are reported for what they are
     if short.any():
         message = (
             f"{short.sum()} of {len(short)} episodes or instruction spans are too short for a window of "
