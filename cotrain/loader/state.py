@@ -32,7 +32,9 @@ _NOT_IN_VERSION_1 = (
 _FIXES = {
     "held-out episodes": "Declared test splits are now held out, unless `train_on_splits` names them, and so is "
     "whatever shares frames with a held-out episode.",
-    "columns": "The gripper of Bridge's LeRobot copies is now read past their column of padding.",
+    "columns": "The gripper of Bridge's LeRobot copies is now read past their column of padding, "
+    "and masks and depth are no longer views.",
+    "steps": "Clips of mixed rates are now sampled by time, and masks or depth beside their videos are left out.",
     "instructions": "Sidecars now go by letter case, and robomimic's instruction attributes are read.",
 }
 

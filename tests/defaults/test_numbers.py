@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cotrain import CotrainStream
+from cotrain import CotrainError, CotrainStream
 from tests.formats.hdf5_files import film, numbers, write_hdf5
 from tests.formats.rlds_writing import simple_episode, write_rlds
 from tests.model_inputs.generated import arm, dataset_of
@@ -41,3 +41,19 @@ def test_liberos_wrist_camera_is_found_in_its_own_files(tmp_path, small_recipe):
     path = write_hdf5(tmp_path / "open_demo.hdf5", {f"data/demo_0/{name}": one for name, one in arrays.items()})
     stream = CotrainStream(small_recipe({"path": path, "embodiment": "libero_sim_side_by_side"}))
     assert stream.sample()["view_mask"].tolist() == [[True, True]]
+
+
+def test_a_command_that_few_episodes_have_is_not_dropped(tmp_path, small_recipe):
+    arrays = {
+        "action": numbers(0, 16, 2),
+        "observations/qpos": numbers(0, 16, 2),
+        "observations/images/top": film(0, 16),
+    }
+    for number in range(3):
+        write_hdf5(tmp_path / f"episode_{number}.hdf5", arrays | ({} if number else {"base_action": numbers(0, 16, 2)}))
+    with pytest.raises(CotrainError, match=r"episode_0.*'base_action'"):
+        CotrainStream(small_recipe({"path": tmp_path, "fps": 50}))
+    assert (
+        CotrainStream(small_recipe({"path": tmp_path, "fps": 50, "episodes": [0]})).sample()["action_mask"][0, 0].sum()
+        == 4
+    )

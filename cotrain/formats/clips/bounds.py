@@ -1,7 +1,10 @@
 """Which columns of a list say where each clip starts and stops."""
 
+import math
 import re
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from cotrain.errors import CotrainError, listing
@@ -83,6 +86,25 @@ def bounds_of(sheet: Sheet, options: ClipOptions) -> Bounds:
         cause = f"{length} is in {length_unit}, and the starts are in {unit}."
         raise CotrainError(cause, "Give both as frames, or both as times.", file=sheet.file)
     return Bounds(start, stop, length, unit, length_unit)
+
+
+def refuse_unnamed_bounds(sheet: Sheet, videos: Sequence[str | None]) -> None:
+    """Two columns of rising numbers, which both differ between the rows of one video, may be bounds by any name."""
+    if (count := len(set(videos))) == len(videos):
+        return
+    for pair in pairwise(sheet.columns):
+        spans = [[_seconds(row.get(column)) for column in pair] for row in sheet.rows]
+        is_rising = all(start < stop for start, stop in spans)
+        if is_rising and all(len(set(zip(videos, side, strict=True))) > count for side in zip(*spans, strict=True)):
+            cause = f"it is not clear whether {listing(pair)} mark a part of each video."
+            raise CotrainError(cause, _NAME_THEM, file=sheet.file)
+
+
+def _seconds(cell: object) -> float:
+    """NaN for what is no time."""
+    if not re.fullmatch(_TIME, text := str(cell)):
+        return math.nan
+    return sum(float(part) * 60**at for at, part in enumerate(reversed(text.replace(",", ".").split(":"))))
 
 
 def _named_unit(column: str) -> str | None:

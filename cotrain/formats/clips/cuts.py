@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from cotrain.formats.clips.bounds import bounds_of
+from cotrain.formats.clips.bounds import bounds_of, refuse_unnamed_bounds
 from cotrain.formats.clips.catalogue import Cut
 from cotrain.formats.clips.fields import GROUPED, decimal_mark
 from cotrain.formats.clips.options import ClipOptions
@@ -22,6 +22,8 @@ def read_cuts(sheet: Sheet, videos: Sequence[str | None], options: ClipOptions) 
     """For each row. Where only starts are listed, a clip lasts until the next start in its video."""
     start, stop, length, unit, length_unit = bounds_of(sheet, options)
     if not (columns := [column for column in (start, stop, length) if column]):
+        if options.start_column is not False:
+            refuse_unnamed_bounds(sheet, videos)
         return [Cut()] * len(sheet.rows)
     numbers = _Numbers(sheet, columns, unit)
     starts = [value or 0.0 for value in numbers.of(start)]

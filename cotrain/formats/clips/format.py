@@ -10,6 +10,7 @@ import numpy as np
 from cotrain import limits
 from cotrain.cache import digest
 from cotrain.errors import DataFault, listing
+from cotrain.formats.cameras import why_not_colour
 from cotrain.formats.clips.collection import Collection
 from cotrain.formats.clips.files import COMPRESSED_TARS
 from cotrain.formats.clips.finding import are_clips
@@ -50,7 +51,7 @@ class Videos(Format):
         return "tars, nor videos alone or with their captions"
 
     def episodes(self) -> Listing:
-        return Listing(np.arange(len(self._clips.catalogue.videos)))
+        return Listing(np.arange(len(self._clips.catalogue.videos)), discarded=list(self._control_videos()))
 
     def schema(self, episodes: np.ndarray) -> Schema:
         clips, self._numbers = self._clips, episodes
@@ -62,16 +63,13 @@ class Videos(Format):
             usual = 1.0  # what is wrong with the videos is then reported, not that they have no rate
         wanted = self.settings.rate
         self._fps = self.frame_rate(wanted if wanted and (rates_differ or not usual) else usual)
-        self._is_by_time = bool(wanted or self.settings.fps)
+        self._is_by_time = bool(wanted or self.settings.fps or rates_differ)
         self._texts = ["caption", *(f"caption_{at}" for at in range(2, clips.wordings + 1))][: clips.wordings]
         self._key = digest(self._measures.key, clips.sidecars_key(episodes.tolist()))
 
         notes = [*clips.catalogue.notes, *self._notes(episodes.tolist())]
-        if rates_differ and not self._is_by_time:
-            notes.append(
-                f"Its videos run at {rates[0]:.4g} to {rates[-1]:.4g} fps, and each is read frame by frame. "
-                "Set `rate` to sample them by time."
-            )
+        if control := self._control_videos():
+            notes.append(f"Masks, depth and the like of other videos are left out: {listing(control.values(), 3)}.")
         schema = Schema.of(fps=self._fps, cameras=[_CAMERA], texts=self._texts)
         return replace(schema, notes=tuple(notes), evaluation_splits=self._evaluation_splits())
 
@@ -151,6 +149,20 @@ class Videos(Format):
                 yield "No captions were found. Set one of the options `list`, `text_column` and `caption_from`."
         elif bare := [at for at in episodes if not (catalogue.sidecars or catalogue.captions)[at]]:
             yield f"Episode(s) {listing(bare, 8)} have no caption, such as {catalogue.videos[bare[0]]}."
+
+    def _control_videos(self) -> dict[int, str]:
+        """By clip: those such as depth/a.mp4 beside videos/a.mp4. A list names only what is meant."""
+        catalogue = self._clips.catalogue
+        places = [] if catalogue.lists else [video.split("/") for video in catalogue.videos]
+        folders = {folder for place in places for folder in place[:-1]}
+        if not (doubtful := set(filter(why_not_colour, folders))):
+            return {}
+        in_colour = {place[-1] for place in places if doubtful.isdisjoint(place[:-1])}
+        return {
+            clip: catalogue.videos[clip]
+            for clip, place in enumerate(places)
+            if place[-1] in in_colour and not doubtful.isdisjoint(place[:-1])
+        }
 
     def _evaluation_splits(self) -> dict[str, tuple[range, ...]]:
         """Hugging Face's video folders keep each split in a folder of its name."""

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from cotrain.cache import Arrays, cached, digest, from_array, to_array
 from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.formats.cameras import named_only, why_not_colour
 from cotrain.formats.hdf5.catalogue import PROBES, SUFFIXES, Episode, in_parallel, read_catalogue, top_folders
 from cotrain.formats.hdf5.columns import read_columns, stored_rows
 from cotrain.formats.hdf5.footage import Pictures
@@ -31,6 +32,7 @@ from cotrain.storage.file import RESTORE, Storage
 
 _EVALUATION = re.compile(r"val|valid|validation|test")
 _MASK = "mask."
+_RECORDING = re.compile(r"((?:.*/)?(?:traj|trajectory|episode|ep|demo|trial|rollout|take)_?)\d+/", re.IGNORECASE)
 
 
 class Hdf5(Format):
@@ -75,6 +77,7 @@ class Hdf5(Format):
         self._check_cameras(probes, unusable)
         state, action = (declared_parts(parts, probes, columns) for parts in (layout.state, layout.action))
         self._check_options(probes[0], state=state, action=action, columns=columns, videos=cameras, texts=self._texts)
+        self._check_commands(probes, action)
         for one in probes:
             if cause := self._unlike_the_rest(one.recording):
                 raise CotrainError(cause, "Make each kind a dataset of its own.", file=one.episode.file)
@@ -90,6 +93,7 @@ class Hdf5(Format):
             action_parts=action,
             texts={name: name for name in self._texts},
             parts_file="HDF5 layout",
+            named_only_cameras=named_only({key: why_not_colour(name) for name, key in cameras.items()}),
             evaluation_splits=self._evaluation_splits(),
             notes=tuple(self._notes(probes[0])),
             bottom_up_cameras=frozenset(cameras.values() if self._recording.is_bottom_up else ()),
@@ -207,6 +211,13 @@ class Hdf5(Format):
                 layout.cameras_hint or "Say where they are with `options.cameras` or `options.videos`.",
                 file=blind[0].episode.file,
             )
+        recordings = {found[0]: found[1] for key in self._camera_names if (found := _RECORDING.match(key))}
+        if len(recordings) > 1 and not (layout.episodes or layout.cameras):
+            raise CotrainError(
+                f"its groups {listing(recordings, 3)} seem to be recordings, and not the cameras of one.",
+                f'Set `options: {{episodes: "{min(recordings.values())}{{episode}}"}}`, or list `options.cameras`.',
+                file=probes[0].episode.file,
+            )
         if all(key in unusable for key in self._camera_names):
             seeing = next(one for one in probes if one.cameras)
             key = next(iter(seeing.cameras))
@@ -219,6 +230,17 @@ class Hdf5(Format):
                 "Give as `path` the file that has them, or choose files with `options.files`.",
                 file=blind[0].episode.file,
             )
+
+    def _check_commands(self, probes: Sequence[Probe], action: Container[str]) -> None:
+        """An action that only a few episodes have would be dropped from them."""
+        for name, choices in self._layout.action.items():
+            having = [one for one in probes if any(part.column in one.columns for part in choices)]
+            if name not in action and having and 2 * len(having) < len(probes):
+                raise CotrainError(
+                    f"it has the action {name!r}, which most other episodes lack.",
+                    "Make each kind a dataset of its own, or list the parts to use in `options.action`.",
+                    file=having[0].episode.file,
+                )
 
     def _check_options(self, example: Probe, **found: Mapping[str, object]) -> None:
         """A family lists all that its files may hold, but what a recipe names must be there."""

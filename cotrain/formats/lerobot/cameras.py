@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from cotrain.errors import CotrainError, listing
+from cotrain.formats.cameras import DEPTH_KEY, named_only, why_not_colour
 from cotrain.formats.lerobot.catalogue import Catalogue
 from cotrain.formats.lerobot.footage import is_picture_shape
 from cotrain.formats.lerobot.metadata import INFO, Feature, Info, Modality
@@ -17,16 +18,8 @@ from cotrain.storage.file import Storage
 
 _PROBES = 16
 _NO_VIDEO = "no video"
-_DEPTH_KEY = re.compile(r"depth(?!.*(rgb|colou?r))", re.IGNORECASE)  # a depth camera's colour stream is a colour camera
-# These match whole words of a key.
+# It matches whole words of a key.
 _CAMERA_WORDS = re.compile(r"\b(images?|img|rgb|cam|cameras?|pixels|videos?)\b")
-_NOT_COLOUR = {
-    "a segmentation": re.compile(r"\b(seg|segm|segment\w*|(seg|label) ?maps?|semantics?|instances?|panoptic|masks?)\b"),
-    "a map of geometry or motion": re.compile(
-        r"\b(normals?(?! cam| view| lens)|flow|disparity|point ?(cloud|map)|pcd|xyz)\b"
-    ),
-    "infrared": re.compile(r"\b(ir|infra|infrared|thermal)\b(?!.*(rgb|colou?r))"),
-}
 
 
 class Cameras(NamedTuple):
@@ -54,7 +47,7 @@ def find_cameras(
     declared = [key for key in features if key in arrays or key in info.cameras]
     for key in declared:
         feature = features[key]
-        if feature.is_depth or _DEPTH_KEY.search(key) or (feature.has_one_channel and feature.dtype == "image"):
+        if feature.is_depth or DEPTH_KEY.search(key) or (feature.has_one_channel and feature.dtype == "image"):
             unusable[key] = "a depth map, not a colour camera"
         elif key in arrays and not pa.types.is_integer(leaf_type(types[key])):
             unusable[key] = f"its arrays hold {leaf_type(types[key])}, not uint8"
@@ -72,11 +65,8 @@ def find_cameras(
             "Restore the files, or fix the template." if unusable else "Declare a camera under `features`.",
             file=storage.file(INFO),
         )
-    doubts = {key: why for key in usable if (why := _why_not_colour(key, features[key]))}
-    named_only = {key: f"{why}. List it under `views` to use it" for key, why in doubts.items()}
-    if len(named_only) == len(usable):  # with nothing else to show, they are what the dataset is about
-        named_only = {}
-    return Cameras(_by_short_name(usable, modality), unusable, named_only, encoded, arrays)
+    doubtful = named_only({key: _why_not_colour(key, features[key]) for key in usable})
+    return Cameras(_by_short_name(usable, modality), unusable, doubtful, encoded, arrays)
 
 
 def _holds_encoded(kind: pa.DataType, feature: Feature) -> bool:
@@ -103,8 +93,8 @@ def _why_no_videos(storage: Storage, catalogue: Catalogue, key: str) -> str | No
 
 def _why_not_colour(key: str, feature: Feature) -> str | None:
     words = " ".join(words_of(key))
-    if kind := next((kind for kind, pattern in _NOT_COLOUR.items() if pattern.search(words)), None):
-        return f"{kind} by its name, not a colour camera"
+    if why := why_not_colour(key):
+        return why
     if len(feature.sides) == 3 and 1 in feature.sides:
         return "it has one channel, so it is not a colour camera"
     if feature.dtype not in ("video", "image") and not _CAMERA_WORDS.search(words):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from cotrain import limits
 from cotrain.errors import CotrainError, listing
+from cotrain.formats.cameras import named_only, why_not_colour
 from cotrain.formats.rlds.values import TEXT, Feature
 from cotrain.formats.schema import NamedPart, NumericColumn, Schema
 from cotrain.recipe.pieces import Piece
@@ -25,7 +26,6 @@ def schema_of(features: Mapping[str, Feature], fps: float, widths: Mapping[str, 
     if not usable:
         causes = f" ({listing(f'{name}: {why}' for name, why in unusable.items())})" if unusable else ""
         raise CotrainError(f"its steps have no camera{causes}.", "Give a dataset with one picture at each step.")
-    doubtful = [name for name in usable if _NO_VIEW.search(name) or pictures[name].shape[2] == 1]
     columns = _columns(per_step, widths)
     texts = _texts(features)
     return Schema(
@@ -44,11 +44,7 @@ def schema_of(features: Mapping[str, Feature], fps: float, widths: Mapping[str, 
         },
         texts=texts,
         parts_file="features.json",
-        named_only_cameras={
-            name: "it seems not to be a colour view. List it under `views` to use it"
-            for name in doubtful
-            if len(doubtful) < len(usable)
-        },
+        named_only_cameras=named_only({name: _why_no_view(name, pictures[name]) for name in usable}),
         named_only_columns=frozenset(
             name
             for name, column in columns.items()
@@ -111,6 +107,11 @@ def _is_picture(feature: Feature) -> bool:
 def _is_numeric(feature: Feature) -> bool:
     """Maps of depth or labels are numbers too."""
     return feature.dtype != TEXT and (not _is_picture(feature) or feature.shape[-1:] == (1,))
+
+
+def _why_no_view(name: str, feature: Feature) -> str | None:
+    is_doubtful = _NO_VIEW.search(name) or feature.shape[2] == 1
+    return "it seems not to be a colour view" if is_doubtful else why_not_colour(name)
 
 
 def _why_unusable(feature: Feature) -> str | None:

@@ -223,4 +223,4 @@ def _content(feature: Feature, stored: Stored, kind: Kind) -> bytes:
 
 def _check_count(feature: Feature, found: int, expected: int) -> None:
     if found != expected:
-        raise Malformed(f"{feature.name} has {found:,} values where there should be {expected:,}")
+        raise Malformed(f"{feature.name} has {found:,} values where there should be {expected:,}, by features.json")
