@@ -11,8 +11,17 @@ from cotrain.artifacts.state import check_state
 from cotrain.artifacts.statistics import sets_in_state
 from cotrain.artifacts.statistics_sets import StatisticsSets
 from cotrain.cache import digest
-from cotrain.errors import CotrainError
-from cotrain.mixture.fingerprint import SHARES_FACT, differences, fingerprint, parts_fact, shares_fact, shares_facts
+from cotrain.errors import CotrainError, listing
+from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.fingerprint import (
+    SHARES_FACT,
+    choice_facts,
+    differences,
+    fingerprint,
+    parts_fact,
+    shares_fact,
+    shares_facts,
+)
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.pinning import owner_of
 from cotrain.mixture.resuming import resumed
@@ -30,8 +39,6 @@ _NOT_IN_VERSION_1 = (
 
 # By a fact of the fingerprint: what may have changed it for a run with version 1 or 2 of the state.
 _FIXES = {
-    "held-out episodes": "Declared test splits are now held out, unless `train_on_splits` names them, and so is "
-    "whatever shares frames with a held-out episode.",
     "columns": "The gripper of Bridge's LeRobot copies is now read past their column of padding, "
     "and masks and depth are no longer views.",
     "steps": "Clips of mixed rates are now sampled by time, and masks or depth beside their videos are left out.",
@@ -62,7 +69,7 @@ class Continuation:
         fixes = _FIXES if state["version"] < 3 else {}
         try:
             if state["version"] < 3:
-                notes = [_notice(state), *notes]
+                notes = [_notice(state, mixture), *notes]
                 state = _migrated(state, sets, mixture, now)
             phases = [Phase.read(phase) for phase in state["phases"]]
             saved_count = len(phases[0].weights)
@@ -120,18 +127,32 @@ def _migrated(
         facts |= {key: value for key, value in now.items() if key.endswith(_NOT_IN_VERSION_1)}
         embodiments = enumerate(saved.owner.embodiment for saved in sets.all)
         facts |= {f"datasets.{number}.parts": parts_fact(robot) for number, robot in embodiments if robot}
-    # Sizes then counted unreadable episodes, and not the short ones whose first row is barred.
+    # They held out just what the recipe named, so a run that did so goes on with its leaks closed.
+    for number, dataset in enumerate(mixture.datasets):
+        asked = {f"datasets.{number}.{key}": one for key, one in choice_facts(dataset, dataset.asked_out).items()}
+        if asked.items() <= facts.items():
+            facts |= {key: now[key] for key in asked}
+    # Sizes then counted those leaks and unreadable episodes, and not the short ones whose first row is barred.
     follows_sizes = mixture.recipe.size_temperature or len(mixture.datasets) > len(mixture.recipe.datasets)
-    if follows_sizes and any(dataset.index.faults or dataset.index.barred_starts for dataset in mixture.datasets):
+    if follows_sizes and any(one.index.faults or one.index.barred_starts or _leaked(one) for one in mixture.datasets):
         facts |= {key: now[key] for key in keys if key in now}
     if [facts[key] for key in keys] == shares_facts(mixture.weights):
         weights = mixture.weights
     return {**state, "fingerprint": facts, "phases": [Phase.first(weights).stored()]}
 
 
-def _notice(state: Mapping[str, Any]) -> str:
-    turned = "" if state.get("upright") else " Videos are now turned as their rotation metadata says."
+def _leaked(dataset: BoundDataset) -> bool:
+    return bool((dataset.held_out != dataset.asked_out).any())
+
+
+def _notice(state: Mapping[str, Any], mixture: BoundMixture) -> str:
+    changes = "" if state.get("upright") else " Videos are now turned as their rotation metadata says."
+    if leaked := [dataset.name for dataset in mixture.datasets if _leaked(dataset)]:
+        changes += (
+            f" Other episodes are now held out of {listing(leaked, 8)}: whatever shares frames stays together, and "
+            "declared test splits stay out unless `train_on_splits` names them. The model may have seen some already."
+        )
     return (
         f"This checkpoint has version {state['version']} of the state. The run keeps its position, statistics and ids, "
-        f"and goes on in a new order, with every window shuffled on its own.{turned}"
+        f"and goes on in a new order, with every window shuffled on its own.{changes}"
     )

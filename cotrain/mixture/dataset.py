@@ -78,6 +78,7 @@ class BoundDataset:
     removals: tuple[Removal, ...]
     extra_columns: Mapping[str, str]  # by name in the recipe's `extras`
     paraphrases: Paraphrases
+    asked_out: np.ndarray  # bool [E]: those that the recipe's own list or fraction names, from which `held_out` follows
 
     @classmethod
     def open(cls, entry: ResolvedEntry, recipe: Mixture, *, videos: bool = True) -> Self:
@@ -121,7 +122,20 @@ class BoundDataset:
                 "many small datasets set validation.spread."
             )
         said = (*reader.notes, *notes)
-        bound = cls(entry, reader, robot, chain, held_out, training, validation, said, removals, extras, paraphrases)
+        bound = cls(
+            entry,
+            reader,
+            robot,
+            chain,
+            held_out,
+            training,
+            validation,
+            said,
+            removals,
+            extras,
+            paraphrases,
+            selection.held_out,
+        )
         if bound.ordinary_spans.any():
             return bound
         # Every state and action will be replaced, so there is nothing to measure and nothing to normalise.

@@ -92,6 +92,14 @@ def parts_fact(embodiment: Embodiment) -> str:
     return json.dumps([part.model_dump(mode="json", exclude=found_by, exclude_defaults=True) for part in parts])
 
 
+def choice_facts(dataset: BoundDataset, held_out: np.ndarray) -> dict[str, str]:
+    """`held_out` is bool [E]."""
+    index = dataset.index
+    barred = [part for episode in sorted(index.barred_starts) for part in (episode, index.barred_starts[episode])]
+    choice = digest(index.ids, index.lengths, held_out, *barred)
+    return {"held-out episodes": str(held_out.sum()), "choice of episodes": choice}
+
+
 def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> str:
     """A line for each; empty if there are none."""
     lines = []
@@ -110,7 +118,6 @@ def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> str:
 
 def _dataset_facts(dataset: BoundDataset) -> dict[str, Any]:
     index, robot = dataset.index, dataset.robot
-    barred = [part for episode in sorted(index.barred_starts) for part in (episode, index.barred_starts[episode])]
     entry = dataset.entry.model_dump(
         mode="json", include=DatasetEntry.model_fields.keys() - _ENTRY_BY_RESULT, exclude_defaults=True
     )
@@ -121,8 +128,7 @@ def _dataset_facts(dataset: BoundDataset) -> dict[str, Any]:
         **{key: json.dumps(value, sort_keys=True) for key, value in entry.items()},
         "episodes": len(index.ids),
         "steps": int(index.lengths.sum()),
-        "held-out episodes": int(dataset.held_out.sum()),
-        "choice of episodes": digest(index.ids, index.lengths, dataset.held_out, *barred),
+        **choice_facts(dataset, dataset.held_out),
         "instructions": digest(*index.text_arrays),
         "state and action values": digest(index.checksums),
         "pseudo-action values": _values_digest(dataset, dataset.pseudo_action_columns),

@@ -18,6 +18,12 @@ def stored(name):
     return json.loads((HERE / name).read_text(encoding="utf-8"))
 
 
+def passes():
+    """The second entry trained on the episode that the first holds out, so its passes are now a third shorter."""
+    then = stored("expected.json")["passes"]
+    return pytest.approx(then | {"inferred": then["inferred"] * 3 / 2}, abs=0.15)  # shares were exact only to a visit
+
+
 @pytest.fixture
 def painted(tmp_path, monkeypatch):
     monkeypatch.setenv("PAINTED", str(exact_dataset(tmp_path)))
@@ -25,7 +31,7 @@ def painted(tmp_path, monkeypatch):
 
 def test_the_state_keeps_its_position_progress_statistics_and_ids(painted):
     stream, expected = CotrainStream(HERE / "mix.yaml", state=stored("state.json")), stored("expected.json")
-    assert stream.passes == pytest.approx(expected["passes"], abs=0.15)  # its shares were exact only to a visit
+    assert stream.passes == passes()
     assert stream.state_dict()["processors"] == stored("state.json")["processors"]
     for name, window in expected["windows"].items():
         batch = stream.sample(name, 2, 5)
@@ -42,6 +48,9 @@ def test_it_gives_one_notice_and_its_later_checkpoints_none(painted, caplog):
     later = CotrainStream(HERE / "mix.yaml", state=json.loads(json.dumps(stream.state_dict())))
     assert digests(next(later)) == digests(next(stream))
     assert caplog.text.count("goes on in a new order") == 1
+    assert caplog.text.count("now held out of inferred") == 1
+    with pytest.raises(CotrainError, match="choice of episodes"):
+        CotrainStream(HERE / "mix.yaml", datasets={0: {"validation_episodes": [2]}}, state=stored("state.json"))
 
 
 def test_other_weights_are_noticed_and_keep_the_progress(painted):
@@ -49,7 +58,7 @@ def test_other_weights_are_noticed_and_keep_the_progress(painted):
     with pytest.raises(CotrainError, match="share by position"):
         CotrainStream(HERE / "mix.yaml", **keys)
     stream = CotrainStream(HERE / "mix.yaml", allow_changed_resume=True, **keys)
-    assert stream.passes == pytest.approx(stored("expected.json")["passes"], abs=0.15)
+    assert stream.passes == passes()
 
 
 def test_its_recipe_keys_load_from_a_file_and_as_arguments(painted, caplog):
