@@ -133,7 +133,8 @@ def test_colliding_ids_and_much_clamping(cotrain, tmp_path, recipe_file):
     short, long = painted_dataset(tmp_path / "short", lengths=[14]), painted_dataset(tmp_path / "long")
     cotrain("stats", short, "-o", pinned := tmp_path / "statistics.json")
     entries = [{"path": long, "statistics": pinned, "embodiment_id": 5}, {"path": short, "embodiment": RAW | {"id": 5}}]
-    run = cotrain("check", recipe_file(*entries), "--json")
+    assert ("error", "statistics") in found(cotrain("check", recipe_file(*entries), "--json"))
+    run = cotrain("check", recipe_file(*entries), "statistics.allow_mismatch=true", "--json")
     assert run.code == 0
     assert {("warning", code) for code in ("colliding_ids", "clamped", "action_range")} <= found(run).keys()
 

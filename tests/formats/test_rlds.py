@@ -284,7 +284,8 @@ def records(*episodes):
 )
 def test_damage_costs_only_the_episodes_that_it_touches(root, damage, bad, message):
     (shard := root / SHARD.format(1)).write_bytes(damage(shard.read_bytes()))
-    reader = indexed(root)
+    assert sorted(indexed(root).index.faults) == bad
+    reader = indexed(root, verify=False)  # or the checksum would speak first
     assert sorted(reader.index.faults) == bad
     with pytest.raises(DataFault, match=f"{shard}: episode {bad[0]} .*{message}"):
         reader.numbers(bad[0], ["action"], 0, 1)

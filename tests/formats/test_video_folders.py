@@ -321,8 +321,7 @@ def test_a_sound_folder_gives_no_warning(tmp_path, small_data, caplog):
 def test_files_of_other_sizes_and_rates_are_sampled_by_time(tmp_path, small_data):
     files = {"a.mp4": clip_bytes(0, 60, 30), "b.mp4": clip_bytes(1, 32, 16, (48, 48)), "a.txt": "a", "b.txt": "b"}
     write_files(tmp_path, files)
-    assert_clips(native := reader_of(tmp_path), [("a", 0, range(60)), ("b", 1, range(32))])
-    assert "16 to 30 fps" in native.notes[0]
+    assert_clips(reader_of(tmp_path), [("a", 0, range(60)), ("b", 1, [round(row * 16 / 30) for row in range(60)])])
     by_time = [("a", 0, range(0, 60, 3)), ("b", 1, [round(1.6 * row) for row in range(20)])]
     assert_clips(reader_of(tmp_path, fps=10), by_time)
     data = small_data({"path": tmp_path, "rate": 10})
@@ -475,9 +474,10 @@ SAMPLES = dict.fromkeys(
 @pytest.mark.parametrize("name", SAMPLES)
 def test_the_samples(shared, small_data, name):
     path = shared / "sources/videos" / name
-    reader, data = reader_of(path), small_data({"path": path}, video={"height": 96, "width": 160})
-    for episode, (text, frames) in enumerate(SAMPLES[name]):
-        assert (reader.index.texts_at(episode, 0), reader.index.lengths[episode]) == ((text,), len(frames))
+    for episode, (text, frames) in enumerate(SAMPLES[name]):  # one by one, as their rates differ
+        data = small_data({"path": path, "episodes": [episode]}, video={"height": 96, "width": 160})
+        index = data.stream.mixture.datasets[0].index
+        assert (index.texts_at(0, 0), index.lengths[0]) == ((text,), len(frames))
         for start in (0, len(frames) - 13):
             batch = data.sample(0, episode, start)
             images = batch["images"][0].numpy()

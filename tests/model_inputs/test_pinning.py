@@ -73,7 +73,7 @@ def test_namesakes_get_their_own_in_any_order(picks, recipe, tmp_path, kind, cap
     with pytest.raises(CotrainError, match=r"no one set of statistics for 'pick'.*`statistics: false`"):
         centres(recipe(picks[2], statistics=pin))
     assert centres(recipe({"path": picks[2], "statistics": False}, picks[0], statistics=pin)) == [30, 10]
-    assert centres(recipe({"path": picks[2], "name": "pick-2"}, statistics=pin)) == [20]
+    assert centres(recipe({"path": picks[2], "name": "pick-2"}, statistics=pin | {"allow_mismatch": True})) == [20]
 
 
 def test_a_file_that_knows_namesakes_by_order_alone_says_so(picks, recipe, tmp_path, caplog):

@@ -167,7 +167,8 @@ def test_a_checkpoint_may_name_parts_by_their_aliases(tmp_path, opened):
     (tmp_path / "metadata.json").write_text(json.dumps({"arm": {"statistics": {"state": stored, "action": {}}}}))
     embodiment = arm(state=[{"name": "arm", "column": "observation.state", "aliases": [["b", "a"]]}], action=[])
     root = dataset_of(tmp_path / "data", motion_columns())
-    found = opened(root, embodiment=embodiment, statistics={"file": tmp_path / "metadata.json"}).statistics[0]
+    pin = {"file": tmp_path / "metadata.json", "allow_mismatch": True}
+    found = opened(root, embodiment=embodiment, statistics=pin).statistics[0]
     assert found.state["arm"]["q99"].tolist() == [4, 5, 1]
 
 

@@ -1,5 +1,7 @@
 """Columns that pass through, and validation of large mixtures."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -18,7 +20,8 @@ def bare(tmp_path_factory):
 
 @pytest.mark.parametrize("rate", [30, 15])
 def test_extras_follow_the_window_and_are_masked_where_padded_or_absent(subtasks, bare, stream_with, rate):
-    samples = one_pass(stream_with(subtasks, bare, extras=["reward", "contacts", "frame_index"], window={"rate": rate}))
+    keys = {"extras": ["reward", "contacts", "frame_index"], "statistics": {"share": "dataset"}}
+    samples = one_pass(stream_with(subtasks, bare, window={"rate": rate}, **keys))
     assert {int(sample["dataset_index"]) for sample in samples} == {0, 1}
     for sample in samples:
         rows = sample["frame_index"][0] + np.arange(12) * (30 // rate)
@@ -77,7 +80,7 @@ def test_a_fraction_holds_something_out_of_200_small_datasets_in_one_loader(tmp_
     root = painted_dataset(tmp_path / "one", [13] * 5, version="v3.0")
     (tmp_path / "labs").mkdir()
     for number in range(200):
-        (tmp_path / f"labs/lab{number}").symlink_to(root)
+        shutil.copytree(root, tmp_path / f"labs/lab{number}")
     entries = [{"path": tmp_path / "labs/*", "embodiment": RAW}, {"path": root, "validation_episodes": [0]}]
     stream = stream_with(*entries, validation={"fraction": 0.03, "spread": True, "loaders": "entry"}, batch_size=8)
     labs, one = stream.validation_loaders()

@@ -64,7 +64,7 @@ def part_trials(kind, other_column):
         "aliases.column_width": Given(9, by_alias),
         "width": 3,
         "rotation": "euler_angles_rpy",
-        "absolute": False,
+        "absolute": Given(False, {"statistics.allow_mismatch": True}),
     }
     return {f"{ROBOT}.{kind}.{key}": value for key, value in trials.items()}
 
@@ -91,9 +91,11 @@ TRIALS = {
     "text.pad_token": "</s>",
     "transforms.transform": Given("second", {"transforms": [{"transform": "first"}]}),
     "extras": ["raw_state"],
-    "validation.spread": Given(True, {"validation.fraction": 0.4}),
+    "validation.spread": Given(True, {"validation.fraction": 0.6}),
     "validation.loaders": "entry",
-    "datasets.exclude_paths": ["other"],
+    "datasets.exclude_paths": Given(["moved"], {"datasets.path": "{folder}/[fm][io][rv][se][td]"}),
+    "datasets.train_on_splits": ["test"],
+    "statistics.allow_mismatch": True,
     "datasets.where.one_of": Given(30, WHERE),
     "datasets.where.none_of": Given(30, WHERE),
     "datasets.where.min": Given(25, WHERE),
