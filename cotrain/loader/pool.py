@@ -180,7 +180,8 @@ class _WorkerProcess:
             id(future), future.call, (lease.buffer.key, lease.array.shape) if lease else None, is_new, freed, dropped
         )
         self._mapped.difference_update(freed)
-        with self._talking() as connection:
+        # A worker that has died may have left answers. Collecting takes those first, and so blames the right job.
+        with self._talking() as connection, suppress(BrokenPipeError, ConnectionResetError):
             connection.send(job)
             if lease and is_new:
                 self._mapped.add(lease.buffer.key)
