@@ -50,8 +50,8 @@ class FaultLog:
             faults, episodes = dataset.index.faults, self._episodes[dataset.name]
             if len(faults) > max(0.5, self._fraction) * episodes:  # as after a download that was cut short
                 raise CotrainError(
-                    f"{len(faults)} of its {episodes} episodes cannot be read. The first: {faults[min(faults)].cause}",
-                    "Restore them, name them in `exclude_episodes`, or raise on_error.max_skip_fraction.",
+                    f"{len(faults)} of its {episodes} episodes cannot be read. The first: {faults[min(faults)]}",
+                    "Mend them all, name them in `exclude_episodes`, or raise on_error.max_skip_fraction.",
                     file=dataset.entry.path,
                     dataset=dataset.name,
                 )

@@ -61,3 +61,12 @@ def test_groups_that_are_recordings_are_not_taken_for_cameras(tmp_path, small_re
         CotrainStream(small_recipe(entry))
     stream = CotrainStream(small_recipe(entry | {"options": {"episodes": "traj_{episode}"}}))
     assert set(stream.sample_at(range(32))["episode_index"].tolist()) == {0, 1}
+
+
+def test_frame_numbers_that_overrun_as_seconds_are_refused(tmp_path, small_recipe):
+    rows = "video,start,end,caption\na.mp4,1,15,stir\na.mp4,100,130,pour\na.mp4,150,190,wipe"
+    write_files(tmp_path, {"a.mp4": clip_bytes(0, 200), "clips.csv": rows})
+    with pytest.raises(CotrainError, match="the option `unit`"):
+        CotrainStream(small_recipe(tmp_path))
+    stream = CotrainStream(small_recipe({"path": tmp_path, "options": {"unit": "frames"}}))
+    assert read_paint(stream.sample(0, 1, 0)["images"][0, 0])[0] == 100
