@@ -167,18 +167,17 @@ class _WorkerProcess:
                     )
             self._running = process, ours
             for future in list(self.futures.values()):
-                self._send(future)
+                self._send(future, is_retry=True)
 
-    def _send(self, future: Future) -> None:
+    def _send(self, future: Future, *, is_retry: bool = False) -> None:
         if not self._running:  # it failed just now, and its replacement gets every job
             return
         lease = future.lease
         is_new = lease is not None and lease.buffer.key not in self._mapped
         freed = [key for key in self._mapped if key not in self._pool.buffers.alive]
         dropped = [number for number, queued in self.futures.items() if queued.is_dropped]
-        job = Job(
-            id(future), future.call, (lease.buffer.key, lease.array.shape) if lease else None, is_new, freed, dropped
-        )
+        memory = (lease.buffer.key, lease.array.shape) if lease else None
+        job = Job(id(future), future.call, memory, is_new, freed, dropped, is_retry)
         self._mapped.difference_update(freed)
         # A worker that has died may have left answers. Collecting takes those first, and so blames the right job.
         with self._talking() as connection, suppress(BrokenPipeError, ConnectionResetError):

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
+from queue import Queue, SimpleQueue
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -40,6 +40,7 @@ class Job(NamedTuple):
     is_new: bool  # whether the buffer's descriptor follows
     freed: list[int]  # the keys of buffers to let go of
     dropped: list[int]  # the numbers of earlier jobs that are no longer wanted
+    is_retry: bool  # whether an earlier worker died or hung while it had this job
 
 
 class Done(NamedTuple):
@@ -127,7 +128,7 @@ class Worker:
         self._buffers: dict[int, mmap.mmap] = {}
         self._jobs: SimpleQueue[tuple[Job, np.ndarray | None]] = SimpleQueue()
         self._wanted: set[int] = set()
-        self._answers: SimpleQueue[bytes] = SimpleQueue()
+        self._answers: Queue[bytes] = Queue()
         logging.getLogger("cotrain").addHandler(_LogsToParent(lambda said: self._answers.put(pickle.dumps(said))))
         logging.getLogger("cotrain").propagate = False  # a user's module may set up logging as it is imported
         try:
@@ -139,7 +140,10 @@ class Worker:
         for task in (self._listen, self._answer):
             threading.Thread(target=_or_exit, args=[task], daemon=True).start()
         while True:
-            self._answers.put(self._done(*self._jobs.get()))
+            job, memory = self._jobs.get()
+            if job.is_retry:  # Answers that died with this process would put the blame on an earlier job.
+                self._answers.join()
+            self._answers.put(self._done(job, memory))
 
     def _listen(self) -> None:
         while os.getppid() == self._parent:  # a fork of the parent may hold its end open
@@ -149,6 +153,7 @@ class Worker:
     def _answer(self) -> None:
         while True:
             self._connection.send_bytes(self._answers.get())
+            self._answers.task_done()
 
     def _take(self, job: Job) -> None:
         self._wanted.add(job.number)

@@ -18,11 +18,13 @@ import psutil
 import pytest
 
 from cotrain import CotrainError, CotrainStream, register_transform
+from cotrain.loader.pool import Pool
 from cotrain.loader.resources import frame_cache_bytes, worker_count
 from cotrain.recipe.loading import load_mixture
 from cotrain.render.memory import Buffers
 from tests.painted import RAW, paint, painted_dataset
 from tests.stream.damage import cut, set_action, video_of
+from tests.stream.fatal_job import abort_on_3
 from tests.stream.launching import PROGRAMS, Job
 from tests.stream.recording import Recorder, digests, stream_of, trainer_with, workers
 from tests.takes_format import write_take
@@ -91,6 +93,14 @@ def test_a_sample_that_kills_every_worker_ends_the_run_and_is_named(mixed):
         with pytest.raises(CotrainError, match=r"episode \d+, start \d+: 4 worker processes in a row failed.*Aborted"):
             list(islice(stream, 9))
         assert stream.position == 3
+
+
+def test_quick_jobs_are_not_blamed_for_the_death_that_follows_them():
+    pool = Pool(None, workers=1, time_limit_s=60)
+    *before, fatal, after = [pool.submit(abort_on_3, None, number) for number in range(5)]
+    assert [future.result() for future in (*before, after)] == [0, 1, 2, 4]
+    with pytest.raises(CotrainError, match="in a row failed"):
+        fatal.result()
 
 
 def test_a_scripts_own_step_transform_and_format_run_in_the_workers(tmp_path, small_recipe):
