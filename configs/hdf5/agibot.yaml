@@ -19,13 +19,18 @@ ignore: action/*/index
 sparse:
   action/*: index
   action/end/*: ../joint/index  # its own is often empty
+columns:  # a gripper's position is in millimetres, and its command from 0 for open to 1 for closed
+  state/effector/closure: {arrays: state/effector/position, from_range: [35, 120]}
+  action/effector/closure: {arrays: action/effector/position, from_range: [35, 120]}
 state:
   left_arm_joint_position: {column: state/joint/position, slice: [0, 7]}
   right_arm_joint_position: {column: state/joint/position, slice: [7, 14]}
   left_effector_position:  # a gripper, or a hand of six joints
+    - {column: state/effector/closure, slice: [0, 1], column_width: 2}
     - {column: state/effector/position, slice: [0, 1], column_width: 2}
     - {column: state/effector/position, slice: [0, 6], column_width: 12}
   right_effector_position:
+    - {column: state/effector/closure, slice: [1, 2], column_width: 2}
     - {column: state/effector/position, slice: [1, 2], column_width: 2}
     - {column: state/effector/position, slice: [6, 12], column_width: 12}
   head_position: state/head/position
@@ -34,9 +39,11 @@ action:
   left_arm_joint_position: {column: action/joint/position, slice: [0, 7]}
   right_arm_joint_position: {column: action/joint/position, slice: [7, 14]}
   left_effector_position:
+    - {column: action/effector/closure, slice: [0, 1], column_width: 2}
     - {column: action/effector/position, slice: [0, 1], column_width: 2}
     - {column: action/effector/position, slice: [0, 6], column_width: 12}
   right_effector_position:
+    - {column: action/effector/closure, slice: [1, 2], column_width: 2}
     - {column: action/effector/position, slice: [1, 2], column_width: 2}
     - {column: action/effector/position, slice: [6, 12], column_width: 12}
   head_position: action/head/position

@@ -1,15 +1,6 @@
-# LIBERO: robomimic's layout, with a file for each task.
-family: robomimic
-has: [actions, obs/agentview_rgb]
-path: ["{room}_SCENE{scene}_{task}_demo.hdf5", "{task}_demo.hdf5"]
-fps: [{attribute: env_args, key: env_kwargs.control_freq}, {value: 20}]
-cameras: obs/{camera}_rgb
-bottom_up: {unless: {macros_image_convention: opencv}}
+# LIBERO's own files. Its recorder saves each observation after the row's action, so the next row's follows it.
+family: libero_replayed
+has_attributes: [problem_info]
 columns:
-  state: {arrays: [obs/ee_states, obs/gripper_states]}  # as in its RLDS and LeRobot copies
-state:
-  state: state
-texts:
-  instruction:
-    - {attribute: problem_info, key: language_instruction}
-    - {name: "{task}"}  # copies that were rendered again have no attributes
+  state: {arrays: [obs/ee_states, obs/gripper_states]}
+  actions: {arrays: actions, ahead: 1}

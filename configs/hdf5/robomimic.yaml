@@ -5,7 +5,11 @@ masks: mask
 length_from: actions
 ignore: next_obs/*
 fps: {attribute: env_args, key: env_kwargs.control_freq}
-cameras: ["obs/{camera}_image", "obs/{camera}"]
+control:
+  - {attribute: env_args, key: env_kwargs.controller_configs.body_parts.right.input_type}
+  - {attribute: env_args, key: env_kwargs.controller_configs.body_parts.right.control_delta}
+  - {attribute: env_args, key: env_kwargs.controller_configs.control_delta}
+cameras: ["obs/{camera}_image", "obs/{camera}", "camera_obs/{camera}"]
 cameras_hint: >-
   A raw recording holds only the simulator's states. Render it first, with robomimic's dataset_states_to_obs.py.
 state:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from cotrain.storage.named_files import read_named_yaml
 log = logging.getLogger(__name__)
 
 _ANY_DATASET = "*"
+_VERSION = 2  # version 1 had no names of episodes
 
 
 class _StoredLists(Section):
@@ -47,11 +49,18 @@ def lists_to_extend(path: Path, datasets: Sequence[Sequence[str]], bare_list_for
     return lists | {names[0]: lists.get(_listed_name(lists, names) or "", ()) for names in datasets}
 
 
-def write_episode_lists(path: Path, earlier: Mapping[str, Episodes], added: Mapping[str, Sequence[int]]) -> None:
+def write_episode_lists(path: Path, earlier: Mapping[str, Episodes], added: Mapping[str, Sequence[int | str]]) -> None:
     """The earlier episodes stay: a recipe that excludes by the file hides them from the next check."""
     lists = {name: list(dict.fromkeys([*earlier.get(name, ()), *added.get(name, ())])) for name in {**earlier, **added}}
-    lines = [f"  {json.dumps(name, ensure_ascii=False)}: {json.dumps(episodes)}" for name, episodes in lists.items()]
-    heading = ["# For a dataset's `exclude_episodes` in a recipe.", "version: 1", f"datasets:{'' if lines else ' {}'}"]
+    lines = [
+        f"  {json.dumps(name, ensure_ascii=False)}: {json.dumps(episodes, ensure_ascii=False)}"
+        for name, episodes in lists.items()
+    ]
+    heading = [
+        "# For a dataset's `exclude_episodes` in a recipe.",
+        f"version: {_VERSION}",
+        f"datasets:{'' if lines else ' {}'}",
+    ]
     write_text(path, "\n".join([*heading, *lines, ""]))
 
 
@@ -62,7 +71,7 @@ def _listed_name(lists: Mapping[str, Episodes], names: Sequence[str]) -> str | N
 def _plain_list(text: str) -> list[str]:
     """Numbers between commas, or one on each line below any header. A table of several columns stays unreadable."""
     items = text.split("," if "," in text else None)
-    has_header = len(items) > 1 and "," not in text and not any(map(str.isdigit, items[0]))
+    has_header = len(items) > 1 and "," not in text and not re.search(r"[\d.]", items[0])
     return [item.strip() for item in items[has_header:] if item.strip()]
 
 
@@ -80,6 +89,8 @@ def _lists(content: Any, path: object, bare_list_for: Sequence[str]) -> dict[str
     elif not isinstance(content.get("datasets"), dict):
         raise CotrainError("is neither a list of episodes nor lists under `datasets`.", "Name another file.", file=path)
     stored = _StoredLists.parse(content, path)
-    if stored.version != 1:
-        raise CotrainError(f"has version {stored.version}, and this cotrain reads 1.", "Upgrade cotrain.", file=path)
+    if stored.version not in range(1, _VERSION + 1):
+        raise CotrainError(
+            f"has version {stored.version}, and this cotrain reads up to {_VERSION}.", "Upgrade cotrain.", file=path
+        )
     return dict(stored.datasets)

@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import partial
-from itertools import product
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -15,24 +14,22 @@ from cotrain.formats.number_cache import NumberCache, row_keys
 from cotrain.formats.portions import portion_size, portions, read_tables
 from cotrain.formats.protocol import Format
 from cotrain.formats.reader import Baseline, Reader, checked_columns
+from cotrain.formats.schema import Schema
 from cotrain.formats.stamps import Stamps, stamp
+from cotrain.lazy import cached_property
 from cotrain.parallel import spread
 from cotrain.progress import tracked
-from cotrain.storage.changes import Identity, changed
+from cotrain.storage.changes import changed
 from cotrain.storage.file import File, LfsPointer, Missing
-
-_MOST_VIDEOS_LOOKED_AT = 1000  # at set-up; past that, their times alone show a change
 
 
 class Dataset:
     """`choose` takes the numbers of all listed episodes and returns a mask of those to use.
 
-    With `only_lists`, it has just `ids` and `format`, and no episode is looked into.
+    No episode is looked into until the `schema` is asked for.
     """
 
-    def __init__(
-        self, format_: Format, choose: Callable[[np.ndarray], np.ndarray], *, only_lists: bool = False
-    ) -> None:
+    def __init__(self, format_: Format, choose: Callable[[np.ndarray], np.ndarray]) -> None:
         self.format, self.location = format_, format_.location
         self._set_up_ns = time.time_ns()
         listed = format_.episodes()
@@ -41,7 +38,8 @@ class Dataset:
             raise CotrainError(
                 f"{type(format_).__name__}.episodes lists numbers that do not rise.", "Sort them.", file=self.location
             )
-        keep = choose(ids) & ~np.isin(ids, list(listed.discarded))
+        self.chosen = choose(ids)  # bool, for each listed episode
+        keep = self.chosen & ~np.isin(ids, list(listed.discarded))
         if not keep.any():
             discarded = f" The dataset itself discards {listing(listed.discarded, 8)}." if listed.discarded else ""
             raise CotrainError(
@@ -54,25 +52,29 @@ class Dataset:
         in_use = np.intersect1d(list(listed.barred_starts), self.ids).astype(np.int64).tolist()
         self._barred = {self._episode(number): np.unique(listed.barred_starts[number]) for number in in_use}
         self._barred_by = listed.barred_by
-        if not only_lists:
-            self.schema = format_.schema(self.ids)
+
+    @cached_property
+    def schema(self) -> Schema:
+        return self.format.schema(self.ids)
 
     def reader(self, *, cameras: Sequence[str] = (), columns: Sequence[str] = (), texts: Sequence[str] = ()) -> Reader:
         """Index the tables. `columns` go into the index's checksums, and `texts` divide episodes into spans."""
+        widths = {name: column.width for name, column in self.schema.columns.items() if name in columns}
         cameras = cameras if self.format.needs_footage else ()
         self.format.fetch(self.ids, cameras)
         stamps, kind = self._stamps(), type(self.format)
         reading = [kind.__qualname__, kind.version, self.format.settings, self.format.content_key()]
         files = digest(self.location, reading, stamps.values, self.ids, self._declared)
-        widths = {name: self.schema.columns[name].width for name in columns}
 
         number_cache = NumberCache(files)
         for name in columns:
             number_cache.mark_used(name)
         build = partial(self._index, columns, texts, stamps, number_cache)
-        arrays = cached_resumably("index", digest(files, widths, texts), build)
+        arrays = cached_resumably("index", digest(files, widths, columns, texts), build)
         index = EpisodeIndex.from_arrays(arrays, files, self._barred)
-        videos, confirmed = self._videos(index, cameras), np.zeros(len(self.ids), np.uint64)
+        # A remote storage holds each file to one version by itself.
+        videos = {camera: self._video_stamps(index, camera) for camera in cameras if not self.format.storage.is_remote}
+        confirmed = np.zeros(len(self.ids), np.uint64)
         baseline = Baseline(self._set_up_ns, stamps, tuple(columns), videos, confirmed)
         notes = tuple(self._notes(index))
         return Reader(
@@ -126,15 +128,18 @@ class Dataset:
     def _stamps(self) -> Stamps:
         return Stamps.of(self.format.storage, self.format.files(self.ids))
 
-    def _videos(self, index: EpisodeIndex, cameras: Sequence[str]) -> dict[str, Identity | None]:
-        if len(self.ids) * len(cameras) > _MOST_VIDEOS_LOOKED_AT:
-            return {}
-        files: dict[str, File] = {}
-        for number, camera in product(np.delete(self.ids, list(index.faults)).tolist(), cameras):
+    def _video_stamps(self, index: EpisodeIndex, camera: str) -> np.ndarray | None:
+        """uint64 [E]: 0 for a video that is absent. None where the pictures lie in the tables, which have stamps."""
+        stamps = np.zeros(len(self.ids), np.uint64)
+        identity = lru_cache(maxsize=1)(File.identity)  # episodes that share a file follow one another
+        for episode in np.flatnonzero(index.is_readable).tolist():
+            number = int(self.ids[episode])
             with suppress(DataFault):  # training meets it again
                 file = self.format.footage(number, camera).file
-                files[str(file)] = file
-        return {path: file.identity() for path, file in files.items()}
+                if file.name == self.format.table_name(number):
+                    return None
+                stamps[episode] = found.content_stamp if (found := identity(file)) else 0
+        return stamps
 
     def _notes(self, index: EpisodeIndex) -> Iterator[str]:
         yield from self.schema.notes

@@ -1,7 +1,7 @@
 """A folder's visible files: all of them, or the few from which a format that has no marker is recognised."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -39,6 +39,19 @@ def glance(storage: Storage) -> list[str]:
 def walk(storage: Storage) -> list[str]:
     """The names of all files. Links to folders are followed, but not round in a circle."""
     return _visible(storage, (None,) * limits.FOLDER_DEPTH)
+
+
+def without_linked_copies(storage: Storage, names: Sequence[str]) -> list[str]:
+    """Each file once, where a link leads to a folder that is also reached otherwise. Its own path is preferred."""
+    if not isinstance(storage, Folder):
+        return list(names)
+    root, by_target = os.path.realpath(storage.root), dict[str, str]()
+    for folder in sorted({name.rpartition("/")[0] for name in names}):
+        target = os.path.realpath(f"{root}/{folder}")
+        if target not in by_target or target == f"{root}/{folder}":
+            by_target[target] = folder
+    kept = set(by_target.values())
+    return [name for name in names if name.rpartition("/")[0] in kept]
 
 
 def is_visible(name: str) -> bool:

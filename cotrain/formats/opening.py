@@ -1,7 +1,8 @@
 """From a recipe's `path` to a dataset: find its storage, and recognise its format."""
 
 import glob
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from cotrain.formats.dataset import Dataset
 from cotrain.formats.protocol import Format
 from cotrain.formats.recognising import recognised
 from cotrain.formats.registry import known_formats
+from cotrain.formats.rlds.features import FEATURES
 from cotrain.parallel import map_ahead
 from cotrain.recipe.loading import HUB_PREFIX
 from cotrain.storage.addresses import is_remote, object_store_at, split
@@ -24,26 +26,11 @@ from cotrain.storage.retrying import RETRY_S
 _FOLDERS_AT_ONCE = 16
 
 
-def open_dataset(
-    path: str,
-    revision: str | None = None,
-    choose: Callable[[np.ndarray], np.ndarray] = lambda ids: np.ones(len(ids), bool),
-    retry_seconds: float = RETRY_S,
-    *,
-    stream: bool = False,
-    format: str | None = None,
-    fps: float | None = None,
-    options: Mapping[str, Any] | None = None,
-    rate: float | None = None,
-    needs_footage: bool = True,
-    only_lists: bool = False,
-) -> Dataset:
-    """`choose` takes the numbers of all episodes and returns a mask of those to use."""
-    opened = open_format(
-        path, revision, retry_seconds, stream=stream, format=format, fps=fps, options=options, rate=rate
-    )
-    opened.needs_footage = needs_footage
-    return Dataset(opened, choose, only_lists=only_lists)
+def open_dataset(path: str, revision: str | None = None, **settings: Any) -> Dataset:
+    """With all its episodes. The settings are those of `open_format`."""
+    dataset = Dataset(open_format(path, revision, **settings), lambda ids: np.ones(len(ids), bool))
+    dataset.schema  # noqa: B018 - so that what cannot be opened is refused now
+    return dataset
 
 
 def open_format(
@@ -60,10 +47,27 @@ def open_format(
     if format is not None and format not in known_formats():
         raise CotrainError(f"there is no format {format!r}.", f"Choose from: {listing(known_formats())}.", file=path)
     storage, file = _storage(path, revision, retry_seconds, known_formats().get(format or ""), stream=stream)
+    if not file and (version := _only_version(storage)):
+        storage, _ = _storage(_below(path, version), revision, retry_seconds, None, stream=stream)
     format_ = known_formats()[format] if format else recognised(storage, file)
     if file and not format_.suffixes:
         raise CotrainError(f"the format {format!r} reads a folder.", "Give the dataset's folder.", file=path)
     return format_.open(storage.opened(file or format_.marker or "."), fps, options or {}, file, rate)
+
+
+def _only_version(storage: Storage) -> str | None:
+    """The folder such as 1.0.0 in which TFDS keeps a dataset, if there is just one."""
+    if _has_marker(storage) or (isinstance(storage, Folder) and not storage.is_folder("")):
+        return None
+    tops = storage.entries("") if isinstance(storage, Folder) else {name.partition("/")[0] for name in storage.names()}
+    versions = [top for top in tops if re.fullmatch(r"\d+\.\d+\.\d+", top) and storage.has(f"{top}/{FEATURES}")]
+    return versions[0] if len(versions) == 1 else None
+
+
+def _below(path: str, folder: str) -> str:
+    """On the Hub, an address may end in its revision."""
+    base, at, revision = path.partition("@") if re.fullmatch(r"hf://[^@]*@[^/]*", path) else (path, "", "")
+    return f"{base.rstrip('/')}/{folder}{at}{revision}"
 
 
 def matching_datasets(

@@ -51,6 +51,12 @@ class Settings:
     rate: float | None = None  # steps a second that are wanted; only a format that `resamples` is told
 
 
+class NeedsOptions(CotrainError):
+    """The dataset is likely to open with these further `options`, which `cotrain init` drafts."""
+
+    options: Mapping[str, Any]
+
+
 def recording_key(location: str, *more: object) -> int:
     """Below 2**60, and the same by whichever link a file is reached."""
     return int(digest(location if "://" in location else os.path.realpath(location), *more)[:15], 16)
@@ -189,6 +195,10 @@ class Format(ABC):
         """
         keys = recording_key(self.location, self.settings.options) + episodes
         return np.stack([keys, np.zeros_like(keys), np.ones_like(keys)], axis=1)
+
+    def episode_names(self, episodes: np.ndarray) -> list[str] | None:
+        """For a format whose numbers shift when a file is added: a name for each that does not, such as its path."""
+        return None
 
     def episode_field_names(self) -> list[str]:
         """What the metadata says of whole episodes, by which a recipe's `where` can choose among them."""

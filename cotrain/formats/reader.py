@@ -14,7 +14,7 @@ from cotrain.formats.protocol import Columns, Format, Table
 from cotrain.formats.schema import Schema
 from cotrain.formats.stamps import Stamps, stamp
 from cotrain.media.footage import EpisodeRows, Track
-from cotrain.storage.changes import Identity, Seal, changed
+from cotrain.storage.changes import Seal, changed
 from cotrain.storage.file import RESTORE, File, Missing
 
 
@@ -25,7 +25,7 @@ class Baseline:
     time_ns: int
     stamps: Stamps
     columns: tuple[str, ...]  # those in the index's checksums
-    videos: Mapping[str, Identity | None]  # by path, None if absent; empty where there were too many to look at
+    videos: Mapping[str, np.ndarray | None]  # by camera, uint64 [E]: each file's `content_stamp`, or 0 if absent
     confirmed: np.ndarray  # uint64 [E], filled as it goes: a later stamp under which the episode's rows were the same
 
 
@@ -44,6 +44,7 @@ class Reader:
     baseline: Baseline
     shared_cache: SharedCache | None  # a format may keep parts of its index there, which it reads as it needs them
     number_cache: NumberCache
+    trusts_video_times: bool = False
 
     def numbers(self, episode: int, columns: Sequence[str], start: int, stop: int) -> Columns:
         """From the number cache, or else from the table, which then fills the cache."""
@@ -70,7 +71,7 @@ class Reader:
         return read
 
     def _from_table(self, episode: int, columns: Sequence[str], start: int, stop: int) -> Columns:
-        if self._table(episode):
+        if self.table(episode):
             # The file is looked at after the reading, so that a change in the middle of that shows too.
             try:
                 read = self._rows(episode, columns, range(start, stop))
@@ -91,7 +92,7 @@ class Reader:
                 try:
                     found = self._confirmed(episode, columns)
                 except DataFault as fault:
-                    if self._table(episode) or self._should_be_readable(fault, columns):
+                    if self.table(episode) or self._should_be_readable(fault, columns):
                         raise changed(self.table_file(episode)) from fault
                     found = fault
             yield episode, found
@@ -99,15 +100,19 @@ class Reader:
     def track(self, episode: int, camera: str) -> Track:
         with setting(shared_cache, self.shared_cache):
             footage, baseline = self.format.footage(self._number(episode), camera), self.baseline
-        seal: Seal | None = Seal(baseline.time_ns, baseline.videos.get(path := str(footage.file)))
-        if footage.file == self._table(episode):
+        seal: Seal | None = Seal(baseline.time_ns)
+        if footage.file == self.table(episode):
             # Its pictures lie in the same rows as its numbers, which vouch for them.
-            seal = Seal(baseline.time_ns, footage.file.identity())
+            identity = footage.file.identity()
+            seal = Seal(baseline.time_ns, identity.content_stamp if identity else None)
             if not self._is_unchanged(episode):
                 self._confirmed(episode, baseline.columns)
-        elif path in baseline.videos and not baseline.videos[path]:
-            seal = None  # it was absent, and may be put back
-        rows = EpisodeRows(int(self.index.lengths[episode]), self.schema.fps, int(self.index.first_rows[episode]))
+        elif (stamps := baseline.videos.get(camera)) is not None:
+            seal = (
+                Seal(baseline.time_ns, stamps.item(episode)) if stamps[episode] else None
+            )  # an absent one may be put back
+        length, first_row = self.index.lengths.item(episode), self.index.first_rows.item(episode)
+        rows = EpisodeRows(length, self.schema.fps, first_row, self.trusts_video_times)
         return Track(replace(footage, file=replace(footage.file, seal=seal)), rows)
 
     def has_action(self, episode: int, rows: np.ndarray) -> np.ndarray:
@@ -126,7 +131,7 @@ class Reader:
             raise self.index.faults[episode].about()
         return int(self.index.ids[episode])
 
-    def _table(self, episode: int) -> File | None:
+    def table(self, episode: int) -> File | None:
         name = self.format.table_name(int(self.index.ids[episode]))
         return None if name is None else self.format.storage.file(name)
 
@@ -137,7 +142,7 @@ class Reader:
         return checked_columns(self.format, self.schema, number, read, columns, len(rows))
 
     def _is_unchanged(self, episode: int) -> bool:
-        if (table := self._table(episode)) is None:
+        if (table := self.table(episode)) is None:
             return False
         now = stamp(table.name, table.identity())
         return now in self.baseline.stamps or now == self.baseline.confirmed[episode].tobytes()
@@ -145,7 +150,7 @@ class Reader:
     def _is_as_indexed(self, episode: int, found: Columns | DataFault, columns: Sequence[str]) -> bool:
         if isinstance(found, DataFault):
             return not self._should_be_readable(found, columns) and self._is_unchanged(episode)
-        return self._is_unchanged(episode) if self._table(episode) else self._has_checksum(episode, found)
+        return self._is_unchanged(episode) if self.table(episode) else self._has_checksum(episode, found)
 
     def _should_be_readable(self, fault: DataFault, columns: Sequence[str]) -> bool:
         """Whether indexing read what has now failed."""
@@ -160,7 +165,7 @@ class Reader:
 
     def _confirmed(self, episode: int, columns: Sequence[str]) -> Columns:
         """All rows of an episode whose file may have changed, if the index's checksum shows that they have not."""
-        table, indexed = self._table(episode), self.baseline.columns
+        table, indexed = self.table(episode), self.baseline.columns
         length, wanted = int(self.index.lengths[episode]), list(dict.fromkeys([*indexed, *columns]))
 
         def read() -> Columns:
@@ -173,7 +178,8 @@ class Reader:
                     raise
                 raise changed(self.table_file(episode)) from fault
             # With no numbers, or with pseudo-actions, the checksum does not cover what is used.
-            is_covered = not table or (indexed and set(columns) <= set(indexed)) or self._is_unchanged(episode)
+            is_checksummed = indexed and set(columns) <= set(indexed)
+            is_covered = not table or is_checksummed or self.baseline.stamps.has_content_of(table)
             if not (is_covered and self._has_checksum(episode, found)):
                 raise changed(self.table_file(episode))
             if before:

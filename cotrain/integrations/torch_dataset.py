@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_EPOCH, _SERVED, _WARNINGS = range(3)  # what a dataset shares with its copies in a DataLoader's workers
+_EPOCH, _SERVED = range(2)  # what a dataset shares with its copies in a DataLoader's workers
 _UNTOLD = -1
 _FIX = "Call dataset.set_epoch(n) before each epoch; under transformers.Trainer, pass callbacks=[dataset.callback()]."
 
@@ -68,7 +68,8 @@ class CotrainDataset(Dataset[Sample]):
         self._held_out = _held_out_windows(mixture) if split == "validation" else []
         windows = len(self._held_out) or sum(starts.count for starts in mixture.training_starts)
         self._length = windows if length is None else length
-        self._shared = torch.tensor([_UNTOLD, 0, 0]).share_memory_()
+        self._shared = torch.tensor([_UNTOLD, 0]).share_memory_()
+        self._world_size = Ranks.of_process().world_size
         if split == "train" and any(entry.schedule for entry in self.recipe.datasets):
             log.warning(
                 "A `schedule` follows the index, so under a shuffling sampler, such as transformers.Trainer's, it "
@@ -90,9 +91,8 @@ class CotrainDataset(Dataset[Sample]):
         return EpochCallback(self.set_epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Move on to fresh samples, in running workers too. Without this, each epoch repeats the first."""
-        if epoch != self._shared[_EPOCH]:
-            self._shared[:] = torch.tensor([epoch, 0, 0])
+        """Move on to fresh samples, in running workers too. A second epoch without this is an error."""
+        self._shared[:] = torch.tensor([epoch, 0])
 
     def __len__(self) -> int:
         return self._length
@@ -106,7 +106,7 @@ class CotrainDataset(Dataset[Sample]):
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         """What a DataLoader calls."""
         if not self._held_out:
-            self._warn_of_repeats(len(indices))
+            self._refuse_repeats(len(indices))
         return [self[index] for index in indices]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -114,15 +114,13 @@ class CotrainDataset(Dataset[Sample]):
         self._shared.share_memory_()  # a plain pickle makes a private copy
         self._loader.frame_cache = FrameCache()  # only forked workers share one, and each would take the whole budget
 
-    def _warn_of_repeats(self, samples: int) -> None:
-        epoch, served, warnings = self._shared.tolist()
+    def _refuse_repeats(self, samples: int) -> None:
+        epoch, served = self._shared.tolist()
         self._shared[_SERVED] += samples
-        if served >= self._length and warnings < 2:
-            self._shared[_WARNINGS] = 2
-            log.warning("CotrainDataset is repeating epoch %d, augmentation included. %s", max(epoch, 0), _FIX)
-        elif epoch == _UNTOLD and not warnings:  # a resumed run cannot be told from a new one
-            self._shared[_WARNINGS] = 1
-            log.warning("CotrainDataset was not told the epoch, so a later or resumed one repeats epoch 0. %s", _FIX)
+        # A sampler gives each rank its share of an epoch, filled up to whole batches.
+        is_past_share = epoch == _UNTOLD and served >= self._length / self._world_size + 2 * samples
+        if served >= self._length + (self._world_size > 1) * samples or is_past_share:
+            raise CotrainError(f"CotrainDataset would repeat epoch {max(epoch, 0)}, augmentation included.", _FIX)
 
 
 def _held_out_windows(mixture: BoundMixture) -> list[SampleIndex]:

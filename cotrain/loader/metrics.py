@@ -72,13 +72,20 @@ class FaultLog:
         return loaded.sample
 
     def tolerate(self, adjustments: Iterable[Adjustment]) -> None:
-        for dataset, episode, kind, message in adjustments:
+        for dataset, episode, kind, message, is_damage in adjustments:
+            if is_damage:
+                self._count(DataFault(message, dataset=dataset, episode=episode))
             if (dataset, kind) not in self._tolerated:
                 self._tolerated.add((dataset, kind))
                 log.warning("%s, episode %d: %s `cotrain check` lists every such case.", dataset, episode, message)
 
     def lose(self, fault: DataFault) -> None:
-        """Count a sample that was lost. Past the allowance, this ends the run."""
+        """Count a sample that was lost."""
+        if self._count(fault):
+            log.warning("%s, episode %d: skipping bad samples. %s", fault.dataset, fault.episode, fault)
+
+    def _count(self, fault: DataFault) -> bool:
+        """Whether its episode is new among the bad ones. Past the allowance, this ends the run."""
         name = str(fault.dataset)
         bad = self._bad[name]
         is_new = fault.episode not in bad
@@ -92,5 +99,4 @@ class FaultLog:
                 "Run `cotrain check --deep --bad-episodes FILE` and name the file in `exclude_episodes`, "
                 "or raise the fraction.",
             ).about(dataset=name, episode=fault.episode, file=fault.file) from None
-        if is_new:
-            log.warning("%s, episode %d: skipping bad samples. %s", name, fault.episode, fault)
+        return is_new

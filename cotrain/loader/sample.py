@@ -23,6 +23,7 @@ from cotrain.samples.scene import Adjustment, RenderResult, Scene
 from cotrain.samples.transforms import Transforms
 from cotrain.sampling.sampler import SampleIndex
 from cotrain.storage.fetching import Crew
+from cotrain.storage.file import Missing
 
 if TYPE_CHECKING:
     from cotrain.stores.latents import LatentStore
@@ -126,7 +127,7 @@ class SampleLoader:
         clips: list[Clip | None] = [None] * len(cameras)
         real = np.ones(len(rows), bool)
         faults: list[DataFault] = []
-        messages: dict[str, str] = {}  # by kind
+        messages: dict[str, tuple[str, bool]] = {}  # by kind, with whether it is damage
         for number, (view, camera) in enumerate(zip(scene.views, cameras, strict=False)):
             if not camera:
                 continue
@@ -136,7 +137,10 @@ class SampleLoader:
                 if not view.optional:
                     raise
                 faults.append(_without_tracebacks(fault))
-                messages[f"black {view.name}"] = f"the optional view {view.name!r} is black. {fault}"
+                messages[f"black {view.name}"] = (
+                    f"the optional view {view.name!r} is black. {fault}",
+                    not isinstance(fault, Missing),
+                )
                 continue
             # A view that the recipe turns is turned from the stored frames, or a fix by hand would be made twice.
             is_turned = view.quarter_turns or view.flip_axes
@@ -144,11 +148,11 @@ class SampleLoader:
             real &= frames.real
             if frames.adjustment:
                 file = dataset.reader.track(index.episode, camera).footage.file
-                messages[frames.adjustment] = f"{file}: {frames.adjustment}."
+                messages[frames.adjustment] = f"{file}: {frames.adjustment}.", False
         if faults and not any(clips):
             raise faults[0].within("no view can be read")
         episode = int(dataset.index.ids[index.episode])
-        return clips, real, [Adjustment(dataset.name, episode, *item) for item in messages.items()]
+        return clips, real, [Adjustment(dataset.name, episode, kind, *rest) for kind, rest in messages.items()]
 
     def fetch(self, index: SampleIndex) -> None:
         """Begin to bring a queued sample's remote bytes into the block cache, on other threads."""

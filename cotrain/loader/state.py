@@ -1,7 +1,7 @@
 """Go on from a saved state: its statistics, ids and each dataset's progress, worked out before anything is changed."""
 
 import json
-import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -29,8 +29,6 @@ from cotrain.sampling.sampler import Phase, Sampler
 from cotrain.sampling.shares import Schedule
 from cotrain.text.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
-
 _ORIGIN = "The saved state"
 _NOT_IN_VERSION_1 = (
     *("has_real_action_as_column", ".parts", ".pseudo-action values", ".results of the steps"),
@@ -39,10 +37,15 @@ _NOT_IN_VERSION_1 = (
 
 # By a fact of the fingerprint: what may have changed it for a run with version 1 or 2 of the state.
 _FIXES = {
-    "columns": "The gripper of Bridge's LeRobot copies is now read past their column of padding, "
-    "and masks and depth are no longer views.",
-    "steps": "Clips of mixed rates are now sampled by time, and masks or depth beside their videos are left out.",
-    "instructions": "Sidecars now go by letter case, and robomimic's instruction attributes are read.",
+    "columns": "Bridge's gripper is now read past its padding, and AgiBot's in the units of its command. Masks and "
+    "depth are no longer views. More names of states and actions are known, and more HDF5 families.",
+    "episodes": "Failed episodes are now left out unless `where` names their field, and so are masks or depth beside "
+    "their videos.",
+    "steps": "Clips of mixed rates are now sampled by time. LIBERO's observations are paired with the action that "
+    "follows them, unless `options.family` is libero_replayed.",
+    "parts": "Actions are now poses or deltas as their HDF5 file declares.",
+    "instructions": "Sidecars now go by letter case and by a tar's keys, and robomimic's instruction "
+    "attributes are read.",
 }
 
 
@@ -63,6 +66,9 @@ class Continuation:
         position = state.get("position")
         if type(position) is not int or position < 0 or not isinstance(state.get("fingerprint"), dict):
             raise CotrainError(f"{_ORIGIN} lacks its position or fingerprint.", "Use another checkpoint.")
+        _refuse_shifted_numbers(state, opened)
+        if state["version"] < 3 or state.get("holds_out_by_number"):
+            opened, current = opened.split_by_number(), current.split_by_number()
         sets = sets_in_state(state, _ORIGIN)
         mixture, notes = resumed(opened, sets) if sets.all else (current, [])
         now = fingerprint(mixture, tokenizer)
@@ -77,7 +83,7 @@ class Continuation:
             raise CotrainError(f"{_ORIGIN} lacks its weights.", "Use another checkpoint.") from None
         then = state["fingerprint"]
         changes = differences(then, now)
-        changes += "".join(f"\n  {fix}" for fact, fix in fixes.items() if f".{fact}:" in changes)
+        changes += "".join(f"\n  {fix}" for fact, fix in fixes.items() if re.search(rf"\d\.{fact}:", changes))
         # Without a change, or the processors that tell datasets apart, each is the one that was in its place.
         in_place = [number if number < saved_count else None for number in range(len(mixture.datasets))]
         numbers = _saved_numbers(opened, sets) if changes and sets.all else in_place
@@ -90,6 +96,20 @@ class Continuation:
             is_recipes = len(phases) == 1 and shares_facts(phases[0].weights) == shares_facts(mixture.weights)
             sampler = mixture.sampler() if is_recipes else saved
         return cls(mixture, now, changes, position, sampler, notes, digest(state.get("processors")))
+
+
+def _refuse_shifted_numbers(state: Mapping[str, Any], mixture: BoundMixture) -> None:
+    for dataset in mixture.datasets:
+        then = state.get("picked_by_number", {}).get(dataset.name, {})
+        for key, (numbers, names) in dataset.picked_by_number.items():
+            if key in then and then[key][0] == numbers and then[key][1] != names:
+                raise CotrainError(
+                    f"files were added or removed, so the numbers in `{key}` stand for other episodes than in the "
+                    "checkpoint.",
+                    f"List them by name, such as {dataset.episode_labels(dataset.index.ids[:1])[0]}.",
+                    file=dataset.entry.path,
+                    dataset=dataset.name,
+                )
 
 
 def _saved_numbers(mixture: BoundMixture, sets: StatisticsSets) -> list[int | None]:

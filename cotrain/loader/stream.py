@@ -173,8 +173,8 @@ class CotrainStream(Iterator[Batch]):
             for name, datasets in validation_groups(self.mixture).items()
         ]
 
-    def sample(self, dataset: int | str = 0, episode: int = 0, start: int = 0) -> Batch:
-        """One window in evaluation mode, as a batch of one. `episode` is the dataset's own number.
+    def sample(self, dataset: int | str = 0, episode: int | str = 0, start: int = 0) -> Batch:
+        """One window in evaluation mode, as a batch of one. `episode` is the dataset's own number, or its name.
 
         It always has `images`, and also `latents` if a store holds just these pictures.
         """
@@ -220,6 +220,8 @@ class CotrainStream(Iterator[Batch]):
             "phases": [phase.stored() for phase in self._sampler.phases],
             "fingerprint": dict(self._fingerprint),
             "locations": {dataset.name: dataset.entry.location for dataset in self.mixture.datasets},
+            "picked_by_number": {dataset.name: dict(dataset.picked_by_number) for dataset in self.mixture.datasets},
+            "holds_out_by_number": self.mixture.holds_out_by_number,
             "processors": processors,
             "tokenizer": pack_text(self._opened.collator.tokenizer.definition),
             **({"commits": dict(self.mixture.commits)} if self.mixture.commits else {}),

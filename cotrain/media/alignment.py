@@ -55,13 +55,17 @@ def align(
     length: int,
     fps: float,
     timestamps: Callable[[], np.ndarray],
+    trusts_times: bool = False,
 ) -> Alignment:
     """Row k shows the episode's k-th frame, unless gaps or another rate explain why their numbers differ."""
     first, stop, late_s, surplus = extent_of(timeline, segment, length)
-    if segment and surplus < -1 and segment.start_s > segment.file_start_s:
+    # Frames that are lost after the first episode leave it in step, but a discarded take may come before it.
+    if segment and not trusts_times and (surplus > 0 or (surplus and segment.start_s > segment.file_start_s)):
         raise DataFault(
-            f"it is {-surplus} frames short of the episodes that share it, and its times do not show where, "
-            "so all but the first may be out of step."
+            f"it is {abs(surplus)} frame(s) {'longer than' if surplus > 0 else 'short of'} the episodes that share "
+            "it, and its times do not show where, so they may be out of step.",
+            "Correct from_timestamp in the list of episodes. If `cotrain preview` shows them in step, give the "
+            "dataset `trust_video_times: true`.",
         )
     if stop <= first:
         raise _too_few(0, length)

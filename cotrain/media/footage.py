@@ -34,6 +34,7 @@ class EpisodeRows(NamedTuple):
     length: int
     fps: float
     first_row: int  # in the table's file
+    trusts_video_times: bool = False  # where a shared video's frames do not add up to its episodes' rows
 
 
 @dataclass(frozen=True)

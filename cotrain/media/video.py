@@ -48,12 +48,18 @@ class Video(Footage):
             if self.segment and math.isnan(self.segment.start_s):
                 raise DataFault("the episode's from_timestamp is missing, or is another episode's too.")
             return align(
-                timeline, self.segment, rows=rows, length=episode.length, fps=episode.fps, timestamps=timestamps
+                timeline,
+                self.segment,
+                rows=rows,
+                length=episode.length,
+                fps=episode.fps,
+                timestamps=timestamps,
+                trusts_times=episode.trusts_video_times,
             )
         except DataFault as fault:
             if fault.file:  # the table's
                 raise
-            raise DataFault(fault.cause, RESTORE, file=self.file) from None
+            raise DataFault(fault.cause, fault.advice or RESTORE, file=self.file) from None
 
 
 @dataclass(frozen=True)

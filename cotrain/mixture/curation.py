@@ -1,8 +1,9 @@
 """Open a dataset with only the episodes and starts that `where` and `skip_idle` keep, and say what was removed."""
 
-import zlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,24 @@ from cotrain.cache import Arrays, cached, digest
 from cotrain.errors import CotrainError, DataFault, listing, nearest
 from cotrain.formats.dataset import Dataset
 from cotrain.formats.index import EpisodeIndex
-from cotrain.formats.opening import open_dataset
+from cotrain.formats.opening import open_format
+from cotrain.formats.protocol import Format
 from cotrain.formats.reader import Reader
-from cotrain.mixture.entries import ResolvedEntry, chosen_episodes, held_out_episodes
+from cotrain.mixture.entries import ResolvedEntry
+from cotrain.mixture.episode_choice import chosen_episodes, held_out_episodes
 from cotrain.progress import tracked
 from cotrain.recipe.curation import Condition, SkipIdle, Value
 from cotrain.recipe.mixture import Mixture
 from cotrain.recipe.pieces import Piece, gather
 from cotrain.recipe.robot import Robot
-from cotrain.sampling.shuffling import golden_fraction
 from cotrain.sampling.windows import Starts, WindowShape
 from cotrain.text.instructions import usable_instructions
 
 _OWN_FIELDS = ("task", "length")
+_SUCCESS = {
+    r"(.*\.)?(is_)?(episode_)?success(ful)?": Condition(none_of=(False,)),
+    r"(.*\.)?file_path": Condition(lacks=("/failure/",)),  # as DROID sorts its recordings
+}
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}  # as a list of clips may spell them
 
 
@@ -42,34 +48,48 @@ class Removal:
 class Selection:
     dataset: Dataset
     held_out: np.ndarray  # bool [E]
+    held_out_by_number: np.ndarray  # bool [E]: for a run or a store that was begun before episodes had names
     removals: tuple[Removal, ...]
+    notes: tuple[str, ...]
 
 
 def select(entry: ResolvedEntry, recipe: Mixture, instructions_of: Callable[[Dataset], Sequence[str]]) -> Selection:
     """`instructions_of` gives the sources of text that `where.task` looks at."""
-    only_lists = needs_only_fields(entry.where or {})
-    dataset, listed, chosen = _opened(entry, recipe, without=np.empty(0, np.int64), only_lists=only_lists)
+    format_ = _open_format(entry, recipe)
+    dataset = Dataset(format_, partial(chosen_episodes, entry, format_))
     ids = dataset.ids
-    held_out = _held_out(entry, recipe, ids)
-    keys = [f"`{key}`" for key in ("episodes", "exclude_episodes") if getattr(entry, key)]
-    removals = [Removal(" with ".join(keys), listed - chosen, listed, "episodes")] if keys else []
-    if entry.excluded_paths:
-        removals.insert(
-            0, Removal("`exclude_paths`", *entry.excluded_paths, f"matches of {recipe.datasets[entry.group].path}")
-        )
-    if not entry.where:
-        return Selection(dataset, held_out, tuple(removals))
+    removals = _removals_by_lists(entry, recipe, dataset.chosen)
 
+    successes = _successes(format_.episode_field_names(), entry.where)
+    reads_tables = not entry.where.keys().isdisjoint(_OWN_FIELDS)
     try:
-        failing = failing_episodes(dataset, ids, entry.where, () if only_lists else instructions_of(dataset))
+        instructions = instructions_of(dataset) if reads_tables else ()
+        failing = failing_episodes(dataset, ids, successes | entry.where, instructions)
     except CotrainError as error:
         raise error if error.file else error.within(entry.path) from None
-    by_field = [Removal(f"`where.{name}`", int(fails.sum()), len(ids), "episodes") for name, fails in failing.items()]
-    if (removed := np.logical_or.reduce(list(failing.values()))).all():
-        raise CotrainError(f"no episode is left: {listing(by_field)}.", "Loosen `where`.", file=entry.path)
-    if removed.any() or only_lists:  # afresh, so that no table or video of the others is read
-        dataset = _opened(entry, recipe, without=ids[removed])[0]
-    return Selection(dataset, held_out[~removed], (*removals, *by_field))
+    notes = [
+        f"{failing[name].sum():,} episode(s) are failures by their {name!r}, and are left out. "
+        f"To keep them, give that field a condition of your own in `where`."
+        for name in successes
+        if failing[name].any()
+    ]
+    by_field = [
+        Removal(f"`where.{name}`", int(fails.sum()), len(ids), "episodes")
+        for name, fails in failing.items()
+        if name in entry.where or fails.any()
+    ]
+    removed = np.logical_or.reduce([np.zeros(len(ids), bool), *failing.values()])
+    if removed.all():
+        advice = " ".join(notes) or "Loosen `where`."
+        raise CotrainError(f"no episode is left: {listing(by_field)}.", advice, file=entry.path)
+    by_name, by_number = (
+        held_out_episodes(entry, recipe.validation, format_, ids, by_name=by_name)[~removed]
+        for by_name in (True, False)
+    )
+    if removed.any():  # a format gives its schema once, and that must be of the episodes which are left
+        format_ = _open_format(entry, recipe) if reads_tables else format_
+        dataset = Dataset(format_, lambda numbers: np.isin(numbers, ids[~removed]))
+    return Selection(dataset, by_name, by_number, (*removals, *by_field), tuple(notes))
 
 
 def without_idle_starts(reader: Reader, robot: Robot, rule: SkipIdle, shape: WindowShape) -> tuple[Reader, Removal]:
@@ -86,46 +106,37 @@ def without_idle_starts(reader: Reader, robot: Robot, rule: SkipIdle, shape: Win
     )
 
 
-def _opened(
-    entry: ResolvedEntry, recipe: Mixture, without: np.ndarray, *, only_lists: bool = False
-) -> tuple[Dataset, int, int]:
-    """With how many episodes it lists, and how many of them the entry's lists choose."""
-    counts: list[int] = []
-
-    def choose(ids: np.ndarray) -> np.ndarray:
-        chosen = chosen_episodes(entry, ids)
-        counts[:] = len(ids), int(chosen.sum())
-        return chosen & ~np.isin(ids, without)
-
-    patience, rate = recipe.on_error.retry_seconds, entry.rate or recipe.window.rate
-    dataset = open_dataset(
+def _open_format(entry: ResolvedEntry, recipe: Mixture) -> Format:
+    rate = entry.rate or recipe.window.rate
+    format_ = open_format(
         entry.path,
         entry.revision,
-        choose,
-        patience,
+        recipe.on_error.retry_seconds,
         stream=entry.stream,
         format=entry.format,
         fps=entry.fps,
         options=entry.options,
         rate=None if rate == "native" else rate,
-        needs_footage=not recipe.precomputed.latents,
-        only_lists=only_lists,
     )
-    return dataset, counts[0], counts[1]
+    format_.needs_footage = not recipe.precomputed.latents
+    return format_
 
 
-def _held_out(entry: ResolvedEntry, recipe: Mixture, ids: np.ndarray) -> np.ndarray:
-    validation = recipe.validation
-    if not validation.spread or entry.validation_episodes is not None:
-        return held_out_episodes(entry, validation.fraction, ids)
-    salt = zlib.crc32(entry.name.encode(errors="replace"))
-    held_out = golden_fraction(ids + salt) < validation.fraction
-    return held_out & ~held_out.all()  # a dataset keeps something to train on
+def _removals_by_lists(entry: ResolvedEntry, recipe: Mixture, chosen: np.ndarray) -> Iterator[Removal]:
+    if entry.excluded_paths:
+        yield Removal("`exclude_paths`", *entry.excluded_paths, f"matches of {recipe.datasets[entry.group].path}")
+    if keys := [f"`{key}`" for key in ("episodes", "exclude_episodes") if getattr(entry, key)]:
+        yield Removal(" with ".join(keys), int((~chosen).sum()), len(chosen), "episodes")
 
 
-def needs_only_fields(where: Mapping[str, Condition]) -> bool:
-    """Whether the dataset's metadata decides it, with no table read."""
-    return bool(where) and where.keys().isdisjoint(_OWN_FIELDS)
+def _successes(fields: Sequence[str], where: Mapping[str, Condition]) -> dict[str, Condition]:
+    """The conditions that leave out failed episodes, for the fields on which `where` is silent."""
+    return {
+        name: condition
+        for name in fields
+        for pattern, condition in _SUCCESS.items()
+        if re.fullmatch(pattern, name) and name not in where
+    }
 
 
 def failing_episodes(

@@ -1,6 +1,6 @@
 """One dataset of the mixture, opened and matched to its embodiment."""
 
-import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,15 +17,15 @@ from cotrain.formats.protocol import Columns
 from cotrain.formats.reader import Reader
 from cotrain.formats.schema import Schema
 from cotrain.lazy import cached_property
-from cotrain.media.alignment import WRONG_TOTAL
 from cotrain.media.clip import YuvMatrix
 from cotrain.media.footage import Frames
 from cotrain.media.orientation import Orientation
 from cotrain.mixture.binding import bind
 from cotrain.mixture.curation import Removal, select, without_idle_starts
 from cotrain.mixture.entries import ResolvedEntry
+from cotrain.mixture.episode_choice import picked_by_number
 from cotrain.mixture.extras import extra_columns
-from cotrain.mixture.inference import infer_embodiment
+from cotrain.mixture.inference import infer_embodiment, refuse_unused_numbers
 from cotrain.mixture.notes import paraphrase_notes, window_notes
 from cotrain.mixture.setting_up import check_shared_cache
 from cotrain.mixture.splits import frame_groups, whole_held_out
@@ -43,8 +43,6 @@ from cotrain.steps.space import KINDS
 from cotrain.storage.file import LfsPointer
 from cotrain.text.instructions import Instruction, markers_of, usable_instructions
 from cotrain.text.paraphrases import Paraphrases, read_paraphrases
-
-log = logging.getLogger(__name__)
 
 _CAMERA_PROBES = 8
 
@@ -78,7 +76,8 @@ class BoundDataset:
     removals: tuple[Removal, ...]
     extra_columns: Mapping[str, str]  # by name in the recipe's `extras`
     paraphrases: Paraphrases
-    asked_out: np.ndarray  # bool [E]: those that the recipe's own list or fraction names, from which `held_out` follows
+    asked_out: np.ndarray  # bool [E]: those that the recipe's own list names, or its fraction by their numbers
+    picked_by_number: Mapping[str, list[str]]  # for the state, which notices numbers that have shifted
 
     @classmethod
     def open(cls, entry: ResolvedEntry, recipe: Mixture, *, videos: bool = True) -> Self:
@@ -93,7 +92,6 @@ class BoundDataset:
         check_shared_cache(recipe, entry)
         selection = select(entry, recipe, lambda dataset: _bound(entry, dataset, recipe)[0].instructions)
         dataset, removals = selection.dataset, selection.removals
-        held_out = whole_held_out(entry, dataset, selection.held_out)
         robot, chain, notes = _bound(entry, dataset, recipe)
         shape = WindowShape.of(recipe.window, dataset.schema.fps / robot.steps_per_second)
         with _about(entry):
@@ -101,7 +99,8 @@ class BoundDataset:
         cameras = list(dict.fromkeys(filter(None, robot.cameras))) if videos else []
         columns = list(dict.fromkeys([*robot.column_widths, *extras.values()]))
         reader = dataset.reader(cameras=cameras, columns=columns, texts=robot.instructions)
-        index = reader.index
+        reader = replace(reader, trusts_video_times=entry.trust_video_times)
+        index, held_out = reader.index, whole_held_out(entry, reader, selection.held_out)
         if index.faults and len(index.faults) == np.count_nonzero(index.lengths):
             first = next(iter(index.faults.values()))
             raise CotrainError(
@@ -121,7 +120,7 @@ class BoundDataset:
                 "validation.fraction holds out none of its episodes. Raise it, list `validation_episodes`, or for "
                 "many small datasets set validation.spread."
             )
-        said = (*reader.notes, *notes)
+        said = (*selection.notes, *reader.notes, *notes)
         bound = cls(
             entry,
             reader,
@@ -134,7 +133,8 @@ class BoundDataset:
             removals,
             extras,
             paraphrases,
-            selection.held_out,
+            selection.held_out_by_number,
+            picked_by_number(entry, reader.format),
         )
         if bound.ordinary_spans.any():
             return bound
@@ -186,15 +186,12 @@ class BoundDataset:
             faults: list[DataFault] = []
             for episode in probes if camera else []:
                 try:
-                    track = self.reader.track(episode, str(camera))
-                    frames = track.read(np.zeros(1, np.int64))
+                    frames = self.reader.track(episode, str(camera)).read(np.zeros(1, np.int64))
                 except LfsPointer:
                     raise
                 except DataFault as fault:
                     faults.append(fault)
                 else:
-                    if frames.adjustment == WRONG_TOTAL:
-                        log.warning("%s: %s: %s. Run `cotrain check`.", self.name, track.footage.file, WRONG_TOTAL)
                     formats[str(camera)] = FrameFormat.of(frames)
                     break
             if len(faults) == len(probes) and not view.optional:
@@ -232,13 +229,18 @@ class BoundDataset:
         columns = self.reader.numbers(episode, list(names), first, int(rows.max()) + 1)
         return {name: values.take(rows - first, axis=0) for name, values in columns.items()}
 
-    def episode_numbered(self, number: int) -> int:
-        """Where the index has the episode with this number."""
+    def episode_numbered(self, number: int | str) -> int:
+        """Where the index has the episode with this number, or this name."""
         ids = self.index.ids
-        episode = int(np.searchsorted(ids, number))
-        if episode == len(ids) or ids[episode] != number:
-            raise CotrainError(f"{self.name}: has no episode {number} in use.", f"Choose from: {listing(ids, 12)}.")
-        return episode
+        known = self.episode_labels(ids) if isinstance(number, str) else ids.tolist()
+        if number not in known:
+            raise CotrainError(f"{self.name}: has no episode {number} in use.", f"Choose from: {listing(known, 12)}.")
+        return known.index(number)
+
+    def episode_labels(self, numbers: Sequence[int] | np.ndarray) -> list[int | str]:
+        """What lists and messages call these episodes: their names where they have any, and else their numbers."""
+        ids = np.asarray(numbers, np.int64)
+        return list(self.reader.format.episode_names(ids) or ids.tolist())
 
     def spans_where(self, test: Callable[[list[Instruction]], bool]) -> np.ndarray:
         """bool [S]: `test` of each span's usable instructions, tried once for each distinct text."""
@@ -309,6 +311,12 @@ def held_out_together(datasets: Sequence[BoundDataset]) -> list[BoundDataset]:
     return [dataset.holding_out(own) for dataset, own in zip(datasets, by_dataset, strict=True)]
 
 
+def held_out_by_number(datasets: Sequence[BoundDataset]) -> list[BoundDataset]:
+    return held_out_together(
+        [one.holding_out(whole_held_out(one.entry, one.reader, one.asked_out)) for one in datasets]
+    )
+
+
 def _starts(index: EpisodeIndex, held_out: np.ndarray, shape: WindowShape, *, late_starts: bool) -> list[Starts]:
     """For training, and for validation."""
     splits = ~held_out & index.is_readable, held_out
@@ -321,12 +329,20 @@ def _bound(entry: ResolvedEntry, dataset: Dataset, recipe: Mixture) -> tuple[Rob
     embodiment, notes = (
         (load_embodiment(entry.embodiment), []) if entry.embodiment else infer_embodiment(dataset, widths)
     )
+    if not entry.embodiment and entry.instance in (None, "ordinary"):
+        refuse_unused_numbers(embodiment, dataset)
     if entry.embodiment_id is not None:
         embodiment = embodiment.with_changes(id=entry.embodiment_id)
     if entry.instance is not None:
         embodiment = embodiment.with_changes(instance=entry.instance)
     rate = _steps_per_second(entry, recipe, schema.fps)
     try:
+        if entry.embodiment_id is not None and embodiment.instance in PSEUDO_ACTION_COLUMNS:
+            raise CotrainError(
+                f"its `embodiment_id` would be ignored, as all {embodiment.instance.upper()} samples have one id.",
+                f"Remove it, or set `{embodiment.instance}_embodiment_id`.",
+            )
+        _check_whole_windows(schema, recipe)
         robot, more_notes = bind(embodiment, schema, rate)
         chain = Chain.bind(robot.embodiment)
         dimension_modes(chain.output, embodiment.normalize)
@@ -347,6 +363,19 @@ def _bound(entry: ResolvedEntry, dataset: Dataset, recipe: Mixture) -> tuple[Rob
         cause = error.cause.removeprefix(f"{kind_of}, ")
         raise error.about(cause=f"{entry.path}, {kind_of}: {cause}", dataset=entry.name) from None
     return robot, chain, notes + more_notes
+
+
+def _check_whole_windows(schema: Schema, recipe: Mixture) -> None:
+    """A pseudo-action that is wider than an action is a whole window's, and must have been made for this window."""
+    wanted = (recipe.window.steps, recipe.max_action_dim)
+    for name in filter(schema.columns.__contains__, PSEUDO_ACTION_COLUMNS.values()):
+        column = schema.columns[name]
+        shape = tuple(side for side in column.shape or (column.width,) if side > 1)
+        if column.width > recipe.max_action_dim and shape not in (wanted, (math.prod(wanted),)):
+            raise CotrainError(
+                f"{name!r} has the shape {list(shape)}, and a window has {wanted[0]} steps of {wanted[1]} numbers.",
+                "Set `window` and `max_action_dim` to what it was made for, or store one action in each row.",
+            )
 
 
 def _steps_per_second(entry: ResolvedEntry, recipe: Mixture, fps: float) -> float:

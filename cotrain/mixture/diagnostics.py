@@ -7,10 +7,13 @@ import numpy as np
 
 from cotrain.cache import Arrays, cached, digest
 from cotrain.errors import DataFault, listing
+from cotrain.formats.protocol import Columns
 from cotrain.mixture.dataset import BoundDataset
+from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS
 from cotrain.spacing import evenly
 from cotrain.statistics.measuring import blocks_of, finite_rows, whole_blocks
 from cotrain.steps.normalizer import PartStatistics, Statistics, measured_parts
+from cotrain.steps.relative import RelativeAction
 from cotrain.steps.space import KINDS, ByPart, Kind, PartKey
 
 FEW_EPISODES = 8
@@ -21,6 +24,7 @@ _OTHER_UNITS = 10  # times as large; degrees are 57 times radians
 _CLOSER_SWAPPED = 4  # times
 _REORDER = "List each dataset's columns in one order, in an embodiment recipe of its own with the same `name`."
 _MUCH_OUTSIDE = 0.25
+_NORMALISED_REACH = 4  # standard deviations, for a model that takes those
 _SAME_ENDS = 0.1  # of the range
 
 
@@ -78,6 +82,10 @@ class Mismatch(NamedTuple):
     is_fault: bool = True  # false where the numbers are likely to be right all the same
 
 
+def own_mismatches(dataset: BoundDataset) -> list[Mismatch]:
+    return [*_raw_pseudo_actions(dataset), *_unrelated_references(dataset)]
+
+
 def mismatches(group: Sequence[BoundDataset], episodes: int = FEW_EPISODES) -> Iterator[Mismatch]:
     """Ranges are judged on so many episodes of each dataset."""
     if len(group) < 2 or not group[0].robot.column_widths:
@@ -94,6 +102,60 @@ def mismatches(group: Sequence[BoundDataset], episodes: int = FEW_EPISODES) -> I
                 by_values = [*([] if by_names else _swapped_halves(datasets, kind, quantiles))]
                 by_values = by_values or [*_other_units(datasets, kind, quantiles)]
             yield from by_values
+
+
+def _few_tables(dataset: BoundDataset, columns: Sequence[str]) -> Iterator[tuple[int, Columns]]:
+    filled = np.flatnonzero(dataset.index.lengths * dataset.index.is_readable)
+    for episode, table in dataset.reader.whole_episodes(filled[evenly(len(filled), FEW_EPISODES)], columns):
+        if not isinstance(table, DataFault):  # set-up has reported it
+            yield episode, table
+
+
+def _raw_pseudo_actions(dataset: BoundDataset) -> Iterator[Mismatch]:
+    """They reach the model as they are stored."""
+    for kind, name in PSEUDO_ACTION_COLUMNS.items():
+        if name in dataset.schema.columns and dataset.marked_spans(kind).any():
+            sizes = np.abs(np.concatenate([[0], *(table[name].ravel() for _, table in _few_tables(dataset, [name]))]))
+            reach = np.quantile(sizes[np.isfinite(sizes)], 0.99)
+            if reach > _NORMALISED_REACH:
+                yield Mismatch(
+                    "raw_pseudo_actions",
+                    f"{dataset.name}: {name!r} reaches {reach:.3g}, so it was not normalised.",
+                    "Store it in the model's range, which is usually [-1, 1].",
+                )
+
+
+def _unrelated_references(dataset: BoundDataset) -> Iterator[Mismatch]:
+    """Relative actions from a state that they never come near, such as a 0 to 1 command from millimetres."""
+    robot, chain = dataset.robot, dataset.chain
+    if not any(isinstance(step, RelativeAction) for step in chain.steps) or not dataset.ordinary_spans.any():
+        return
+
+    def compute() -> Arrays:
+        tables = [table for _, table in _few_tables(dataset, list(robot.column_widths))]
+        return {name: np.concatenate([table[name] for table in tables]) for name in (tables[0] if tables else ())}
+
+    columns = cached("few-tables", digest(dataset.index.files_digest, robot.column_widths), compute)
+    rows = np.flatnonzero(finite_rows(robot, columns, max(map(len, columns.values()), default=0)) if columns else ())
+    if not len(rows):
+        return
+    motion = blocks_of(robot, columns, rows, np.zeros(1, np.int64))
+    for step, space in zip(chain.steps, chain.spaces, strict=False):
+        for name, action, state in step.subtracted(motion, space) if isinstance(step, RelativeAction) else ():
+            (low, high), (state_low, state_high) = (np.quantile(one, [0.02, 0.98], axis=0) for one in (action, state))
+            gaps = np.maximum(low - state_high, state_low - high)
+            travel = max((high - low).max(), (state_high - state_low).max())
+            # A joint that rests keeps some offset from its command.
+            is_apart = (gaps > travel / 10) & (gaps < 20 * travel) & (low < high)
+            if is_apart.any():
+                at = is_apart.argmax()
+                yield Mismatch(
+                    "unrelated_reference",
+                    f"{dataset.name}: the action part {name!r} is {low[at]:.3g} to {high[at]:.3g}, and the state that "
+                    f"it is relative to is {state_low[at]:.3g} to {state_high[at]:.3g}, so they are in other units.",
+                    "Leave it out of the embodiment's `relative_action` step.",
+                )
+        motion = step.forward(motion, space)
 
 
 def in_smaller_units(values: np.ndarray, others: np.ndarray) -> np.ndarray:

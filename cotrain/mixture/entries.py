@@ -1,15 +1,12 @@
-"""Which folders and episodes a recipe's entries name."""
+"""Which datasets a recipe's entries name."""
 
-import glob
 import os
 import re
 from collections import Counter, defaultdict
-from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
-import numpy as np
 from pydantic import ConfigDict, Field
 
 from cotrain.answers import once
@@ -17,10 +14,7 @@ from cotrain.artifacts.shared_files import SharedFiles
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
 from cotrain.formats.opening import matching_datasets
-from cotrain.recipe.mixture import DatasetEntry, Episodes, Mixture
-from cotrain.sampling.shuffling import golden_fraction
-from cotrain.storage.addresses import split, storage_at
-from cotrain.storage.patterns import matching_files
+from cotrain.recipe.mixture import DatasetEntry, Mixture
 
 
 class ResolvedEntry(DatasetEntry):
@@ -112,58 +106,3 @@ def _without_excluded(entry: DatasetEntry, paths: list[str]) -> list[str]:
     if paths and not kept:
         raise CotrainError(f"{entry.path}: `exclude_paths` leaves none of its matches.", "Loosen it.")
     return kept
-
-
-def chosen_episodes(entry: ResolvedEntry, ids: np.ndarray) -> np.ndarray:
-    """bool, like `ids`."""
-    wanted = np.ones(len(ids), bool) if entry.episodes is None else _named(entry, "episodes", ids)
-    return wanted & ~_among(_listed(entry, "exclude_episodes"), ids)
-
-
-def held_out_episodes(entry: ResolvedEntry, fraction: float, ids: np.ndarray) -> np.ndarray:
-    """bool, like `ids`. By fraction it depends on an episode's number alone, so adding episodes moves none."""
-    if entry.validation_episodes is not None:
-        return _named(entry, "validation_episodes", ids)
-    return golden_fraction(ids + 1) < fraction
-
-
-def _named(entry: ResolvedEntry, key: str, ids: np.ndarray) -> np.ndarray:
-    """As `_among`, for a list whose episodes must be there, unless they are left out on purpose."""
-    items = _listed(entry, key)
-    numbers = np.setdiff1d(_numbers(items), ids)
-    empty_runs = [item for item in items if isinstance(item, str) and not _among((item,), ids).any()]
-    if absent := [*empty_runs, *numbers[~_among(_listed(entry, "exclude_episodes"), numbers)]]:
-        raise CotrainError(
-            f"{entry.path}: `{key}` names {listing(absent, 8)}, "
-            f"which are not among its episodes in use ({listing(ids, 8)}).",
-            "Fix the list.",
-        )
-    return _among(items, ids)
-
-
-def _listed(entry: ResolvedEntry, key: str) -> Episodes:
-    given: Episodes | str = getattr(entry, key)
-    if not isinstance(given, str):
-        return given
-    (folder, pattern), retry_seconds = split(given), entry.files.retry_seconds
-    if key != "exclude_episodes" or not glob.has_magic(pattern) or storage_at(folder, retry_seconds).has(pattern):
-        return entry.files.episodes(given).list_for(entry.names)
-    if not (names := matching_files(folder, pattern, retry_seconds)):
-        raise CotrainError("matches no file.", "Fix the pattern in `exclude_episodes`.", file=given)
-    items: list[int | str] = []
-    for file in [entry.files.episodes(f"{folder}/{name}") for name in names]:
-        with suppress(CotrainError):  # each file may speak of other datasets
-            items += file.list_for(entry.names)
-    return tuple(items)
-
-
-def _numbers(items: Episodes) -> np.ndarray:
-    return np.array([item for item in items if isinstance(item, int)], np.int64)
-
-
-def _among(items: Episodes, ids: np.ndarray) -> np.ndarray:
-    """bool, like `ids`."""
-    named = np.isin(ids, _numbers(items))
-    for start, stop in (map(int, item.split(":")) for item in items if isinstance(item, str)):
-        named |= (ids >= start) & (ids < stop)
-    return named

@@ -42,9 +42,12 @@ _BY_RESULT: dict[str, Any] = {
 _ENTRY_BY_RESULT = {
     *("path", "name", "revision", "embodiment", "embodiment_id", "instance", "weight", "schedule", "statistics"),
     *("episodes", "exclude_episodes", "validation_episodes", "rate", "resample_deltas"),
-    *("exclude_paths", "where", "skip_idle", "paraphrases", "stream", "train_on_splits"),
+    *("exclude_paths", "where", "skip_idle", "paraphrases", "stream", "train_on_splits", "trust_video_times"),
 }
-_EMBODIMENT_BY_RESULT = {"version", "extends", "name", "instructions", "state", "action"}
+_EMBODIMENT_BY_RESULT: dict[str, Any] = {
+    **dict.fromkeys(("version", "extends", "name", "instructions", "state", "action"), True),
+    "normalize": {"full_reach"},
+}
 
 SHARES_FACT = "share by position"
 _LONGEST_SHARES = 200  # characters
@@ -122,6 +125,7 @@ def _dataset_facts(dataset: BoundDataset) -> dict[str, Any]:
         mode="json", include=DatasetEntry.model_fields.keys() - _ENTRY_BY_RESULT, exclude_defaults=True
     )
     embodiment = robot.embodiment.model_dump(mode="json", exclude=_EMBODIMENT_BY_RESULT, exclude_defaults=True)
+    embodiment = {key: value for key, value in embodiment.items() if value != {} or key != "normalize"}
     # Rounded, as their last bits differ between machines; adding zero makes -0.0 into 0.0.
     trial = [(np.round(np.nan_to_num(values), 3) + 0.0).tolist() for values in dataset.chain.trial_values()]
     return {

@@ -1,15 +1,16 @@
-"""An embodiment for a dataset that has no recipe: its cameras as they come, and absolute actions under q99."""
+"""An embodiment for a dataset that has no recipe: its cameras as they come, and its actions as they are stored."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from cotrain.cache import Arrays, cached, digest
-from cotrain.errors import DataFault, listing
+from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.dataset import Dataset
 from cotrain.formats.schema import Schema
 from cotrain.progress import tracked
-from cotrain.recipe.embodiment import Embodiment, Part
+from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Embodiment, Normalization, Part
 from cotrain.recipe.pieces import Piece
 from cotrain.steps.space import KINDS, Kind
 
@@ -19,6 +20,16 @@ _PREFIXES = {
     "state": ("observation.state.", "state.", "observation.", "observations."),
     "action": ("action.", "actions."),
 }
+# Failing those, the columns whose names end so.
+_USUAL = {
+    "state": re.compile(
+        r"(?!.*(action|command|target|next))(.*[./])?(states?|qpos|joints|joint_pos(itions?)?|proprio|agent_pos)"
+    ),
+    "action": re.compile(r"(?!.*(obs|last|prev))(.*[./])?(actions?|ctrl)"),
+}
+_BOOKKEEPING = re.compile(
+    r"(.*[./_])?(index|id|time|timestamps?|rewards?|discount|dones?|success|first|last|terminal|terminated|truncated)"
+)
 
 
 def infer_embodiment(dataset: Dataset, max_widths: Mapping[Kind, int]) -> tuple[Embodiment, list[str]]:
@@ -41,7 +52,37 @@ def infer_embodiment(dataset: Dataset, max_widths: Mapping[Kind, int]) -> tuple[
             Part(name=name) if name in schema.parts(kind) else Part(name=name, column=piece.column)
             for name, piece in pieces.items()
         )
-    return Embodiment(name=schema.robot_type or "inferred", state=parts["state"], action=parts["action"]), notes
+    name, normalize = schema.robot_type or "inferred", Normalization(full_reach=True)
+    return Embodiment(name=name, state=parts["state"], action=parts["action"], normalize=normalize), notes
+
+
+def unused_columns(embodiment: Embodiment, schema: Schema) -> list[str]:
+    """Those that an inferred embodiment leaves out, and that may be a robot's numbers."""
+    used = {
+        part.column or schema.parts(kind)[part.name].piece.column
+        for kind in KINDS
+        for part in getattr(embodiment, kind)
+    }
+    pictures = {*schema.cameras.values(), *schema.unusable_cameras}
+    others = {*used, *pictures, *schema.texts.values(), *schema.named_only_columns, *PSEUDO_ACTION_COLUMNS.values()}
+    return [name for name in schema.columns if name not in others and not _BOOKKEEPING.fullmatch(name)]
+
+
+def refuse_unused_numbers(embodiment: Embodiment, dataset: Dataset) -> None:
+    """A robot whose numbers have unknown names would be trained on as plain video."""
+    if (
+        embodiment.state
+        or embodiment.action
+        or not dataset.schema.columns.keys().isdisjoint(PSEUDO_ACTION_COLUMNS.values())
+    ):
+        return
+    if unused := unused_columns(embodiment, dataset.schema):
+        raise CotrainError(
+            f"none of its columns is known as a state or an action: {listing(unused, 20)}.",
+            "Name them in an `embodiment`, which `cotrain init` drafts. To use only its pictures, set "
+            "`instance: cotrain`.",
+            file=dataset.location,
+        )
 
 
 def _pieces(schema: Schema, kind: Kind, notes: list[str]) -> dict[str, Piece]:
@@ -60,6 +101,7 @@ def _pieces(schema: Schema, kind: Kind, notes: list[str]) -> dict[str, Piece]:
         {name.removeprefix(prefix): name for name in numeric if name.startswith(prefix)} for prefix in _PREFIXES[kind]
     )
     columns = {kind: whole} if whole else next(filter(None, families), {})
+    columns = columns or {name: name for name in numeric if _USUAL[kind].fullmatch(name)}
     if unused := [name for name in numeric if name.startswith(_PREFIXES[kind]) and name not in columns.values()]:
         notes.append(
             f"These columns are not used as {kind}: {listing(unused)}. List them in an embodiment recipe to use them."

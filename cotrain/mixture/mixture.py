@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Self
 
 from cotrain.answers import once
@@ -12,8 +13,8 @@ from cotrain.artifacts.processor import SavedProcessor, StoredStatistics
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
 from cotrain.lazy import cached_property
-from cotrain.mixture.dataset import BoundDataset, held_out_together
-from cotrain.mixture.diagnostics import ALLOW_MISMATCH, mismatches
+from cotrain.mixture.dataset import BoundDataset, held_out_by_number, held_out_together
+from cotrain.mixture.diagnostics import ALLOW_MISMATCH, mismatches, own_mismatches
 from cotrain.mixture.entries import ResolvedEntry, resolve_entries
 from cotrain.mixture.extras import Extra, batch_extras
 from cotrain.mixture.ids import with_ids
@@ -46,6 +47,7 @@ class BoundMixture:
     stored_set: StoredSet | None = None  # the windows that it draws from, in a run from stored latents
     store_facts: dict[str, object] = field(default_factory=dict)  # for the fingerprint
     commits: Mapping[str, str] = field(default_factory=dict)  # by hub address, with the revision that the recipe names
+    holds_out_by_number: bool = False  # in a run or a store that was begun before episodes had names
 
     @classmethod
     def open(cls, recipe: Mixture, *, videos: bool = True) -> Self:
@@ -94,11 +96,11 @@ class BoundMixture:
                 found |= {dataset.name: statistics for dataset in group}
                 for note in notes:
                     log.warning("%s", note)
-            for group in (*groups, *pinned_pools(datasets, recipe)):
-                for mismatch in mismatches(group):
-                    if mismatch.is_fault and not recipe.statistics.allow_mismatch:
-                        raise CotrainError(mismatch.message, f"{mismatch.fix} {ALLOW_MISMATCH}")
-                    log.warning("%s %s", mismatch.message, mismatch.fix)
+            pools = (*groups, *pinned_pools(datasets, recipe))
+            for mismatch in chain(*map(own_mismatches, datasets), *map(mismatches, pools)):
+                if mismatch.is_fault and not recipe.statistics.allow_mismatch:
+                    raise CotrainError(mismatch.message, f"{mismatch.fix} {ALLOW_MISMATCH}")
+                log.warning("%s %s", mismatch.message, mismatch.fix)
             pinned = [(dataset, found[dataset.name]) for dataset in datasets if pinned_file(dataset, recipe)]
             found |= covering_rare_values(pinned, recipe)
             return [found[dataset.name] for dataset in datasets]
@@ -130,8 +132,17 @@ class BoundMixture:
 
     def drawing_from(self, stored: StoredSet) -> Self:
         """With only the windows of a store."""
-        datasets = [dataset if stored.late_starts else dataset.without_late_starts() for dataset in self.datasets]
-        return replace(self, datasets=datasets, stored_set=stored)
+        if stored.late_starts:
+            return replace(self, stored_set=stored)
+        mixture = self.split_by_number()
+        return replace(mixture, datasets=[one.without_late_starts() for one in mixture.datasets], stored_set=stored)
+
+    def split_by_number(self) -> Self:
+        """Holding out what the fraction picks by episodes' numbers, so that none which was trained on validates."""
+        if self.holds_out_by_number:
+            return self
+        datasets = held_out_by_number(self.datasets)
+        return replace(self, datasets=datasets, weights=recipe_weights(datasets, self.recipe), holds_out_by_number=True)
 
     def become(self, other: "BoundMixture") -> None:
         """Take the ids, statistics and commits of another mixture of the same recipe."""

@@ -11,7 +11,7 @@ from cotrain.mixture.ids import embodiment_identity
 from cotrain.mixture.pinning import needs_statistics, pinned_file, pinned_set, pinned_statistics
 from cotrain.recipe.mixture import Mixture
 from cotrain.statistics.measuring import StatisticsInput, measure
-from cotrain.statistics.rare_values import decodes_to_a_constant, with_rare_ranges
+from cotrain.statistics.rare_values import decodes_to_a_constant, with_rare_ranges, with_reach
 from cotrain.steps.codec import MotionCodec
 from cotrain.steps.normalizer import Statistics
 from cotrain.steps.space import KINDS, ByPart
@@ -57,7 +57,8 @@ def statistics_of(group: Sequence[BoundDataset], recipe: Mixture) -> tuple[Stati
             "Add a training dataset of its embodiment, pin them with `statistics`, or set `train_on_splits`.",
         )
     measured, notes = measure(inputs, recipe.statistics)
-    statistics = measured
+    has_full_reach = any(dataset.robot.embodiment.normalize.full_reach for dataset in group)
+    statistics = with_reach(measured, space) if has_full_reach else measured
     for dataset in {repr(dataset.robot.embodiment.normalize): dataset for dataset in group}.values():
         statistics = with_rare_ranges(statistics, codec_of(dataset, statistics, recipe), measured)
     return statistics, notes

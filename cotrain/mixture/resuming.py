@@ -1,5 +1,6 @@
 """What a resumed run takes from its checkpoint, so that a number keeps its meaning for the model."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ import numpy as np
 from cotrain.artifacts.statistics_sets import StatisticsSet, StatisticsSets
 from cotrain.errors import CotrainError, listing
 from cotrain.mixture.dataset import BoundDataset
-from cotrain.mixture.diagnostics import dimension_labels, dwarfed_kinds, parts_outside, shares_missed
+from cotrain.mixture.diagnostics import ALLOW_MISMATCH, dimension_labels, dwarfed_kinds, parts_outside, shares_missed
 from cotrain.mixture.ids import embodiment_identity, has_own_id, with_id
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.pinning import owner_of, pinned_digest, pinned_file
@@ -52,12 +53,13 @@ def resumed(fresh: BoundMixture, saved: StatisticsSets) -> tuple[BoundMixture, l
     numbers = [statistics[dataset.name] for dataset in datasets]
     codecs = [codec_of(dataset, one, recipe) for dataset, one in zip(datasets, numbers, strict=True)]
     mixture = replace(fresh, datasets=datasets, statistics=numbers, codecs=codecs)
-    notes += [
-        f"{dataset.name}: the checkpoint's statistics are kept, and {loss}. "
-        "To change them, pin a file from `cotrain stats -o` with `statistics`."
-        for number, dataset in enumerate(datasets)
-        for loss in _losses(mixture, fresh, number)
-    ]
+    advice = "To change them, pin a file from `cotrain stats -o` with `statistics`."
+    for number, dataset in enumerate(datasets):
+        for loss in _losses(mixture, fresh, number):
+            cause = f"{dataset.name}: the checkpoint's statistics are kept, and {loss}."
+            if not (has_same_data or recipe.statistics.allow_mismatch):
+                raise CotrainError(cause, f"{advice} {ALLOW_MISMATCH}", dataset=dataset.name)
+            notes.append(f"{cause} {advice}")
     return mixture, notes
 
 
@@ -90,7 +92,8 @@ def _sets_by_embodiment(
         related[identity] += [
             one
             for one in saved.all
-            if one.owner.embodiment_name == embodiment.name and (identity == embodiment.name or _id(one) in ids)
+            if one.owner.embodiment_name == embodiment.name
+            and (identity == unicodedata.normalize("NFC", embodiment.name) or _id(one) in ids)
         ]
     return related
 

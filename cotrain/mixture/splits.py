@@ -2,19 +2,20 @@
 
 import numpy as np
 
-from cotrain.formats.dataset import Dataset
+from cotrain.errors import CotrainError, listing
+from cotrain.formats.reader import Reader
 from cotrain.mixture.entries import ResolvedEntry
 
 _FRAMES_APART = 2**32  # more than any recording has
 
 
-def whole_held_out(entry: ResolvedEntry, dataset: Dataset, chosen: np.ndarray) -> np.ndarray:
+def whole_held_out(entry: ResolvedEntry, reader: Reader, chosen: np.ndarray) -> np.ndarray:
     """bool [E], from those that the recipe's list or fraction chose."""
     if chosen.any() and entry.validation_episodes is None:
         # One draw for each group, or a video with many captions would nearly always be held out.
-        groups = frame_groups(dataset.format.extents(dataset.ids))
+        groups = frame_groups(reader.format.extents(reader.index.ids))
         chosen = chosen[np.unique(groups, return_index=True)[1]][groups]
-    return chosen | _in_evaluation_splits(entry, dataset)
+    return chosen | _in_evaluation_splits(entry, reader)
 
 
 def frame_groups(extents: np.ndarray) -> np.ndarray:
@@ -28,9 +29,16 @@ def frame_groups(extents: np.ndarray) -> np.ndarray:
     return groups
 
 
-def _in_evaluation_splits(entry: ResolvedEntry, dataset: Dataset) -> np.ndarray:
-    splits, inside = dataset.schema.evaluation_splits, np.zeros(len(dataset.ids), bool)
+def _in_evaluation_splits(entry: ResolvedEntry, reader: Reader) -> np.ndarray:
+    splits, ids = reader.schema.evaluation_splits, reader.index.ids
+    if splits and entry.train_on_splits and splits.keys().isdisjoint(entry.train_on_splits):  # a glob's may differ
+        raise CotrainError(
+            f"`train_on_splits` names {listing(entry.train_on_splits)}, which it does not declare.",
+            f"Choose from: {listing(splits)}.",
+            file=entry.path,
+        )
+    inside = np.zeros(len(ids), bool)
     for name in splits.keys() - set(entry.train_on_splits):
         for numbers in splits[name]:
-            inside[slice(*np.searchsorted(dataset.ids, [numbers.start, numbers.stop]))] = True
+            inside[slice(*np.searchsorted(ids, [numbers.start, numbers.stop]))] = True
     return inside

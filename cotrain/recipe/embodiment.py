@@ -156,6 +156,8 @@ class Normalization(Section):
     default: NormalizationMode = "q99"
     state: dict[str, NormalizationMode | tuple[NormalizationMode, ...]] = Field(default_factory=dict)
     action: dict[str, NormalizationMode | tuple[NormalizationMode, ...]] = Field(default_factory=dict)
+    full_reach: bool = False
+    """Under q99, scale absolute actions by their extremes, unless outliers dominate or the statistics are older."""
 
 
 def _or_text(model: type[Section], key: str) -> BeforeValidator:

@@ -24,11 +24,17 @@ from cotrain.recipe.embodiment import Embodiment, Fraction, Instance
 from cotrain.recipe.section import Section
 
 
+def is_run(item: object) -> bool:
+    """Whether an item of a list of episodes is 'START:STOP'."""
+    return isinstance(item, str) and bool(re.fullmatch(r"\d{1,18}\s*:\s*\d{1,18}", item.strip()))
+
+
 def _episode_or_run(given: Any) -> Any:
-    if isinstance(given, str) and re.fullmatch(r"\d{1,18}\s*:\s*\d{1,18}", given.strip()):
+    is_name = isinstance(given, str) and re.search(r"[^\W\d]", given)
+    if is_name or is_run(given):
         return given
     if isinstance(given, bool) or not re.fullmatch(r"\d{1,18}", str(given).strip()):
-        raise ValueError(f"{given!r} is neither an episode number nor a quoted run such as '10:20'")
+        raise ValueError(f"{given!r} is neither an episode's number or name, nor a quoted run such as '10:20'")
     return int(given)
 
 
@@ -85,7 +91,7 @@ class DatasetEntry(Section):
     schedule: Annotated[dict[NonNegativeInt, NonNegativeFloat], Field(min_length=1)] | None = None
     """In place of `weight`: the weight at given sample positions, linear between them and level outside."""
     episodes: EpisodesOrFile | None = None
-    """Use only these: numbers and 'START:STOP' runs, or a file of them."""
+    """Use only these: numbers, 'START:STOP' runs and names such as clips/a.mp4, or a file of them."""
     exclude_episodes: EpisodesOrFile = ()
     """Leave these out. The name of a file may hold a pattern, such as bad/*.yaml."""
     where: Where = Field(default_factory=dict)
@@ -100,6 +106,8 @@ class DatasetEntry(Section):
     """Hold these out, in place of `validation.fraction`."""
     train_on_splits: tuple[str, ...] = ()
     """Train on these of the test and validation splits that the dataset declares, which are otherwise held out."""
+    trust_video_times: bool = False
+    """Use a shared video although its frames do not add up to its episodes' rows."""
     rate: PositiveFloat | Literal["native"] | None = None
     """Overrides `window.rate`."""
     frame_stride: Count | None = None

@@ -15,7 +15,7 @@ from cotrain.steps.codec import MotionCodec
 from cotrain.steps.masked import Masked
 from cotrain.steps.space import Motion, Parts
 from cotrain.text.instructions import Instruction, cleaned, markers_of
-from cotrain.text.prompts import Prompt, default_instruction, negative_prompt, template_of
+from cotrain.text.prompts import Prompt, default_instruction, negative_prompt, template_of, with_one_subject
 
 Sample = dict[str, Any]  # numpy arrays, and strings under `text` and `text_negative`
 
@@ -89,7 +89,9 @@ def draw_scene(
 
 def prompt_of(embodiment: Embodiment, form: SampleFormat, instruction: str | None) -> Prompt:
     text = instruction or default_instruction(form.text)
-    return Prompt(template_of(embodiment), cleaned(text, form.formalize_language))
+    template, text = template_of(embodiment), cleaned(text, form.formalize_language)
+    # A robot's prompts stay as checkpoints know them. Captions of plain video are often whole sentences.
+    return Prompt(template, text) if embodiment.action else with_one_subject(template, text)
 
 
 def picture_keys(images: np.ndarray, frame_mask: np.ndarray, shown: Sequence[bool], view_count: int) -> Sample:

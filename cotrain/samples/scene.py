@@ -97,6 +97,7 @@ class Adjustment(NamedTuple):
     episode: int  # the dataset's own number
     kind: str
     message: str
+    is_damage: bool = False  # which counts towards the limit on bad data
 
 
 @dataclass(frozen=True)

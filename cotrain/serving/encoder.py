@@ -17,10 +17,13 @@ from cotrain.samples.transforms import Transforms
 from cotrain.serving.observation import Moment, Observations, read_moment, read_observations
 from cotrain.steps.codec import MotionCodec
 from cotrain.steps.masked import Masked
+from cotrain.steps.normalizer import measured_parts
 from cotrain.steps.space import KINDS, Motion, Parts
 from cotrain.text.instructions import Instruction, choose_instruction
 
 log = logging.getLogger(__name__)
+
+_OTHER_UNITS = 10  # times as large; degrees are 57 times radians
 
 
 class ObservationEncoder:
@@ -32,6 +35,11 @@ class ObservationEncoder:
             codec,
         )
         self._transforms = Transforms.of(self._format.transforms)
+        self._trained_reach = {
+            name: max(np.abs(values).max() for values in part.values())
+            for name, part in saved.statistics.arrays().state.items()
+            if part and ("state", name) in measured_parts(codec.chain.output, self._robot.embodiment.normalize)
+        }
         self._warned: set[str] = set()
 
     def samples(self, observation: Mapping[str, Any], batched: bool | None) -> list[Sample]:
@@ -49,6 +57,7 @@ class ObservationEncoder:
         frames = next(clip for clip in seen.clips if clip is not None).shape[1]
         state, action = ({name: part[index] for name, part in parts.items()} for parts in (seen.state, seen.action))
         blocks = next(map(len, state.values()), max(1, (frames - 1) * window.frame_stride // window.block_steps))
+        self._refuse_other_units(state, blocks)
         inputs = Inputs(
             self._instruction(seen, index),
             self._codec.encode_state(state, blocks),
@@ -77,6 +86,15 @@ class ObservationEncoder:
             sample |= history_keys(self._codec, self._format, states, actions, real, has_motion=bool(real.any()))
         indices = {key: values[index] for key, values in seen.indices.items()}
         return sample | context_keys(context, sample.get("history_mask")) | indices
+
+    def _refuse_other_units(self, state: Parts, blocks: int) -> None:
+        for name, values in self._codec.chain.states(state, blocks)[-1].items():
+            reach, trained = np.abs(values).max(initial=0), self._trained_reach.get(name, np.inf)
+            if reach > max(_OTHER_UNITS * trained, 1):  # a part that stood still near zero may well move a little
+                raise CotrainError(
+                    f"The state part {name!r} reaches {reach:.4g}, and in training it reached {trained:.4g}.",
+                    "Pass it in the dataset's units, such as radians in place of degrees.",
+                )
 
     def _instruction(self, seen: Observations, index: int) -> Instruction:
         instruction = choose_instruction(seen.tasks[index], None)

@@ -1,10 +1,24 @@
-"""Give a range to action dimensions that move although their statistics say that they are constant."""
+"""Give a range to action dimensions whose quantiles would cut off values that matter."""
 
 import numpy as np
 
 from cotrain.steps.codec import MotionCodec
-from cotrain.steps.normalizer import RARE_RANGE, PartStatistics, Statistics
-from cotrain.steps.space import KINDS, ByPart
+from cotrain.steps.normalizer import RARE_RANGE, REACH, PartStatistics, Statistics
+from cotrain.steps.space import KINDS, ByPart, Space
+
+_OUTLIERS = 4  # times as far from the least to the most as from q01 to q99
+
+
+def with_reach(statistics: Statistics, space: Space) -> Statistics:
+    """With a range for each absolute action: its extremes, or its quantiles where outliers dominate."""
+    for name, spec in space.action.items():
+        part = statistics.action.get(name)
+        is_absolute = [spec.absolute and not dimension.relative for dimension in spec.dimensions]
+        if part and any(is_absolute):
+            is_whole = (part["max"] - part["min"] <= _OUTLIERS * (part["q99"] - part["q01"])) & is_absolute
+            ends = np.where(is_whole, part["min"], part["q01"]), np.where(is_whole, part["max"], part["q99"])
+            statistics = statistics.with_parts("action", {name: {**part, **dict(zip(REACH, ends, strict=True))}})
+    return statistics
 
 
 def decodes_to_a_constant(codec: MotionCodec) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Actions as changes from the state at the start of their block."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from pydantic import Field
 
@@ -76,6 +78,14 @@ class RelativeAction(Step):
 
     def inverse(self, action: Parts, state: Parts, space: Space) -> Parts:
         return self._moved(action, state, space, sign=1)
+
+    def subtracted(self, motion: Motion, space: Space) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """Each part that is no rotation, with its action's and its state's values, both [rows, paired dimensions]."""
+        for name in self.parts:
+            if not space.action[name].rotation:
+                dims, partner_dims = self._dimensions(name, space)
+                action = motion.action[name][..., dims].reshape(-1, len(dims))
+                yield name, action, motion.state[self._partner(name)][:, partner_dims]
 
     def _moved(self, action: Parts, state: Parts, space: Space, sign: int) -> Parts:
         moved = dict(action)

@@ -1,5 +1,6 @@
 """Notice that a file is no longer the one that was there at set-up."""
 
+import hashlib
 from typing import NamedTuple
 
 from cotrain.errors import Outage
@@ -11,6 +12,11 @@ class Identity(NamedTuple):
     size: int  # bytes
     version: str  # an ETag, or the time of the last writing
     changed_ns: int = 0  # when it was last written, renamed or given other permissions, as `time.time_ns`; 0 if unknown
+
+    @property
+    def content_stamp(self) -> int:
+        """A uint64 that new permissions or a new link leave as it is."""
+        return int.from_bytes(hashlib.blake2b(f"{self.size} {self.version}".encode(), digest_size=8).digest())
 
 
 class Changed(Outage):
@@ -26,12 +32,12 @@ def changed(file: object, how: str = "it has changed since set-up") -> Changed:
 
 
 class Seal(NamedTuple):
-    """Vouches for a file, even without a look at it at set-up, which a million videos would make slow."""
+    """Vouches for a file. One that set-up did not look at must not have been touched since."""
 
     set_up_ns: int
-    identity: Identity | None = None  # if it was looked at
+    content_stamp: int | None = None
 
     def holds(self, now: Identity) -> bool:
-        if self.identity:  # new permissions or a new link change nothing in it
-            return (now.size, now.version) == (self.identity.size, self.identity.version)
-        return now.changed_ns <= self.set_up_ns
+        if self.content_stamp is None:
+            return now.changed_ns <= self.set_up_ns
+        return now.content_stamp == self.content_stamp

@@ -1,5 +1,8 @@
 """Which videos a dataset's latents were made from, and whether they are still those."""
 
+import hashlib
+import io
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -8,7 +11,8 @@ import safetensors.numpy
 
 from cotrain.cache import cached, digest
 from cotrain.errors import DataFault
-from cotrain.media.footage import Footage
+from cotrain.media.footage import EpisodeRows, Footage
+from cotrain.media.video import Video
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.parallel import map_ahead
 from cotrain.progress import tracked
@@ -57,23 +61,26 @@ def current_records(dataset: BoundDataset, episodes: np.ndarray, stored: np.ndar
     Only a file whose size or time has changed is opened. Videos that are gone are taken to be as they were if the
     table is, so that a run needs none.
     """
-    index, identity, content = dataset.index, cache(File.identity), cache(_content)
-
-    def stamped(episode: int) -> tuple[int, int, list[Footage]]:
-        footage = _footage(dataset, episode)
-        places = [part for one in footage for part in ([index.ids[episode]] if one.place is None else one.place)]
-        place = key_of(
-            [np.asarray(part).item() for part in (index.lengths[episode], index.first_rows[episode], *places)]
-        )
-        return place, key_of([(now := identity(one.file)) and now[:2] for one in footage]), footage
+    index, identity, sampled, whole = dataset.index, cache(File.identity), cache(_sampled), cache(_whole)
 
     def current(episode: int) -> tuple[int, ...]:
-        number, (place, stamp, footage), then = index.ids[episode], stamped(episode), stored[episode]
+        number, footage, then = index.ids[episode], _footage(dataset, episode), stored[episode]
+        rows = EpisodeRows(index.lengths.item(episode), dataset.schema.fps, index.first_rows.item(episode))
+        places = [part for one in footage for part in ([number] if one.place is None else one.place)]
+        place = key_of([np.asarray(part).item() for part in (rows.length, rows.first_row, *places)])
         table = key_of(int(index.checksums[episode]), index.texts_at(episode, 0))
-        is_gone = not any(identity(one.file) for one in footage)
-        if then["number"] == number and (table == then["table"] if is_gone else stamp == then["stamp"]):
+        files = [one.file for one in footage]
+        clocks = [one for one in footage if isinstance(one, Video) and one.timestamps]
+        timed_by = [dataset.reader.table(episode)] if clocks else []
+        stamp = key_of([(now := identity(file)) and now[:2] for file in files + timed_by if file])
+        is_gone = not any(map(identity, files))
+        is_known = then["number"] == number
+        if is_known and (table == then["table"] if is_gone else stamp == then["stamp"]):
             return number, place, then["stamp"], then["content"], table
-        return number, place, stamp, key_of([identity(one.file) and content(one.file) for one in footage]), table
+        if is_known and then["content"] == key_of([identity(file) and sampled(file) for file in files]):
+            return number, place, stamp, then["content"], table  # all that a store of version 1 knows of them
+        times = [one.timestamps(rows) for one in clocks if one.timestamps and index.is_readable[episode]]
+        return number, place, stamp, key_of([identity(file) and whole(file) for file in files], *times), table
 
     # In groups, as a thread for each look at a local file would cost more than the look.
     groups = np.array_split(episodes, max(1, min(len(episodes), 8 * _READS_AT_ONCE)))
@@ -97,10 +104,22 @@ def _footage(dataset: BoundDataset, episode: int) -> list[Footage]:
     return found
 
 
-def _content(file: File) -> str:
-    """Cached, so that a dataset which was copied is read once."""
-    key = digest(str(file), file.identity())
-    return str(cached("contents", key, lambda: {"digest": np.array(content_digest(file))})["digest"])
+def _sampled(file: File) -> str:
+    return _cached_digest("contents", file, content_digest)
+
+
+def _whole(file: File) -> str:
+    """An edit in place may touch any byte."""
+    return _cached_digest("whole-contents", file, _digest_of_every_byte)
+
+
+def _digest_of_every_byte(file: File) -> str:
+    return file.read_with(lambda content: hashlib.file_digest(io.BufferedReader(content), "sha256").hexdigest())
+
+
+def _cached_digest(kind: str, file: File, compute: Callable[[File], str]) -> str:
+    """So that a dataset which was copied is read once."""
+    return str(cached(kind, digest(str(file), file.identity()), lambda: {"digest": np.array(compute(file))})["digest"])
 
 
 def are_gone(dataset: BoundDataset, episode: int) -> bool:

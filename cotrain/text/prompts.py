@@ -18,6 +18,11 @@ NEGATIVE_PROMPT = (
     "many people in the background, walking backwards."
 )
 
+_PERSON = regex.compile(
+    r"(c|he|she|someone|(a|the) (person|human|man|woman|user|camera wearer)) (?=\w+s\b)"
+)  # Ego4D's is C
+_SUBJECT = regex.compile(r"(an?|the|this|these|there|he|she|they|someone|people|two|three|several) ")
+_TEMPLATES_SUBJECT = regex.compile(r"\b(a|[Tt]he) (human|robot) (?=\{instruction\})")
 _COUNTS = {2: "two", 3: "three", 4: "four", 5: "five", 6: "six"}
 
 
@@ -34,6 +39,15 @@ class Prompt(str):
 
     def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
         return self.template, self.instruction
+
+
+def with_one_subject(template: str, instruction: str) -> Prompt:
+    """The prompt, without a second subject where the instruction is a sentence with one of its own."""
+    if "a human {instruction}" in template and (person := _PERSON.match(instruction)):
+        return Prompt(template, instruction[person.end() :])
+    if _SUBJECT.match(instruction):
+        template = _TEMPLATES_SUBJECT.sub("", template)
+    return Prompt(template, instruction)
 
 
 def default_instruction(settings: Text) -> str:

@@ -81,3 +81,62 @@ def test_a_link_loop_repeats_no_episode(tmp_path, small_recipe):
     (tmp_path / "day/up").symlink_to("..")
     stream = CotrainStream(small_recipe({"path": tmp_path, "fps": 10}))
     assert set(stream.sample_at(range(40))["episode_index"].tolist()) == {0}
+
+
+def add_recordings(kind, root, numbers_):
+    """Named so that a later one may sort before an earlier one."""
+    for number in numbers_:
+        name = f"{'qwertyuiopasdfghjklz'[number]}_take"
+        if kind == "hdf5":
+            frames = np.array([paint(row, number, 0) for row in range(16)])
+            write_episode(root / f"{name}.hdf5", {"top": frames}, numbers(number, 16, 2), numbers(number, 16, 2))
+        else:
+            write_files(root, {f"{name}.mp4": clip_bytes(number, 30)})
+    if kind == "segments":
+        videos = sorted(path.name for path in root.glob("*.mp4"))
+        rows = [f"{video},{start},{start + 16},wave" for video in videos for start in (0, 10)]
+        write_files(root, {"metadata.csv": "\n".join(["video,start_frame,stop_frame,caption", *rows])})
+    return {"path": root, "fps": 10}
+
+
+@pytest.mark.parametrize("kind", ["clips", "segments", "hdf5"])
+@pytest.mark.parametrize("seed", range(2))
+def test_added_files_move_no_frame_between_training_and_validation(tmp_path, small_recipe, kind, seed):
+    order, seen = np.random.default_rng(seed).permutation(20).tolist(), []
+    for added in (order[:14], order[14:]):
+        entry = add_recordings(kind, tmp_path, added)
+        seen.append(trained_and_validated(CotrainStream(small_recipe(entry, entry, validation={"fraction": 0.3}))))
+    (trained, validated), (trained_later, validated_later) = seen
+    assert validated
+    assert validated <= validated_later
+    assert not (trained | trained_later) & validated_later
+
+
+@pytest.mark.parametrize(("kind", "name"), [("clips", "w_take.mp4"), ("hdf5", "w_take.hdf5")])
+def test_a_name_outlasts_an_added_file_and_a_shifted_number_is_refused(tmp_path, small_recipe, kind, name):
+    entry = add_recordings(kind, tmp_path, [0, 1])
+    by_number = small_recipe(entry | {"exclude_episodes": [1]}, allow_changed_resume=True)
+    state = CotrainStream(by_number).state_dict()
+    add_recordings(kind, tmp_path, [2])
+    with pytest.raises(CotrainError, match="stand for other episodes"):
+        CotrainStream(by_number, state=state)
+    by_name = CotrainStream(small_recipe(entry | {"exclude_episodes": [name]}, allow_changed_resume=True), state=state)
+    assert {episode for _, episode, _ in trained_and_validated(by_name)[0]} == {0, 2}
+    with pytest.raises(CotrainError, match="does not have"):
+        CotrainStream(small_recipe(entry | {"exclude_episodes": ["typo.mp4"]}))
+
+
+def test_a_run_that_held_out_by_number_goes_on_so(tmp_path, small_recipe):
+    recipe = small_recipe(add_recordings("clips", tmp_path, range(10)), validation={"fraction": 0.3})
+    state = CotrainStream(recipe).state_dict() | {"holds_out_by_number": True}
+    state = CotrainStream(recipe, state=state, allow_changed_resume=True).state_dict()
+    loaders = CotrainStream(recipe, state=state).validation_loaders()
+    assert {episode for batch in loaders[0] for episode in batch["episode_index"].tolist()} == {1, 4, 9}
+
+
+@pytest.mark.parametrize("kind", ["clips", "hdf5"])
+def test_a_second_link_to_a_folder_repeats_no_episode(tmp_path, small_recipe, kind):
+    add_recordings(kind, tmp_path / "day", [0])
+    (tmp_path / "current").symlink_to("day")
+    stream = CotrainStream(small_recipe({"path": tmp_path, "fps": 10}))
+    assert set(stream.sample_at(range(40))["episode_index"].tolist()) == {0}

@@ -1,10 +1,12 @@
 """What is trained is what a robot can use."""
 
+import numpy as np
 import pytest
 import torch
 
 from cotrain import CotrainError, CotrainStream
 from cotrain.example.model import WorldActionModel
+from tests.model_inputs.generated import dataset_of
 from tests.painted import RAW, painted_dataset
 
 
@@ -42,3 +44,13 @@ def test_the_example_model_does_not_see_later_states(stream):
 
     assert loss([1, -9]) == pytest.approx(loss([1, 1]), rel=1e-6)
     assert loss([-9, 1]) != pytest.approx(loss([1, 1]), rel=1e-4)
+
+
+def test_a_state_in_degrees_is_refused_by_a_model_of_radians(tmp_path, small_recipe):
+    radians = np.linspace(-1.5, 1.5, 32).reshape(16, 2)
+    root = dataset_of(tmp_path, {"observation.state": radians, "action": radians}, cameras=["observation.images.top"])
+    processor = CotrainStream(small_recipe(root)).processor()
+    seen = {"observation.images.top": np.zeros((24, 32, 3), np.uint8), "task": "wave"}
+    processor.encode(seen | {"observation.state": [3.0, -3.0]})
+    with pytest.raises(CotrainError, match="part 'state' reaches 57"):
+        processor.encode(seen | {"observation.state": [57.0, 0.0]})

@@ -7,6 +7,7 @@ from cotrain.text.tokenizer import load_tokenizer
 from tests.formats.clip_files import clip_bytes, write_files, write_tar
 from tests.formats.hdf5_files import film, numbers, write_hdf5
 from tests.painted import read_paint
+from tests.reading.expecting import prompt_of
 
 BARE = {"name": "bare", "prompt": "{instruction}"}
 
@@ -75,3 +76,17 @@ def test_a_template_that_cannot_serve_is_refused_at_set_up(tmp_path, small_recip
         CotrainStream(recipe)
     with pytest.raises(CotrainError, match=message):
         CotrainDataset(recipe).collator()
+
+
+@pytest.mark.parametrize(
+    ("caption", "ending"),
+    [
+        ("#C C opens the door", "that a human opens the door"),
+        ("A person pours water", "that a human pours water"),
+        ("The kettle boils", "that the kettle boils"),
+        ("pour water", "that a human pour water"),
+    ],
+)
+def test_a_caption_that_is_a_sentence_gets_no_second_subject(tmp_path, small_recipe, caption, ending):
+    write_files(tmp_path, {"a.mp4": 0, "a.txt": caption})
+    assert prompt_of(CotrainStream(small_recipe({"path": tmp_path, "embodiment": "mecka_hands"}))).endswith(ending)

@@ -122,6 +122,7 @@ def test_adapters_are_served_on_the_weights_that_they_were_trained_on(line, reci
     [
         (["+recipe_overrides.window.block_steps=12"], "window.block_steps is 12, but action_horizon is 24"),
         (["+fixes.text_length=false"], "did you mean 'text_lengths'"),
+        (["relative_action_per_horizon=true"], "by the recipe it is False"),
         (["+fixes.no_grad=false"], "fails in evaluation"),
     ],
 )

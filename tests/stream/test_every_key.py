@@ -95,6 +95,8 @@ TRIALS = {
     "validation.loaders": "entry",
     "datasets.exclude_paths": Given(["moved"], {"datasets.path": "{folder}/[fm][io][rv][se][td]"}),
     "datasets.train_on_splits": ["test"],
+    "datasets.trust_video_times": True,
+    f"{ROBOT}.normalize.full_reach": True,
     "statistics.allow_mismatch": True,
     "datasets.where.one_of": Given(30, WHERE),
     "datasets.where.none_of": Given(30, WHERE),

@@ -35,6 +35,14 @@ class Catalogue:
         start, stop, is_frames = self.cuts[clip].tolist()
         return Cut(start, None if np.isnan(stop) else stop, "frames" if is_frames else "seconds")
 
+    def name(self, clip: int) -> str:
+        """Its video, with any bounds in seconds or frames: `a.mp4#1.5-3s`, or `a.mp4#10-40`."""
+        start, stop, unit = self.cut(clip)
+        if not start and stop is None:
+            return self.videos[clip]
+        end = "" if stop is None else f"{stop:.10g}"
+        return f"{self.videos[clip]}#{start:.10g}-{end}{'s' if unit == 'seconds' else ''}"
+
     def arrays(self) -> Arrays:
         return {"cuts": self.cuts, "rest": to_array({key: one for key, one in vars(self).items() if key != "cuts"})}
 

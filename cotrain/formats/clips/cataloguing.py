@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from cotrain.cache import cached, digest
 from cotrain.errors import CotrainError, listing
@@ -12,9 +13,10 @@ from cotrain.formats.clips.finding import possible_lists, read_possible_lists
 from cotrain.formats.clips.lists import captions_beside, read_list
 from cotrain.formats.clips.options import ClipOptions
 from cotrain.formats.clips.sheet import Sheet
-from cotrain.formats.clips.sidecars import TEXT_SUFFIXES, Sidecars
+from cotrain.formats.clips.sidecars import TEXT_SUFFIXES, Sidecars, captioned_members
+from cotrain.formats.glancing import without_linked_copies
 
-_VERSION = 3
+_VERSION = 4
 _UNREAD_VIDEOS = (".mpg", ".mpeg", ".flv", ".wmv", ".mts", ".m2ts", ".ogv")
 
 
@@ -75,7 +77,8 @@ def _listed(sheets: Sequence[Sheet], entries: Sequence[Entry], options: ClipOpti
 def _searched(
     files: Files, sheets: Sequence[Sheet], refusal: CotrainError | None, options: ClipOptions, *, is_sought: bool
 ) -> Catalogue:
-    entries = _entries(sheets, files, options, searches=True) if sheets else map(Entry, in_natural_order(files.videos))
+    videos = [] if sheets else in_natural_order(without_linked_copies(files.storage, files.videos))
+    entries = _entries(sheets, files, options, searches=True) if sheets else map(Entry, videos)
     found = _listed(sheets, list(entries), options)
     if not found.videos:
         raise _no_videos(files, sheets, refusal)
@@ -86,7 +89,10 @@ def _searched(
         found.captions[:] = [_named(video, options.caption_from) for video in found.videos]
     elif not found.captions and options.text_column is not False:
         texts = Sidecars([] if options.text_column else files.names, TEXT_SUFFIXES)
-        if not any(names := [texts.of(video) or records.of(video) for video in found.videos]):
+        names = [texts.of(video) for video in found.videos]
+        members = captioned_members(files, found.videos, options.text_column) if not any(names) else []
+        fallbacks = zip_longest(names, members, found.videos)
+        if not any(names := [text or member or records.of(video) for text, member, video in fallbacks]):
             _refuse_unread_captions(sheets, refusal)
         else:
             found.sidecars.extend(names)

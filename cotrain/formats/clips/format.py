@@ -108,6 +108,9 @@ class Videos(Format):
         at = self._numbers.searchsorted(episodes)
         return np.stack([[keys[video] for video in videos], self._measures.firsts[at], self._measures.stops[at]], 1)
 
+    def episode_names(self, episodes: np.ndarray) -> list[str]:
+        return list(map(self._clips.catalogue.name, episodes.tolist()))
+
     def episode_field_names(self) -> list[str]:
         return self._clips.field_names()
 

@@ -1,18 +1,21 @@
 """Captions in a small file for each video: beside it, or in a folder such as `metas` beside `videos`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 
 from cotrain import limits
 from cotrain.errors import CotrainError, DataFault
 from cotrain.formats.clips.entries import wordings
-from cotrain.formats.clips.files import is_video
+from cotrain.formats.clips.files import Files, is_video
 from cotrain.formats.clips.sheet import TEXT_NAMES, Row, column_like, exactly, parse_json, read_text
 from cotrain.lazy import cached_property
 from cotrain.storage.file import File
 
 SIDECAR_BYTES = 16 * limits.MIB
 TEXT_SUFFIXES = (".txt", ".caption")
+_SAMPLES_LOOKED_AT = 4
 _SORTING_FOLDERS = {"videos", "video", "clips", "metas", "captions", "prompts", "texts"}
 
 
@@ -36,6 +39,32 @@ class Sidecars:
         return {self._exact.of(name) for name in self._names if is_video(name)}
 
 
+def captioned_members(files: Files, videos: Sequence[str], key: str | None) -> list[str | None]:
+    """For each video in a tar, the member with its caption, where a sample has several such as KEY.info.json.
+
+    Which ending that is, is learnt from the first few samples. Empty if they have none.
+    """
+    keys = {video: _sample_key(video) for video in videos if ".tar/" in video}
+    if len(set(keys.values())) < len(keys):  # videos that share a key have captions under their whole names
+        return []
+    first = set(islice(keys.values(), _SAMPLES_LOOKED_AT))
+    texts = [name for name in files.names if name.lower().endswith((*TEXT_SUFFIXES, ".json"))] if first else []
+    for name in sorted((name for name in texts if _sample_key(name) in first), key=lambda name: name.endswith(".json")):
+        file = files.file(name)
+        with suppress(DataFault):
+            if caption_in(read_record(file), key, file) if name.lower().endswith(".json") else not key:
+                ending, known = name.removeprefix(_sample_key(name)), set(texts)
+                members = (f"{keys.get(video)}{ending}" for video in videos)
+                return [member if member in known else None for member in members]
+    return []
+
+
+def _sample_key(name: str) -> str:
+    """In WebDataset, it ends at the first dot."""
+    folder, slash, own = name.rpartition("/")
+    return folder + slash + own.partition(".")[0]
+
+
 class _ByStem:
     def __init__(self, beside: dict[str, str]) -> None:
         self._beside = beside
@@ -45,9 +74,8 @@ class _ByStem:
             return None
         if found := self._beside.get(stem := path.rpartition(".")[0]) or self._beside.get(path):
             return found
-        folder, slash, own = path.rpartition("/")
-        if ".tar/" in path:  # in WebDataset, a sample's key ends at the first dot
-            return self._beside.get(folder + slash + own.partition(".")[0])
+        if ".tar/" in path:
+            return self._beside.get(_sample_key(path))
         return self._apart.get(_unsorted(stem))
 
     @cached_property

@@ -13,7 +13,7 @@ import numpy as np
 
 from cotrain.cache import Arrays, cached, digest, from_array, to_array
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.formats.glancing import is_visible
+from cotrain.formats.glancing import is_visible, without_linked_copies
 from cotrain.formats.hdf5.isolation import OpenFile, with_file
 from cotrain.formats.hdf5.layout import CUSTOM, Family, Layout, family_names, load_family, with_keys
 from cotrain.formats.hdf5.templates import filled, parts_of
@@ -107,7 +107,7 @@ def _file_names(storage: Storage, options: Layout, location: str) -> list[str]:
     below = next(filter(storage.has, top_folders()), "")
     names = [name for name in storage.names(below) if name.lower().endswith(SUFFIXES) and is_visible(name)]
     if chosen := [name for name in names if any(fnmatchcase(name, glob) for glob in options.files)]:
-        return sorted(chosen, key=_in_counting_order)
+        return sorted(without_linked_copies(storage, chosen), key=_in_counting_order)
     if names:
         raise CotrainError("`options.files` matches no file.", f"There are: {listing(names, 5)}.", file=location)
     raise CotrainError("has no .hdf5 or .h5 file.", "Check the path, and unpack any archives.", file=location)
@@ -128,7 +128,7 @@ def _recognised(files: Sequence[File]) -> Family:
         except DataFault:  # it is reported with its episodes
             continue
         if placed := [family for family in fitting if _lies_in(family, file)]:
-            return max(placed, key=lambda family: len(family.has))
+            return max(placed, key=lambda family: len(family.has) + len(family.has_attributes))
         if fitting:
             choices = listing(f"{family.family} (usually in {family.folders})" for family in fitting)
             raise CotrainError(
@@ -143,7 +143,8 @@ def _fitting_families(opened: OpenFile) -> list[Family]:
     fitting = []
     for family in map(load_family, family_names()):
         for group in _groups(opened, family.episodes)[:1] if family.episodes else [""]:
-            if family.has and all(opened.ask("has", f"{group}/{path}") for path in family.has):
+            has_arrays = family.has and all(opened.ask("has", f"{group}/{path}") for path in family.has)
+            if has_arrays and set(family.has_attributes) <= set(opened.ask("attribute_names", group)):
                 fitting.append(family)
     return fitting
 

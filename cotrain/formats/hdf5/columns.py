@@ -38,6 +38,9 @@ def read_columns(
         made = episode.layout.columns.get(name) or Derived(arrays=(name,))
         wanted = slice(rows.start + made.ahead, rows.stop + made.ahead)
         columns[name] = np.hstack([_array(opened, episode, array, width, stored, wanted) for array in made.arrays])
+        if made.from_range:
+            low, high = made.from_range
+            columns[name] = np.clip((columns[name] - low) / (high - low), 0, 1)
     return columns
 
 

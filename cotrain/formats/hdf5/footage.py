@@ -19,7 +19,7 @@ from cotrain.media.memory import allocate_frames
 from cotrain.media.pictures import decode_jpegs, decode_pictures
 from cotrain.media.video_files import check_frame_size
 from cotrain.storage.fetching import fetch_ranges
-from cotrain.storage.file import RESTORE
+from cotrain.storage.file import RESTORE, Missing
 
 _JPEG, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 SIGNATURES = (_JPEG, b"\x89PNG", b"RIFF")
@@ -71,6 +71,8 @@ class Pictures(Footage):
     def _frames(self, rows: np.ndarray, length: int, opened: OpenFile) -> Frames:
         # A last row that is missing shows the one before.
         wanted = np.union1d(rows, [length - 2] if rows[-1] == length - 1 > 0 else rows[:1]).tolist()
+        if not opened.ask("has", self.array):
+            raise Missing(f"there is no array {self.array!r}.", RESTORE, file=self.file)
         shape, kind, row_bytes, chunk_rows, offsets = opened.ask("locate", self.array, wanted)
         if not (holds_pixels(shape, kind) or holds_entries(shape, kind)):
             raise self._fault(f"has the shape {list(shape)}, and holds no uint8 or encoded pictures")

@@ -4,6 +4,8 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -15,13 +17,13 @@ from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.cameras import named_only, why_not_colour
 from cotrain.formats.hdf5.catalogue import PROBES, SUFFIXES, Episode, in_parallel, read_catalogue, top_folders
 from cotrain.formats.hdf5.columns import read_columns, stored_rows
-from cotrain.formats.hdf5.footage import Pictures
+from cotrain.formats.hdf5.footage import Pictures, holds_pixels
 from cotrain.formats.hdf5.isolation import OpenFile, with_file
 from cotrain.formats.hdf5.layout import CUSTOM, Layout
 from cotrain.formats.hdf5.probing import Probe, camera_keys, declared_parts, probe, unusable_cameras, usual_columns
 from cotrain.formats.hdf5.sources import Recording, read_recording, read_wordings, side_files
 from cotrain.formats.hdf5.templates import filled
-from cotrain.formats.protocol import Columns, Format, Listing, Settings, Table
+from cotrain.formats.protocol import Columns, Format, Listing, NeedsOptions, Settings, Table
 from cotrain.formats.schema import Schema
 from cotrain.formats.stamps import Stamps
 from cotrain.media.footage import Footage
@@ -31,7 +33,7 @@ from cotrain.spacing import evenly
 from cotrain.storage.file import RESTORE, Storage
 
 _EVALUATION = re.compile(r"val|valid|validation|test")
-_MASK = "mask."
+_MASK, _SUCCESS = "mask.", "success"
 _RECORDING = re.compile(r"((?:.*/)?(?:traj|trajectory|episode|ep|demo|trial|rollout|take)_?)\d+/", re.IGNORECASE)
 
 
@@ -76,6 +78,9 @@ class Hdf5(Format):
         self._camera_names = {key: name for one in probes for key, name in one.cameras.items()}
         self._check_cameras(probes, unusable)
         state, action = (declared_parts(parts, probes, columns) for parts in (layout.state, layout.action))
+        if self._recording.holds_deltas is not None and not self._options.action:
+            action = {name: replace(part, absolute=not self._recording.holds_deltas) for name, part in action.items()}
+        self._check_final_observation(probes[0])
         self._check_options(probes[0], state=state, action=action, columns=columns, videos=cameras, texts=self._texts)
         self._check_commands(probes, action)
         for one in probes:
@@ -95,7 +100,9 @@ class Hdf5(Format):
             parts_file="HDF5 layout",
             named_only_cameras=named_only({key: why_not_colour(name) for name, key in cameras.items()}),
             evaluation_splits=self._evaluation_splits(),
-            notes=tuple(self._notes(probes[0])),
+            notes=tuple(
+                self._notes(probes[0], has_encoded=any(key in arrays and key not in raw for key in cameras.values()))
+            ),
             bottom_up_cameras=frozenset(cameras.values() if self._recording.is_bottom_up else ()),
             bgr_cameras=raw if layout.raw_colours == "bgr" else frozenset(),
         )
@@ -149,11 +156,16 @@ class Hdf5(Format):
     def table_name(self, episode: int) -> str:
         return self._catalogue[episode].file.name
 
+    def episode_names(self, episodes: np.ndarray) -> list[str]:
+        found = map(self._catalogue.__getitem__, episodes.tolist())
+        return [f"{episode.file.name}#{episode.group}".removesuffix("#") for episode in found]
+
     def episode_field_names(self) -> list[str]:
         numbers = self._catalogue.numbers
         names = [_MASK + name for name in self._catalogue.masks]
         for number in numbers[evenly(len(numbers), PROBES)]:
             names += [*(found := self._catalogue[number]).parts, *_ask_if_readable(found, "attribute_names")]
+        names += [_SUCCESS] if self._layout.success else []
         return list(dict.fromkeys(names))
 
     def episode_fields(self, names: Sequence[str]) -> dict[str, list]:
@@ -171,12 +183,12 @@ class Hdf5(Format):
 
     def _attributes(self, episodes: Sequence[Episode], names: list[str]) -> dict[str, list]:
         def compute() -> Arrays:
-            read = in_parallel(lambda episode: _ask_if_readable(episode, "attributes", names), episodes)
+            read = in_parallel(partial(_fields, names), episodes)
             found = list(tracked(read, f"Reading the attributes of {self.location}", len(episodes)))
             return {"values": to_array({name: [one.get(name) for one in found] for name in names})}
 
         stamps = Stamps.of(self.storage, dict.fromkeys(episode.file.name for episode in episodes))
-        key = digest(self.location, stamps.values, self._catalogue.places, names)
+        key = digest(self.location, stamps.values, self._catalogue.places, names, self._layout.success)
         return from_array(cached("hdf5-attributes", key, compute)["values"])
 
     def _table(self, episode: Episode, columns: Sequence[str], texts: Sequence[str], opened: OpenFile) -> Table:
@@ -198,7 +210,9 @@ class Hdf5(Format):
     def _unlike_the_rest(self, recording: Recording) -> str | None:
         if recording.is_bottom_up != self._recording.is_bottom_up:
             return "its pictures are stored the other way up from those of other episodes."
-        if not self.settings.fps and None not in (recording.fps, self._recording.fps) and recording != self._recording:
+        if {recording.holds_deltas, self._recording.holds_deltas} == {True, False}:
+            return "its actions are deltas where those of other episodes are poses, or the reverse."
+        if not self.settings.fps and len({recording.fps, self._recording.fps} - {None}) > 1:
             return f"it was recorded at {recording.fps:g} fps, and other episodes at {self._recording.fps:g}."
         return None
 
@@ -206,18 +220,21 @@ class Hdf5(Format):
         layout, blind = self._layout, [one for one in probes if not one.cameras]
         if len(blind) == len(probes):
             sought = listing([*layout.cameras, *list(layout.videos.values())[:1]] or ["any array"])
+            is_rendered = any(holds_pixels(array.shape, array.kind) for array in blind[0].arrays.values())
+            hint = "" if is_rendered else layout.cameras_hint
             raise CotrainError(
                 f"no pictures were found in {sought}. Its arrays: {listing(blind[0].arrays, 20)}.",
-                layout.cameras_hint or "Say where they are with `options.cameras` or `options.videos`.",
+                hint or "Say where they are with `options.cameras` or `options.videos`.",
                 file=blind[0].episode.file,
             )
         recordings = {found[0]: found[1] for key in self._camera_names if (found := _RECORDING.match(key))}
         if len(recordings) > 1 and not (layout.episodes or layout.cameras):
-            raise CotrainError(
+            template = f"{min(recordings.values())}{{episode}}"
+            raise NeedsOptions(
                 f"its groups {listing(recordings, 3)} seem to be recordings, and not the cameras of one.",
-                f'Set `options: {{episodes: "{min(recordings.values())}{{episode}}"}}`, or list `options.cameras`.',
+                f'Set `options: {{episodes: "{template}"}}`, or list `options.cameras`.',
                 file=probes[0].episode.file,
-            )
+            ).about(options={"episodes": template})
         if all(key in unusable for key in self._camera_names):
             seeing = next(one for one in probes if one.cameras)
             key = next(iter(seeing.cameras))
@@ -230,6 +247,19 @@ class Hdf5(Format):
                 "Give as `path` the file that has them, or choose files with `options.files`.",
                 file=blind[0].episode.file,
             )
+
+    def _check_final_observation(self, example: Probe) -> None:
+        """Actions with one row fewer than the pictures would be no column, and so be lost."""
+        if self._layout.family != CUSTOM or self._options.length_from or self._options.action:
+            return
+        for name, array in example.arrays.items():
+            if re.fullmatch(r"(.*/)?actions?", name) and array.shape[0] == example.length - 1 > 0:
+                raise NeedsOptions(
+                    f"{name!r} has one row fewer than {example.length_from!r}.",
+                    "If the last observation follows the last action, set "
+                    f"`options: {{length_from: {name}, final_observation: true}}`.",
+                    file=example.episode.file,
+                ).about(options={"length_from": name, "final_observation": True})
 
     def _check_commands(self, probes: Sequence[Probe], action: Container[str]) -> None:
         """An action that only a few episodes have would be dropped from them."""
@@ -263,8 +293,14 @@ class Hdf5(Format):
             if _EVALUATION.fullmatch(name)
         }
 
-    def _notes(self, example: Probe) -> Iterator[str]:
+    def _notes(self, example: Probe, *, has_encoded: bool) -> Iterator[str]:
         layout, fps, stored = self._layout, self.settings.fps, self._recording.fps
+        is_assumed = "encoded_colours" not in self._options.model_fields_set and not layout.opencv_colours
+        if has_encoded and is_assumed and layout.encoded_colours == "bgr" and not layout.rgb_marker:
+            yield (
+                f"Red and blue are swapped back, as the recorder of the family {layout.family} exchanges them. "
+                "If `cotrain preview` shows wrong colours, set `options: {encoded_colours: rgb}`."
+            )
         if layout.family == CUSTOM and not self._options.model_fields_set:
             yield (
                 "Its HDF5 files are of no known family, so each is taken for one episode, with upright RGB pictures. "
@@ -297,6 +333,17 @@ def _uneven(example: Probe, layout: Layout) -> str | None:
         "observations go on for one row after the last action, set `options.length_from` to the action's array, with "
         "`options.final_observation: true`."
     )
+
+
+def _fields(names: list[str], episode: Episode) -> dict[str, Any]:
+    """Its attributes, and whether it succeeded. An episode that cannot be read has none."""
+    found = _ask_if_readable(episode, "attributes", names)
+    if episode.layout.success and _SUCCESS in names:
+        with suppress(DataFault):
+            array = episode.inside(episode.layout.success)
+            last = with_file(episode.file, lambda opened: opened.ask("values", array, slice(-1, None)))
+            return found | ({_SUCCESS: bool(np.all(last))} if isinstance(last, np.ndarray) else {})
+    return found
 
 
 def _ask_if_readable(episode: Episode, question: str, *arguments: object) -> Any:

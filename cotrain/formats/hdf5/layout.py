@@ -64,6 +64,8 @@ class Derived(Section):
     arrays: Annotated[Several[str], Field(min_length=1)]
     ahead: NonNegativeInt = 0
     """Row t holds the arrays' row t + `ahead`. Episodes lose that many rows at their end."""
+    from_range: tuple[float, float] | None = None
+    """Scale this range to 0 to 1. The column exists only where the arrays' first values lie in about that range."""
 
 
 class DeclaredPart(ColumnSlice):
@@ -98,6 +100,12 @@ class Layout(Section):
     ignore: Several[str] = ()
     """Globs of arrays."""
     fps: Several[Source] = ()
+    step_seconds: Several[Source] = ()
+    """In place of `fps`: numbers whose product is the time from one row to the next."""
+    control: Several[Source] = ()
+    """What says whether the action holds deltas: true or false, or a mode with a word such as delta or absolute."""
+    success: str | None = None
+    """An array whose last row says whether the episode succeeded."""
     cameras: Several[str] = ()
     """Arrays or templates with `{camera}`; by default every array of pictures."""
     videos: dict[str, str] = Field(default_factory=dict)
@@ -144,6 +152,8 @@ class Family(Layout):
 
     has: tuple[str, ...] = ()
     """The arrays and groups by which an episode is recognised. The family with the most of them is taken."""
+    has_attributes: tuple[str, ...] = ()
+    """Likewise, of an episode's group or one above it."""
     folders: str | None = None
     """A glob that one folder of each file's path must match; several are separated by `|`."""
     only_below: str | None = None

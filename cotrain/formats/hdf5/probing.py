@@ -133,9 +133,9 @@ def _probe(episode: Episode, opened: OpenFile) -> Probe:
         if part.column_width and not part.absolute and part.column in arrays and index_arrays(layout, part.column):
             columns.setdefault(part.column, NumericColumn(part.column_width))  # never commanded, so it is zero
     for name, made in layout.columns.items():
-        if all(array in columns for array in made.arrays):
+        if all(array in columns and _is_in_range(opened, episode, array, made.from_range) for array in made.arrays):
             joined = [columns[array] for array in made.arrays]
-            dtype = np.result_type(*(one.dtype for one in joined)).name
+            dtype = "float64" if made.from_range else np.result_type(*(one.dtype for one in joined)).name
             columns[name] = NumericColumn(sum(one.width for one in joined), dtype=dtype)
     for camera, template in layout.videos.items():
         if (video := episode.beside(template, camera=camera)) and episode.file.storage.has(video):
@@ -143,6 +143,14 @@ def _probe(episode: Episode, opened: OpenFile) -> Probe:
     length = max(0, stored - layout.spare_rows)
     wordings = {name: len(read_wordings(opened, episode, sources, length)) for name, sources in layout.texts.items()}
     return Probe(episode, arrays, length_from, length, cameras, columns, wordings, read_recording(opened, episode))
+
+
+def _is_in_range(opened: OpenFile, episode: Episode, array: str, bounds: tuple[float, float] | None) -> bool:
+    if bounds is None:
+        return True
+    first = opened.ask("values", episode.inside(array), slice(0, 1))
+    low, high = bounds
+    return bool(first.size and (np.abs(first - (low + high) / 2) <= 0.75 * (high - low)).all())
 
 
 def _cameras(layout: Layout, arrays: Mapping[str, Array]) -> Iterator[tuple[str, str]]:

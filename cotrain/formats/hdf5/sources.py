@@ -17,6 +17,7 @@ from cotrain.formats.hdf5.catalogue import Episode
 from cotrain.formats.hdf5.isolation import OpenFile
 from cotrain.formats.hdf5.layout import Source, Spans
 from cotrain.formats.hdf5.templates import filled
+from cotrain.formats.words import words_of
 from cotrain.storage.changes import Identity
 from cotrain.storage.file import RESTORE, File
 from cotrain.storage.json_files import check_size
@@ -30,6 +31,7 @@ class Recording(NamedTuple):
 
     fps: float | None
     is_bottom_up: bool
+    holds_deltas: bool | None  # None unless the file says
 
 
 def read_recording(opened: OpenFile, episode: Episode) -> Recording:
@@ -37,7 +39,11 @@ def read_recording(opened: OpenFile, episode: Episode) -> Recording:
     rates = (_as_rate(_value(opened, episode, source)) for source in layout.fps)
     rule = layout.bottom_up
     is_bottom_up = rule if isinstance(rule, bool) else not _has_values(opened, episode, rule.get("unless", {}))
-    return Recording(next(filter(None, rates), None), is_bottom_up)
+    factors = [_as_rate(_value(opened, episode, source)) or 0 for source in layout.step_seconds]
+    stepped = round(1 / math.prod(factors), 6) if factors and all(factors) else None
+    modes = (_means_deltas(_value(opened, episode, source)) for source in layout.control)
+    holds_deltas = next((mode for mode in modes if mode is not None), None)
+    return Recording(next(filter(None, rates), stepped), is_bottom_up, holds_deltas)
 
 
 def read_wordings(opened: OpenFile, episode: Episode, sources: Sequence[Source], length: int) -> list[np.ndarray]:
@@ -127,6 +133,15 @@ def _csv_records(file: File, content: bytes, columns: Sequence[str]) -> list[dic
                 places = {column: header.index(column.lower()) for column in columns}
                 return [{column: one[at] for column, at in places.items() if at < len(one)} for one in rows]
     raise DataFault(f"no row names the columns {listing(columns)}.", "Add them as a header.", file=file)
+
+
+def _means_deltas(mode: Any) -> bool | None:
+    if not isinstance(mode, str):
+        return mode if isinstance(mode, bool) else None
+    words = set(words_of(mode))
+    if words & {"delta", "rel", "relative", "vel"}:
+        return True
+    return False if words & {"abs", "absolute", "pos", "pose"} else None
 
 
 def _as_rate(value: Any) -> float | None:

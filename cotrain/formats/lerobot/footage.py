@@ -13,7 +13,7 @@ from cotrain.media.decoding import allocate_frames
 from cotrain.media.footage import EpisodeRows, Footage, Frames
 from cotrain.media.pictures import read_pictures
 from cotrain.storage.changes import Seal
-from cotrain.storage.file import RESTORE, File
+from cotrain.storage.file import RESTORE, File, Missing
 from cotrain.storage.folder import stays_inside
 
 CLOCKS = ("timestamp", "frame_index")
@@ -157,4 +157,4 @@ class Unlocated(Footage):
     advice: str
 
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
-        raise DataFault(self.cause, self.advice).about(file=str(self.file))
+        raise Missing(self.cause, self.advice).about(file=str(self.file))

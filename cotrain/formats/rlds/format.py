@@ -1,6 +1,7 @@
 """RLDS behind the format protocol."""
 
 import json
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -46,6 +47,7 @@ class Rlds(Format):
                 file=storage.location,
             )
         self._splits = read_splits(storage.file(INFO), self._options.split)
+        self._refuse_other_shards()
         self._features, self._unread = read_features(storage.file(FEATURES))
         keys = [key for feature in self._features.values() for key in feature.keys]
         self._verifies = self._options.index_pictures if self._options.verify is None else self._options.verify
@@ -176,6 +178,19 @@ class Rlds(Format):
             return {"fields": to_array(found)}
 
         return from_array(cached("rlds-fields", self._digest(episodes, names), read)["fields"]) if names else {}
+
+    def _refuse_other_shards(self) -> None:
+        """Where none of the listed shards is there but others are, which holds which episodes is not known."""
+        if any(map(self.storage.has, self._splits.shards)):
+            return
+        first = next(iter(self._splits.shards))
+        stem = re.sub(r"\d+-of-\d+$", "", first)
+        if others := [name for name in self.storage.names() if name.startswith(stem)]:
+            raise CotrainError(
+                f"it lists shards such as {first}, and the folder has {listing(others, 4)}.",
+                "If those are the listed ones, in order, rename them so. Otherwise build or download it again.",
+                file=self.storage.file(INFO),
+            )
 
     def _scan(
         self, episodes: np.ndarray, groups: Sequence[Sequence[str]], use: Callable[[Record], Result]

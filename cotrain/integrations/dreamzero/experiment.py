@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf, open_dict
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -14,7 +15,7 @@ from cotrain.integrations.dreamzero.checkout import dreamzero_module
 from cotrain.integrations.dreamzero.encoders import PARTS, facts_of
 from cotrain.integrations.dreamzero.fixes import Fixes, apply_fixes
 from cotrain.integrations.dreamzero.metadata import METADATA_FILE, common_metadata, metadata_by_group
-from cotrain.integrations.dreamzero.settings import recipe_of
+from cotrain.integrations.dreamzero.settings import recipe_of, refuse_contradictions, settings_of
 from cotrain.integrations.transformers import CotrainTrainerMixin
 from cotrain.output import write_text
 from cotrain.recipe.mixture import Mixture
@@ -47,7 +48,10 @@ class Experiment(upstream.VLAExperiment):
         # What can be refused is refused before the weights load.
         self._recipe, self._fixes = recipe_of(config), Fixes.parse(dict(config.get("fixes", {})), "fixes")
         self._replaced_parts = _replaced_parts(self._recipe, config.model.config.action_head_cfg.config)
-        _configure(config)
+        refuse_contradictions(
+            config, self._recipe, HydraConfig.get().overrides.task if HydraConfig.initialized() else []
+        )
+        _configure(config, self._recipe)
         evaluates = config.training_args.get("eval_strategy", "no") != "no"
         if evaluates and not self._fixes.no_grad:
             raise CotrainError("DreamZero's model fails in evaluation without the fix `no_grad`.", "Turn it on.")
@@ -108,7 +112,7 @@ def _replaced_parts(recipe: Mixture, head_config: Any) -> list[str]:
     return replaced
 
 
-def _configure(config: Any) -> None:
+def _configure(config: Any, recipe: Mixture) -> None:
     ours = f"{__name__}.{DreamZeroTrainer.__name__}"
     if config.trainer._target_ not in ("groot.vla.experiment.VLATrainer", ours):
         raise CotrainError(
@@ -118,6 +122,7 @@ def _configure(config: Any) -> None:
     arguments = config.training_args
     with open_dict(config):
         config.load_from_yaml, config.trainer._target_ = None, ours
+        config.update(settings_of(recipe))
         config.train_dataset = None  # or its data's root would have to be named
         arguments.setdefault("eval_strategy", config.eval_strategy)  # which its conf.yaml never passes on
         # Its default of 64 samples would not fit.

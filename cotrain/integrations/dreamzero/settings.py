@@ -1,12 +1,16 @@
 """Read cotrain's part of DreamZero's launch line, and check that the recipe makes what the model takes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from cotrain.errors import CotrainError
 from cotrain.integrations.dreamzero.losses import FRAMES_PER_LATENT
-from cotrain.recipe.loading import load_mixture
+from cotrain.recipe.loading import load_embodiment, load_mixture
 from cotrain.recipe.mixture import Mixture
+from cotrain.text.prompts import NEGATIVE_PROMPT
+from cotrain.text.tokenizer import load_tokenizer
 
 
 def recipe_of(config: Any) -> Mixture:
@@ -15,10 +19,49 @@ def recipe_of(config: Any) -> Mixture:
         raise CotrainError("The launch line names no recipe.", "Add +recipe=mix.yaml.")
     # Even with the loss replaced, the model works out its own, which needs the column.
     recipe = load_mixture(config.recipe, {**config.get("recipe_overrides", {}), "has_real_action_as_column": True})
+    recipe = _with_tokenizer(recipe, config.get("tokenizer_path"))
     if mismatches := list(_mismatches(recipe, config.model.config.action_head_cfg.config)):
         lines = "".join(f"\n  {line}" for line in mismatches)
         raise CotrainError(
             f"The recipe does not make what the model takes:{lines}\n", "Change the recipe, or the launch line."
+        )
+    return recipe
+
+
+def settings_of(recipe: Mixture) -> dict[str, Any]:
+    """The keys of DreamZero's config that the recipe decides. Its own server reads them from the saved conf.yaml."""
+    embodiments = [load_embodiment(entry.embodiment) for entry in recipe.datasets if entry.embodiment]
+    steps = [step.model_dump() for embodiment in embodiments for step in embodiment.steps]
+    parts = list(dict.fromkeys(part for step in steps if step["step"] == "relative_action" for part in step["parts"]))
+    return {
+        "tokenizer_path": recipe.tokenizer,
+        "relative_action": bool(parts),
+        "relative_action_keys": parts,
+        "relative_action_per_horizon": bool(parts) and recipe.statistics.per_horizon,
+    }
+
+
+def refuse_contradictions(config: Any, recipe: Mixture, words: Sequence[str]) -> None:
+    """`words` are the launch line's. What only a config file of DreamZero's says gives way to the recipe."""
+    named = {word.partition("=")[0].lstrip("+") for word in words}
+    for key, value in settings_of(recipe).items():
+        if key in named and key != "tokenizer_path" and config.get(key) != value:
+            raise CotrainError(
+                f"The launch line has {key}={config.get(key)}, and by the recipe it is {value}.",
+                "Leave it out. The embodiments' `relative_action` steps and `statistics.per_horizon` decide.",
+            )
+
+
+def _with_tokenizer(recipe: Mixture, path: str | None) -> Mixture:
+    if path in (None, recipe.tokenizer, Mixture.model_fields["tokenizer"].default):
+        return recipe
+    if "tokenizer" not in recipe.model_fields_set:
+        return load_mixture(recipe, {"tokenizer": path})
+    theirs, ours = (load_tokenizer(source).encode(NEGATIVE_PROMPT)[0] for source in (path, recipe.tokenizer))
+    if not np.array_equal(theirs, ours):
+        raise CotrainError(
+            f"The launch line's tokenizer_path, {path}, gives other ids than the recipe's {recipe.tokenizer}.",
+            "Name one tokenizer only.",
         )
     return recipe
 

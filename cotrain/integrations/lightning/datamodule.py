@@ -180,8 +180,8 @@ class CotrainDataModule(LightningDataModule):
         """Of the next training sample: how many all ranks together have taken."""
         return self.stream.position
 
-    def sample(self, dataset: int | str = 0, episode: int = 0, start: int = 0) -> Batch:
-        """One window in evaluation mode, as a batch of one. `episode` is the dataset's own number."""
+    def sample(self, dataset: int | str = 0, episode: int | str = 0, start: int = 0) -> Batch:
+        """One window in evaluation mode, as a batch of one. `episode` is the dataset's own number, or its name."""
         return self.stream.sample(dataset, episode, start)
 
     def sample_at(self, positions: SupportsIndex | Iterable[SupportsIndex]) -> Batch:

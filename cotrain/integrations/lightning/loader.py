@@ -19,6 +19,7 @@ from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from torch.utils.data import DataLoader, DistributedSampler
 
+from cotrain.errors import CotrainError
 from cotrain.loader.stream import CotrainStream
 from cotrain.samples.collator import Batch
 
@@ -156,12 +157,16 @@ class TrainLoader:
                 if self in (loader, getattr(loader, "dataset", None)) and state is not self._progress.resumed_from:
                     self.load_state_dict(state)
                     self._progress.resumed_from = state
-        if not self._stream.position:
-            log.warning(
-                "%s has no state for %s or its loader, so training resumes at step %d but the stream starts again at "
-                "position 0. Whatever wraps them must pass on `state_dict` and `load_state_dict`.",
-                *(trainer.ckpt_path, type(self._data).__qualname__, trainer.global_step),
-            )
+        if self._stream.position:
+            return
+        cause = (
+            f"{trainer.ckpt_path} has no state for {type(self._data).__qualname__} or its loader, so training would "
+            f"resume at step {trainer.global_step} with the stream at position 0."
+        )
+        if not self._stream.recipe.allow_changed_resume:
+            advice = "Whatever wraps them must pass on `state_dict` and `load_state_dict`."
+            raise CotrainError(cause, f"{advice} To go on all the same, set `allow_changed_resume: true`.")
+        log.warning("%s", cause)
 
     def _warn_of_a_short_step(self, trainer: Trainer) -> None:
         batches, accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches

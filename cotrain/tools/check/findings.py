@@ -22,6 +22,7 @@ class Finding:
     message: str
     fix: str
     episodes: tuple[int, ...] = ()  # the dataset's own numbers
+    labels: tuple[int | str, ...] = ()  # their names, where they have any
 
     @classmethod
     def about(
@@ -29,8 +30,9 @@ class Finding:
     ) -> Self:
         """`episodes` are as the index counts them; none means the whole dataset."""
         numbers = tuple(sorted({int(dataset.index.ids[episode]) for episode in episodes}))
-        where = f"episode{'s' * (len(numbers) > 1)} {listing(numbers, 10)}" if numbers else dataset.entry.path
-        return cls(severity, code, dataset.name, where, message, fix, numbers)
+        labels = tuple(dataset.episode_labels(numbers))
+        where = f"episode{'s' * (len(numbers) > 1)} {listing(labels, 10)}" if numbers else dataset.entry.path
+        return cls(severity, code, dataset.name, where, message, fix, numbers, labels)
 
     @classmethod
     def of_fault(cls, dataset: BoundDataset, episode: int, severity: Severity, code: str, fault: CotrainError) -> Self:
@@ -43,4 +45,4 @@ class Finding:
         return cls(severity, code, dataset, where, error.cause, error.advice or "Fix what the message names.")
 
     def as_json(self) -> dict[str, object]:
-        return {_JSON_KEYS.get(key, key): value for key, value in asdict(self).items()}
+        return {_JSON_KEYS.get(key, key): value for key, value in asdict(self).items() if key != "labels"}

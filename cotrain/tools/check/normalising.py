@@ -6,7 +6,7 @@ import numpy as np
 
 from cotrain.errors import listing
 from cotrain.mixture.dataset import BoundDataset
-from cotrain.mixture.diagnostics import dimension_labels, mismatches
+from cotrain.mixture.diagnostics import Mismatch, dimension_labels, mismatches, own_mismatches
 from cotrain.mixture.pinning import pinned_file
 from cotrain.mixture.pooling import codec_of, covering_rare_values, measurable, statistics_of
 from cotrain.recipe.mixture import Mixture
@@ -24,6 +24,7 @@ def check_statistics(group: Sequence[BoundDataset], recipe: Mixture) -> tuple[li
     """For datasets that share statistics. With the share of each one's values that normalising clamps."""
     first, (statistics, notes) = group[0], statistics_of(group, recipe)
     findings = check_likeness(group, recipe)
+    findings += _findings([one for dataset in group for one in own_mismatches(dataset)], recipe)
     if pinned := pinned_file(first, recipe):  # the notes on computed ones have findings of their own
         statistics = covering_rare_values([(first, statistics)], recipe)[first.name]
         fix = "Nothing is needed, if that is as meant."
@@ -42,10 +43,14 @@ def check_statistics(group: Sequence[BoundDataset], recipe: Mixture) -> tuple[li
 
 def check_likeness(group: Sequence[BoundDataset], recipe: Mixture) -> list[Finding]:
     """For datasets that are normalised with the same numbers."""
+    return _findings(list(mismatches(group, MOST_EPISODES)), recipe)
+
+
+def _findings(found: Sequence[Mismatch], recipe: Mixture) -> list[Finding]:
     severity: Severity = "warning" if recipe.statistics.allow_mismatch else "error"
     return [
         Finding(severity if one.is_fault else "warning", one.code, None, "datasets", one.message, one.fix)
-        for one in mismatches(group, MOST_EPISODES)
+        for one in found
     ]
 
 

@@ -30,11 +30,11 @@ class Report:
     def count(self, severity: Severity) -> int:
         return sum(finding.severity == severity for finding in self.findings)
 
-    def bad_episodes(self) -> dict[str, list[int]]:
+    def bad_episodes(self) -> dict[str, list[int | str]]:
         """By dataset: the episodes that have an error."""
         errors = [finding for finding in self.findings if finding.severity == "error"]
         return {
-            name: sorted({number for one in errors if one.dataset == name for number in one.episodes})
+            name: sorted({label for one in errors if one.dataset == name for label in one.labels})
             for name in self.datasets
         }
 

@@ -17,7 +17,7 @@ from cotrain.progress import tracked
 from cotrain.render.canvas import Placement, paint_clip
 from cotrain.samples.scene import Augmentation, Box
 from cotrain.spacing import evenly
-from cotrain.storage.file import LfsPointer
+from cotrain.storage.file import Missing
 from cotrain.tools.check.findings import EXCLUDE, Finding, Severity
 
 _EPISODES_LOOKED_AT = 64  # without --deep
@@ -61,7 +61,7 @@ def check_videos(dataset: BoundDataset, *, deep: bool, workers: int) -> Iterator
         if seen.fault:
             faulty_cameras[episode] += 1
             is_last_view = faulty_cameras[episode] == len(optional)
-            goes_black = optional[camera] and not is_last_view and not isinstance(seen.fault, LfsPointer)
+            goes_black = optional[camera] and not is_last_view and isinstance(seen.fault, Missing)
             severity: Severity = "warning" if goes_black else "error"
             yield Finding.of_fault(dataset, episode, severity, "bad_video", seen.fault)
         if seen.adjustment == WRONG_TOTAL:

@@ -8,10 +8,12 @@ from typing import Any
 import regex
 import yaml
 
+from cotrain.formats.dataset import Dataset
 from cotrain.formats.opening import open_dataset
+from cotrain.formats.protocol import NeedsOptions
 from cotrain.formats.schema import Schema
 from cotrain.mixture.binding import bind, found_instructions
-from cotrain.mixture.inference import infer_embodiment
+from cotrain.mixture.inference import infer_embodiment, unused_columns
 from cotrain.recipe.embodiment import Embodiment, Part
 from cotrain.recipe.mixture import DatasetEntry, SampleFormat
 from cotrain.recipe.robot import Robot
@@ -34,9 +36,7 @@ class Draft:
 def draft_embodiment(path: str, entry: DatasetEntry | None = None) -> Draft:
     """Of `entry`, only the revision, stream, format, fps and options count."""
     entry = entry or DatasetEntry(path=".")
-    dataset = open_dataset(
-        path, entry.revision, stream=entry.stream, format=entry.format, fps=entry.fps, options=entry.options
-    )
+    dataset, options = _opened(path, entry)
     defaults = SampleFormat()
     schema = dataset.schema
     widths: dict[Kind, int] = {"state": defaults.max_state_dim, "action": defaults.max_action_dim}
@@ -52,6 +52,11 @@ def draft_embodiment(path: str, entry: DatasetEntry | None = None) -> Draft:
             "DreamZero's checkpoints expect a built-in's id and prompt."
         )
     lines += [line for note in (*notes, *more_notes) for line in _comment(note)]
+    if unused := unused_columns(inferred, schema):
+        widths_of = ", ".join(f"{name} [{schema.columns[name].width}]" for name in unused)
+        lines += _comment(f"Columns that are left out, and may belong under `state` or `action`: {widths_of}.")
+    if options:
+        lines += _comment(f"guess: in a recipe, give the dataset `options: {_flow(options)}`.")
     name = schema.robot_type or Path(dataset.location).name
     name = name.encode(errors="replace").decode()  # a folder's name may not be valid text
     lines += [
@@ -81,11 +86,24 @@ def draft_embodiment(path: str, entry: DatasetEntry | None = None) -> Draft:
         lines += ["steps:", f"  - {_flow({'step': 'relative_action', 'parts': tracking})}"]
     if absolute := [part.name for part in robot.embodiment.action if part.absolute and part.name not in tracking]:
         lines += ["", *_comment(f"guess: these actions stay absolute: {', '.join(absolute)}. {_STAYS_ABSOLUTE}")]
-    lines += ["", "normalize: q99", ""]
+    lines += ["", "normalize: {default: q99, full_reach: true}  # absolute actions keep their extremes", ""]
     needed = {kind: sum(part.width or 0 for part in getattr(robot.embodiment, kind)) for kind in KINDS}
-    return Draft(
-        "\n".join(lines), builtins, [f"max_{kind}_dim={needed[kind]}" for kind in KINDS if needed[kind] > widths[kind]]
-    )
+    overrides = [f"max_{kind}_dim={needed[kind]}" for kind in KINDS if needed[kind] > widths[kind]]
+    overrides += [f"datasets.0.options.{key}={_flow(value)}" for key, value in options.items()]
+    return Draft("\n".join(lines), builtins, overrides)
+
+
+def _opened(path: str, entry: DatasetEntry) -> tuple[Dataset, dict[str, Any]]:
+    """With the options that had to be added to the entry's."""
+    added: dict[str, Any] = {}
+    while True:
+        try:
+            settings = entry.model_dump(include={"stream", "format", "fps"})
+            return open_dataset(path, entry.revision, options=added | entry.options, **settings), added
+        except NeedsOptions as refusal:
+            if refusal.options.keys() <= added.keys():
+                raise
+            added |= refusal.options
 
 
 def _split(parts: tuple[Part, ...], schema: Schema) -> tuple[Part, ...]:

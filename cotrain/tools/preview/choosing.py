@@ -30,7 +30,7 @@ def examples(mixture: BoundMixture, clips: int) -> Iterator[Sample]:
         shown = 0
         for index in dict.fromkeys([*one_each.values(), *draws]):
             try:
-                yield faults.checked(loader.load_exactly(index)) | {"position": np.array(NO_POSITION)}
+                yield _named(mixture, faults.checked(loader.load_exactly(index))) | {"position": np.array(NO_POSITION)}
             except DataFault as fault:
                 log.warning("%s, episode %d: %s", fault.dataset, fault.episode, fault)
                 continue
@@ -44,4 +44,9 @@ def examples(mixture: BoundMixture, clips: int) -> Iterator[Sample]:
 
 
 def sample_at(mixture: BoundMixture, position: int) -> Sample:
-    return FaultLog(mixture).checked(SampleLoader(mixture).load_sample(mixture.sampler()[position]))
+    return _named(mixture, FaultLog(mixture).checked(SampleLoader(mixture).load_sample(mixture.sampler()[position])))
+
+
+def _named(mixture: BoundMixture, sample: Sample) -> Sample:
+    [label] = mixture.datasets[int(sample["dataset_index"])].episode_labels([int(sample["episode_index"])])
+    return sample | {"episode_name": label}

@@ -21,7 +21,7 @@ def flags_of(sample: Mapping[str, Any]) -> list[str]:
 
 def provenance(sample: Mapping[str, Any], names: Sequence[str]) -> str:
     frames, position = sample["frame_index"], int(sample["position"])
-    name, episode = names[int(sample["dataset_index"])], int(sample["episode_index"])
+    name, episode = names[int(sample["dataset_index"])], sample.get("episode_name") or int(sample["episode_index"])
     where = f"{name}, episode {episode}, rows {int(frames[0])} to {int(frames[-1])}"
     return where + (f", position {position}" if position >= 0 else "")
 
