@@ -117,6 +117,8 @@ class CotrainDataset(Dataset[Sample]):
     def _refuse_repeats(self, samples: int) -> None:
         epoch, served = self._shared.tolist()
         self._shared[_SERVED] += samples
+        if epoch == _UNTOLD and not served:  # a resumed run cannot be told from a new one
+            log.warning("CotrainDataset was not told the epoch, so it serves epoch 0. %s", _FIX)
         # A sampler gives each rank its share of an epoch, filled up to whole batches.
         is_past_share = epoch == _UNTOLD and served >= self._length / self._world_size + 2 * samples
         if served >= self._length + (self._world_size > 1) * samples or is_past_share:

@@ -179,8 +179,10 @@ class BoundMixture:
         return int(dataset)
 
     def saved_processor(self, dataset: int) -> SavedProcessor:
+        robot = self.datasets[dataset].robot
+        normalize = robot.embodiment.normalize.with_changes(full_reach=False)
         return SavedProcessor(
-            robot=self.datasets[dataset].robot,
+            robot=robot.with_changes(embodiment=robot.embodiment.with_changes(normalize=normalize)),
             sample_format=self.recipe.sample_format,
             statistics=StoredStatistics.of(self.statistics[dataset]),
             view_count=self.view_count,

@@ -57,7 +57,7 @@ def resumed(fresh: BoundMixture, saved: StatisticsSets) -> tuple[BoundMixture, l
     for number, dataset in enumerate(datasets):
         for loss in _losses(mixture, fresh, number):
             cause = f"{dataset.name}: the checkpoint's statistics are kept, and {loss}."
-            if not (has_same_data or recipe.statistics.allow_mismatch):
+            if recipe.allow_changed_resume and not (has_same_data or recipe.statistics.allow_mismatch):
                 raise CotrainError(cause, f"{advice} {ALLOW_MISMATCH}", dataset=dataset.name)
             notes.append(f"{cause} {advice}")
     return mixture, notes

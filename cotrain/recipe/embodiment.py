@@ -10,7 +10,9 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    SerializerFunctionWrapHandler,
     Tag,
+    model_serializer,
     model_validator,
 )
 
@@ -157,7 +159,12 @@ class Normalization(Section):
     state: dict[str, NormalizationMode | tuple[NormalizationMode, ...]] = Field(default_factory=dict)
     action: dict[str, NormalizationMode | tuple[NormalizationMode, ...]] = Field(default_factory=dict)
     full_reach: bool = False
-    """Under q99, scale absolute actions by their extremes, unless outliers dominate or the statistics are older."""
+    """Compute statistics with which q99 scales absolute actions by their extremes, unless outliers dominate."""
+
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A saved processor has no `full_reach`, since its statistics say as much."""
+        return {key: value for key, value in dump(self).items() if key != "full_reach" or value}
 
 
 def _or_text(model: type[Section], key: str) -> BeforeValidator:

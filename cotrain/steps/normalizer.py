@@ -63,7 +63,7 @@ class Normalizer:
                 elif dimension.bounds:
                     lines.append(_line(mode, *(_from_bounds(dimension.bounds, key) for key in _NEEDS[mode])))
                 else:
-                    keys = REACH if mode == "q99" and modes.full_reach and REACH[0] in measured else _NEEDS[mode]
+                    keys = REACH if mode == "q99" and REACH[0] in measured else _NEEDS[mode]
                     needed = (_statistic(measured, key, part_name, part.width, rows) for key in keys)
                     line = _line(mode, *(values[:, index] for values in needed))
                     if RARE_RANGE[0] in measured:
@@ -137,9 +137,9 @@ def measured_parts(space: Space, modes: Normalization) -> list[PartKey]:
     return [(kind, name) for kind in KINDS for name, each in chosen[kind].items() if _NEEDS.keys() & each]
 
 
-def quantiles_in_effect(part: PartStatistics, modes: Normalization) -> dict[str, np.ndarray]:
+def quantiles_in_effect(part: PartStatistics) -> dict[str, np.ndarray]:
     """The q01 and q99 with which the plain formula of `q99` gives our numbers."""
-    low, high = (part[key] for key in (REACH if modes.full_reach and REACH[0] in part else _NEEDS["q99"]))
+    low, high = (part[key] for key in (REACH if REACH[0] in part else _NEEDS["q99"]))
     if RARE_RANGE[0] in part:
         line = _widened(_line("q99", low, high), "q99", *(part[key] for key in RARE_RANGE))
         low, high = (

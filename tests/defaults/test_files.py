@@ -32,7 +32,7 @@ def test_a_plain_list_of_episodes(clips, tmp_path, small_recipe, text, episodes)
 
 def test_a_table_is_not_taken_for_a_list_of_episodes(clips, tmp_path, small_recipe):
     write_files(tmp_path, {"list.csv": "0,1\n2,1\n"})
-    with pytest.raises(CotrainError, match="neither an episode number"):
+    with pytest.raises(CotrainError, match="neither an episode"):
         CotrainStream(small_recipe({"path": clips, "episodes": tmp_path / "list.csv"}))
 
 

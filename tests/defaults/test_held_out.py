@@ -120,7 +120,8 @@ def test_a_name_outlasts_an_added_file_and_a_shifted_number_is_refused(tmp_path,
     add_recordings(kind, tmp_path, [2])
     with pytest.raises(CotrainError, match="stand for other episodes"):
         CotrainStream(by_number, state=state)
-    by_name = CotrainStream(small_recipe(entry | {"exclude_episodes": [name]}, allow_changed_resume=True), state=state)
+    keys = {"allow_changed_resume": True, "statistics": {"allow_mismatch": True}}
+    by_name = CotrainStream(small_recipe(entry | {"exclude_episodes": [name]}, **keys), state=state)
     assert {episode for _, episode, _ in trained_and_validated(by_name)[0]} == {0, 2}
     with pytest.raises(CotrainError, match="does not have"):
         CotrainStream(small_recipe(entry | {"exclude_episodes": ["typo.mp4"]}))

@@ -78,7 +78,7 @@ def libero(root, convention="opengl", name="on_the_plate_demo.hdf5"):
     problem = json.dumps({"language_instruction": "pick up the bowl"})
     attributes = {"env_args": ENV_ARGS, "macros_image_convention": convention, "problem_info": problem}
     write_hdf5(root / name, arrays, {"data": attributes})
-    return {}, 0, np.hstack([column(1, 6), column(2, 2)]), column(3, 7), "pick up the bowl"
+    return {}, 0, np.hstack([column(1, 6), column(2, 2)]), column(3, 7)[1:], "pick up the bowl"
 
 
 def libero_upright(root):
@@ -218,7 +218,8 @@ def test_a_family_is_recognised_and_read_right(write, tmp_path, small_data):
 
 
 def test_every_family_has_a_writer_here():
-    assert set(family_names()) - {write.__name__ for write in WRITERS} == {"aloha", "custom"}
+    among_the_defaults = {"libero_replayed", "maniskill", "minari", "roboset", "isaac_lab", "isaac_lab_humanoid"}
+    assert set(family_names()) - {write.__name__ for write in WRITERS} == {"aloha", "custom", *among_the_defaults}
 
 
 @pytest.mark.parametrize(("write", "embodiment"), [(act, "aloha"), (libero, "libero_sim"), (agibot, "agibot")])
@@ -542,7 +543,7 @@ def test_a_shared_sample_equals_a_plain_read(name, shared, small_data):
     cameras = (1, 0, 2) if name == "hdf5_mobile_aloha" else range(4)  # painted in its recorder's order
     for camera, view in zip(cameras, views_of(batch), strict=False):
         assert read_bars(view).tolist() == [[painted, camera, row] for row in batch["frame_index"][0].tolist()]
-    assert_numbers(batch, 5, state, action[1:] if name == "hdf5_robotwin" else action)
+    assert_numbers(batch, 5, state, action[1:] if name in ("hdf5_robotwin", "hdf5_libero") else action)
     assert text_at(data, episode, 5) == text
 
 

@@ -255,6 +255,7 @@ def test_refusals(root, file, changes, options, message):
 
 
 def test_the_folders_round_a_dataset(root):
+    shutil.copytree(root, root.with_name("9.0.0"))
     with pytest.raises(CotrainError, match=f"Did you mean {root}"):
         indexed(root.parent)
     with pytest.raises(CotrainError, match="never finished"):

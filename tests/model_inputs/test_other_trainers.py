@@ -20,6 +20,7 @@ def test_workers_give_the_same_batches(dataset, start_method):
         return list(DataLoader(dataset, batch_size=2, collate_fn=dataset.collator(), **options))
 
     expected = batches()
+    dataset.set_epoch(0)
     workers = 2 if start_method == "fork" else 1  # each spawned one imports torch again
     found = batches(num_workers=workers, multiprocessing_context=start_method, timeout=120)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
@@ -77,14 +78,14 @@ def test_persistent_workers_follow_the_epoch(dataset):
 
 
 @pytest.mark.parametrize("told", [False, True])
-def test_an_epoch_never_repeats_unannounced(dataset, caplog, told):
+def test_an_epoch_never_repeats(dataset, caplog, told):
     loader = DataLoader(dataset, 4, collate_fn=dataset.collator())
     if told:
         dataset.set_epoch(0)
     list(loader)
-    assert (caplog.text.count("not told the epoch"), caplog.text.count("is repeating")) == (not told, 0)
-    list(loader)
-    assert caplog.text.count("is repeating epoch 0") == 1
+    assert caplog.text.count("not told the epoch") == (not told)
+    with pytest.raises(CotrainError, match="would repeat epoch 0"):
+        list(loader)
 
 
 def test_the_validation_split_is_the_streams(dataset):

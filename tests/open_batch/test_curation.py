@@ -43,7 +43,8 @@ def entry(tmp_path_factory):
         ({"lab": ["North", "east"]}, {0}),
         ({"lab": "__import__('os')"}, {3}),
         ({"score": {"min": 0.5}}, {0, 2}),
-        ({"length": {"min": 20, "max": 25}}, {1, 2}),
+        ({"length": {"min": 20, "max": 25}}, {2}),
+        ({"length": {"min": 20, "max": 25}, "success": [True, False]}, {1, 2}),
         ({"task": {"contains": "pick up", "lacks": ["cup"]}}, {2}),
         ({"task": "wait"}, {3}),
         ({"success": True, "lab": "south"}, {2}),
@@ -98,7 +99,11 @@ def test_check_and_the_overview_say_what_each_key_removed(entry, small_recipe, s
 
 def test_training_draws_among_paraphrases_and_validation_keeps_the_original(entry, stream_with, tmp_path, tokenizer):
     (file := tmp_path / "words.json").write_text(json.dumps({"pick up the cup.": ["lift the mug", "take it"]}))
-    keys = entry | {"episodes": [0, 1], "embodiment": RAW | {"prompt": "{instruction}"}}
+    keys = entry | {
+        "episodes": [0, 1],
+        "where": {"success": [True, False]},
+        "embodiment": RAW | {"prompt": "{instruction}"},
+    }
     stream, plain = (
         stream_with(keys | more, batch_size=210, video={"augment": True}) for more in ({"paraphrases": file}, {})
     )

@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from cotrain.errors import DataFault
-from cotrain.formats import dataset
 from cotrain.formats.opening import open_dataset
 from cotrain.storage import file
 from cotrain.storage.changes import Changed
@@ -52,10 +51,8 @@ def test_a_table_rewritten_with_the_same_rows_is_used(v3, load):
     assert_episodes(data, [0, 1, 2])
 
 
-@pytest.mark.parametrize("looked_at", [1000, 0])
 @pytest.mark.parametrize("put", [shutil.copyfile, shutil.copy2, os.replace])
-def test_another_video_in_its_place(v2, load, monkeypatch, put, looked_at):
-    monkeypatch.setattr(dataset, "_MOST_VIDEOS_LOOKED_AT", looked_at)
+def test_another_video_in_its_place(v2, load, put):
     os.utime(video_path(v2, 2), (1e9, 1e9))
     data = load(v2)
     put(video_path(v2, 2), video_path(v2, 1))
@@ -97,3 +94,11 @@ def test_a_table_lost_after_indexing_is_not_left_out_of_the_statistics(v2, spoil
     spoil(table_path(v2, 1))
     with pytest.raises(Changed, match=table_path(v2, 1).name):
         list(reader.whole_episodes(reader.index.ids, ["action"]))
+
+
+def test_new_permissions_change_nothing_where_no_checksum_covers_a_table(v2, small_data, tmp_path):
+    data = small_data({"path": v2, "embodiment": {"name": "video"}})
+    for number, path in enumerate(path for path in v2.rglob("*") if path.is_file()):
+        path.chmod(0o664)
+        os.link(path, tmp_path / f"backup-{number}")
+    assert data.sample(0, 1, 3)["frame_index"][0, 0] == 3

@@ -176,11 +176,11 @@ def test_frames_before_the_first_keyframe_count_only_if_they_have_rows(tmp_path,
 
 
 @pytest.mark.parametrize("first_length", [19, 21, 24])
-def test_a_shared_video_with_a_wrong_total_is_noticed(v3, load, caplog, first_length):
+def test_a_shared_video_with_a_wrong_total_is_bad_data_unless_it_is_trusted(v3, load, small_data, caplog, first_length):
     encode(shared_video_path(v3), all_pictures((first_length, 20, 20)))
-    data = load(v3)
-    assert "file-000.mp4" in warnings_with(caplog, "do not add up")[0]
-    caplog.clear()
+    with pytest.raises(CotrainError, match=r"file-000\.mp4.*trust_video_times"):
+        load(v3).sample(0, 1, 0)
+    data = small_data({"path": v3, "trust_video_times": True})
     data.sample(0, 1, 0)
     assert "file-000.mp4" in warnings_with(caplog, "do not add up")[0]
     (finding,) = findings(data, "video_total")
@@ -191,7 +191,7 @@ def test_a_shared_video_that_falls_well_short_serves_only_its_first_episode(v3, 
     encode(shared_video_path(v3), all_pictures((20, 17, 20)))
     data = load(v3)
     assert_episodes(data, [0])
-    with pytest.raises(CotrainError, match=r"file-000\.mp4: it is 3 frames short of the episodes that share it"):
+    with pytest.raises(CotrainError, match=r"file-000\.mp4: it is 3 frame.s. short of the episodes that share it"):
         data.sample(0, 2, 0)
     assert [number for finding in findings(data, "bad_video") for number in finding.episodes] == [1, 2]
 

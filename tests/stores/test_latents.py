@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from cotrain import CotrainDataset, CotrainError, CotrainStream, register_transf
 from cotrain.demo.writing import write_dataset
 from cotrain.precompute import precompute_latents
 from tests.painted import FAST, painted_episode
+from tests.reading.editing import edit_table
 from tests.stores.conftest import PICTURES, entries_of
 
 AUGMENTED = {"video": {"augment": True}, "batch_size": 4}
@@ -199,10 +201,7 @@ def test_a_dataset_may_move_but_a_changed_video_is_encoded_again(recipe, tmp_pat
     assert samples["latents.paint"][samples["episode_index"] == 1, 0, 1].tolist() == [77] * 5
 
 
-@pytest.mark.parametrize("repair", ["is noticed", "goes unnoticed"])
-def test_a_bad_videos_windows_are_replaced_until_it_is_mended(recipe, caplog, monkeypatch, repair):
-    if repair == "goes unnoticed":  # as in a large file, between the pieces that are compared
-        monkeypatch.setattr("cotrain.stores.videos._content", lambda file: file.name)
+def test_a_bad_videos_windows_are_replaced_until_it_is_mended(recipe, caplog):
     sound = (video := videos_of(recipe, 1)[0]).read_bytes()
     video.write_bytes(sound[:100])
     precompute_latents(recipe, PICTURES, every=4)
@@ -254,3 +253,20 @@ def test_a_store_in_a_bucket_gives_the_same_samples(recipe, s3):
         precompute_latents(keys, PICTURES, every=4)
     expected, found = (samples_of(CotrainStream(keys), 16) for keys in (recipe, remote))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("edited", ["one byte of a large video", "the table's times"])
+def test_an_edit_in_place_makes_latents_stale(recipe, edited):
+    video = videos_of(recipe, 1)[0]
+    padding = 4 << 20
+    video.write_bytes(video.read_bytes() + padding.to_bytes(4) + b"free" + bytes(padding - 8))
+    precompute_latents(recipe, PICTURES, every=4)
+    if edited == "the table's times":
+        [table] = video.parents[3].glob("data/*/episode_000001.parquet")
+        edit_table(table, {"timestamp": np.arange(pq.read_metadata(table).num_rows) / 7})
+    else:
+        with video.open("r+b") as file:
+            file.seek(100_000)
+            file.write(b"x")
+    with pytest.raises(CotrainError, match=r"have changed, in episode\(s\) 1\."):
+        CotrainStream(recipe)

@@ -158,7 +158,11 @@ def test_an_unreadable_optional_view_is_black_and_masked(root, small_data, caplo
     for episode in (1, 2):
         cut(video_of(root, episode, "side"))
     embodiment = RAW | {"views": ["front", {"name": "side", "optional": True}], "layout": "grid"}
-    data = small_data({"path": root, "embodiment": embodiment}, batch_size=32, on_error={"max_skip_fraction": 0})
+    with pytest.raises(CotrainError, match=r"2 episode\(s\) have proved bad"):
+        batches_of(small_data({"path": root, "embodiment": embodiment}, batch_size=32), 2)
+    caplog.clear()
+    video_of(root, 2, "side").unlink()  # one that is absent is not damaged
+    data = small_data({"path": root, "embodiment": embodiment}, batch_size=32)
     batches = batches_of(data, 2)
     episodes, (front, side, *_) = joined(batches, "episode_index"), grid_views(joined(batches, "images"))
     assert set(episodes.tolist()) == {0, 1, 2, 3}

@@ -59,8 +59,10 @@ def test_adding_a_dataset_leaves_the_old_data_as_it_was(picks, stream, version, 
     before = stream(picks[0])
     assert not same_motion(stream(picks[2], picks[0]).sample(1), before.sample(0))
     state = before.state_dict() | {"version": version, "locations": {}}
+    with pytest.raises(CotrainError, match="allow_mismatch"):
+        stream(picks[2], picks[0], state=state)
     for _ in range(2):  # and the resumed run's own checkpoint, with no change
-        after = stream(picks[2], picks[0], state=state)
+        after = stream(picks[2], picks[0], state=state, statistics={"allow_mismatch": True})
         assert same_motion(after.sample(1), before.sample(0))
         assert numbers(after, 0) == numbers(before, 0)
         state = after.state_dict()

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
-from cotrain import CotrainDataModule, StepCheckpoint
+from cotrain import CotrainDataModule, CotrainError, StepCheckpoint
 from tests.stream.recording import Recorder, TrainingRecorder, stream_of, trainer_with
 
 
@@ -207,13 +207,13 @@ def test_the_loader_resumes_without_the_data_modules_state(mixed, tmp_path, capl
     assert "starts again" not in caplog.text
 
 
-def test_resuming_without_any_state_of_the_stream_gets_a_warning(mixed, tmp_path, caplog):
+def test_resuming_without_any_state_of_the_stream_is_refused(mixed, tmp_path):
     def data():
         return Wrapping(mixed(batches_per_epoch=2), wrap=lambda loader: (batch for batch in loader))
 
     fit(data(), StepCheckpoint(tmp_path, "last"), model=TrainingRecorder(), max_epochs=1)
-    fit(data(), model=TrainingRecorder(), resume=tmp_path / "last.ckpt", max_epochs=2)
-    assert caplog.text.count("resumes at step 2 but the stream starts again") == 1
+    with pytest.raises(CotrainError, match="step 2 with the stream at position 0"):
+        fit(data(), model=TrainingRecorder(), resume=tmp_path / "last.ckpt", max_epochs=2)
 
 
 def test_the_loader_leaves_global_randomness_and_the_models_hooks_alone(mixed):

@@ -40,7 +40,7 @@ class Sidecars:
 
 
 def captioned_members(files: Files, videos: Sequence[str], key: str | None) -> list[str | None]:
-    """For each video in a tar, the member with its caption, where a sample has several such as KEY.info.json.
+    """For each video in a tar, the member with its caption, where a sample has several such as KEY.meta.json.
 
     Which ending that is, is learnt from the first few samples. Empty if they have none.
     """

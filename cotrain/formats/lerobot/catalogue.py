@@ -78,7 +78,9 @@ class Catalogue:
     def segment(self, episode: int, camera: str) -> Segment | None:
         if camera not in self.times or (self.videos and self.videos.per_episode):
             return None
-        return segment_of(self.times[camera][episode])
+        segment = segment_of(self.times[camera][episode])
+        # The episodes that a damaged list has lost may follow in the file.
+        return replace(segment, file_stop_s=np.nan) if self.episode_list.damaged else segment
 
     def by_table(self, episodes: np.ndarray) -> Iterator[tuple[str, list[int]]]:
         """Each table's name, with those of the episodes that it holds."""

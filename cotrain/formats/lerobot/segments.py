@@ -33,6 +33,8 @@ def segment_fields(
         rows = lengths[filled].astype(np.float64)
         rows_before[filled], file_rows[members] = np.cumsum(rows) - rows, rows.sum()
         file_stop[members] = _file_stop(starts[filled], stops[filled], rows, fps, stop_is_last_frame=stop_is_last_frame)
+        if (files[members.max() + 1 : members.max() + 2] < 0).any():  # the next episode has no file, and may be here
+            file_stop[members] = np.nan
         # Two episodes cannot start on one frame; taking either at its word would show the wrong pictures.
         _, inverse, counts = np.unique(starts[filled], return_inverse=True, return_counts=True)
         starts[filled[counts[inverse] > 1]] = np.nan

@@ -58,7 +58,7 @@ def _metadata(mixture: BoundMixture, group: list[BoundDataset]) -> dict[str, Any
     for kind in KINDS:
         parts = {**others[kind], **{name: trained[kind][name] for name in space[kind] if name in trained[kind]}}
         statistics[kind] = {
-            name: _numbers(part, embodiment, f"{dataset.name}, {kind} part {name!r}") for name, part in parts.items()
+            name: _numbers(part, f"{dataset.name}, {kind} part {name!r}") for name, part in parts.items()
         }
         modalities[kind] = {}
         for name, part in parts.items():
@@ -72,12 +72,12 @@ def _metadata(mixture: BoundMixture, group: list[BoundDataset]) -> dict[str, Any
     return {"statistics": statistics, "modalities": modalities, "embodiment_tag": embodiment.name}
 
 
-def _numbers(part: PartStatistics, embodiment: Embodiment, where: str) -> dict[str, Any]:
+def _numbers(part: PartStatistics, where: str) -> dict[str, Any]:
     if missing := [key for key in _STATISTICS if key not in part]:
         raise CotrainError(
             f"{where}: the pinned statistics lack {listing(missing)}, which metadata.json needs.", "Add them."
         )
-    part = {**part, **quantiles_in_effect(part, embodiment.normalize)}
+    part = {**part, **quantiles_in_effect(part)}
     return {key: part[key].tolist() for key in _STATISTICS}
 
 
