@@ -83,7 +83,8 @@ class Continuation:
             raise CotrainError(f"{_ORIGIN} lacks its weights.", "Use another checkpoint.") from None
         then = state["fingerprint"]
         changes = differences(then, now)
-        changes += "".join(f"\n  {fix}" for fact, fix in fixes.items() if re.search(rf"\d\.{fact}:", changes))
+        # The first is the likeliest, as other episodes also have other steps and instructions.
+        changes += next((f"\n  {fix}" for fact, fix in fixes.items() if re.search(rf"\d\.{fact}:", changes)), "")
         # Without a change, or the processors that tell datasets apart, each is the one that was in its place.
         in_place = [number if number < saved_count else None for number in range(len(mixture.datasets))]
         numbers = _saved_numbers(opened, sets) if changes and sets.all else in_place

@@ -15,6 +15,8 @@ def whole_held_out(entry: ResolvedEntry, reader: Reader, chosen: np.ndarray) -> 
         # One draw for each group, or a video with many captions would nearly always be held out.
         groups = frame_groups(reader.format.extents(reader.index.ids))
         chosen = chosen[np.unique(groups, return_index=True)[1]][groups]
+        if chosen.all() and groups.any():  # by chance, a few groups may all be drawn
+            chosen = groups != groups[-1]
     return chosen | _in_evaluation_splits(entry, reader)
 
 
