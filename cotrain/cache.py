@@ -29,6 +29,7 @@ Value = TypeVar("Value")
 
 _FORMAT = 8  # raise this when a cached result would come out differently
 _CHECKSUM_BYTES = 16
+_QUIET_WAIT_S = 20.0
 _DRAFT_INTERVAL_S = 10.0  # at least
 _DRAFT_TIME_SHARE = 0.05  # at most
 
@@ -147,7 +148,11 @@ def locked(name: str) -> Iterator[None]:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(path)
-            lock.acquire()
+            try:
+                lock.acquire(timeout=_QUIET_WAIT_S)
+            except filelock.Timeout:
+                log.warning("Waiting for another process, which holds %s. If it is suspended, resume or end it.", path)
+                lock.acquire()
             stack.callback(_release, lock)
         except (OSError, NotImplementedError) as error:  # the latter where the file system has no locks
             _warn_unwritable(str(cache_folder()), getattr(error, "strerror", None) or str(error))

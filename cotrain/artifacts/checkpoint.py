@@ -16,6 +16,9 @@ from cotrain.errors import CotrainError, DataFault, brief, listing
 from cotrain.storage.file import File
 from cotrain.text.tokenizer import Tokenizer
 
+# Where a sharded checkpoint of Lightning keeps what is no weight: under FSDP, and under DeepSpeed.
+_UNSHARDED = ("meta.pt", "checkpoint/*mp_rank_00_model_states.pt")
+
 
 def stored_processor(
     checkpoint: str | os.PathLike[str] | Mapping[str, Any], dataset: int | str, origin: object
@@ -61,7 +64,10 @@ def state_in(folder: Path) -> dict[str, Any]:
 
 def _loaded(file: str | os.PathLike[str], advice: str) -> object:
     if (path := Path(file).expanduser()).is_dir():
-        return state_in(path)
+        unsharded = [found for pattern in _UNSHARDED for found in sorted(path.glob(pattern))]
+        if (path / STATE_FILE).exists() or not unsharded:
+            return state_in(path)
+        path = unsharded[0]
     try:
         # Mapped, so that the model's weights are never read.
         return torch.load(path, "cpu", weights_only=True, mmap=True)

@@ -1,16 +1,20 @@
 """Train the example model on a mixture, with logging, checkpoints and exact resume."""
 
+import logging
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 
 from cotrain import CotrainDataModule, MixtureMonitor, StepCheckpoint
 from cotrain.example.model import Batch, WorldActionModel
 from cotrain.example.runs import CHECKPOINT
+
+log = logging.getLogger(__name__)
 
 _FIXED_SAMPLES = 8
 
@@ -41,6 +45,7 @@ def fit(
         logger=CSVLogger(folder, name="logs"),
         callbacks=[
             monitor,
+            *([TQDMProgressBar()] if sys.stdout.isatty() else []),  # Rich's takes an endless run for "Epoch 0/-2"
             StepCheckpoint(folder, every_n_train_steps=50, save_last=True, save_top_k=0, enable_version_counter=False),
         ],
         log_every_n_steps=10,
@@ -48,8 +53,17 @@ def fit(
         enable_progress_bar=sys.stdout.isatty(),
         enable_model_summary=False,
     )
-    trainer.fit(model, datamodule=data, ckpt_path=resume)
-    trainer.save_checkpoint(checkpoint := folder / CHECKPOINT)
+    checkpoint = folder / CHECKPOINT
+    try:
+        trainer.fit(model, datamodule=data, ckpt_path=resume)
+    except SystemExit:  # which Lightning makes of Ctrl-C
+        if not trainer.interrupted:
+            raise
+        if devices == 1 and trainer.global_step:
+            trainer.save_checkpoint(checkpoint)
+            log.warning("Interrupted at step %d. Go on with --resume %s.", trainer.global_step, checkpoint)
+        raise KeyboardInterrupt from None
+    trainer.save_checkpoint(checkpoint)
     if not trainer.is_global_zero:
         return None
     return Outcome(trainer.global_step, monitor.latest, fixed, loss_before, _loss(model.cpu(), fixed), checkpoint)

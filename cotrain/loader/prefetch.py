@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from cotrain.loader.sample import Loaded, SampleLoader, fetch_row, load_row, mem
 from cotrain.samples.assembly import Sample
 from cotrain.samples.collator import Batch, CotrainCollator
 from cotrain.sampling.sampler import SampleIndex
+from cotrain.storage.addresses import lend_credentials
 from cotrain.stores.text import TextStore
 
 _MOST_HELD = 32  # batches in shared memory that the user keeps, each of which takes two file descriptors
@@ -85,7 +87,9 @@ class Prefetcher:
 
     def _submitted(self, pool: Pool, indices: Sequence[SampleIndex]) -> list[Future]:
         lease = pool.buffers.lease(memory_shape(self.loader.mixture.recipe, len(indices)))
-        return [pool.submit(load_row, lease, index, row, early=fetch_row) for row, index in enumerate(indices)]
+        paths = {self.loader.mixture.datasets[index.dataset].entry.path for index in indices if pool.workers}
+        early = partial(fetch_row, borrow=lend_credentials(paths))
+        return [pool.submit(load_row, lease, index, row, early=early) for row, index in enumerate(indices)]
 
     def _delivery(self, pool: Pool, futures: list[Future], following: list[Future], consumer: Consumer) -> Delivery:
         memory, recipe = futures[0].memory, self.loader.mixture.recipe
@@ -98,10 +102,12 @@ class Prefetcher:
             with_pictures(sample, self.loader.canvases(memory, row), recipe) for row, sample in enumerate(samples)
         ]
         is_crowded = bool(pool.workers) and len(pool.buffers.alive) > _MOST_HELD + samples_ahead(pool)
-        copies = not is_stacked or (is_crowded and not consumer.pinned)
+        # Pinning would initialise CUDA, which a look at the loader before training must not.
+        pins = consumer.pinned and (recipe.pin_memory is True or torch.cuda.is_initialized())
+        copies = not is_stacked or (is_crowded and not pins)
         images = split_memory(memory, recipe.window.frames)[0]
         batch = self._collator(samples, images=None if copies else torch.from_numpy(images))
-        if consumer.pinned:
+        if pins:
             # A copy: only torch's own pinned memory knows when a transfer on any CUDA stream has finished with it.
             batch = {key: value.pin_memory() for key, value in batch.items()}
         return Delivery(batch, samples, sum(bool(loaded.faults) for loaded in results))

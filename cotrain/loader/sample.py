@@ -3,7 +3,7 @@
 It runs in a worker process, or with none in the caller's thread. So this module does not import torch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -233,7 +233,9 @@ def render_row(
         return _without_tracebacks(fault)
 
 
-def fetch_row(loader: SampleLoader, index: SampleIndex, *_: object) -> None:
+def fetch_row(loader: SampleLoader, index: SampleIndex, *_: object, borrow: Callable[[], None] | None = None) -> None:
+    if borrow:
+        borrow()
     loader.fetch(index)
 
 

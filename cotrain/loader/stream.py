@@ -72,7 +72,7 @@ class CotrainStream(Iterator[Batch]):
             )
         self.recipe: Mixture = load_mixture(recipe, overrides)
         ranks = Ranks.of_process(rank, world_size)
-        self.consumer = Consumer(ranks, accumulation, pins(self.recipe, on_cuda=torch.cuda.is_available()))
+        self.consumer = Consumer(ranks, accumulation, pins(self.recipe))
         # Streams are compared where they meet. One that is meant to be alone meets none.
         self._meeting = None if together is False else "streams"
         if together is None:
@@ -336,8 +336,8 @@ def _positions(given: SupportsIndex | Iterable[SupportsIndex]) -> list[int]:
     return positions
 
 
-def pins(recipe: Mixture, *, on_cuda: bool) -> bool:
-    """Whether batches go into pinned memory."""
+def pins(recipe: Mixture, *, on_cuda: bool = True) -> bool:
+    """Whether batches go into pinned memory; under `auto`, once CUDA is in use."""
     if recipe.pin_memory is True and not torch.cuda.is_available():
         raise CotrainError("`pin_memory: true` needs CUDA, which is not available.", "Set it to auto.")
     return on_cuda if recipe.pin_memory == "auto" else recipe.pin_memory

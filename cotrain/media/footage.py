@@ -73,15 +73,15 @@ class Track(NamedTuple):
     def read(self, rows: np.ndarray) -> Frames:
         """`rows` is int64, and may repeat."""
         distinct, indices = np.unique(rows, return_inverse=True)
-        return self._patiently(lambda: self.footage.read(distinct, self.episode)).take(indices)
+        return self._twice(lambda: self.footage.read(distinct, self.episode)).take(indices)
 
     def fetch(self, rows: np.ndarray) -> None:
         self.footage.fetch(np.unique(rows), self.episode)
 
     def examine(self) -> str | None:
-        return self._patiently(lambda: self.footage.examine(self.episode))
+        return self._twice(lambda: self.footage.examine(self.episode))
 
-    def _patiently(self, read: Callable[[], Result]) -> Result:
+    def _twice(self, read: Callable[[], Result]) -> Result:
         """A decoder may report a failed allocation as invalid data. Bad bytes are bad twice, and a shortage passes."""
         try:
             return self.footage.file.reading(read)

@@ -3,11 +3,12 @@
 import errno
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from operator import attrgetter
 
 import av
+import av.logging
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
@@ -127,7 +128,9 @@ def _container(content: io.RawIOBase, format: str | None, *, decodes: bool, amon
     # Given `options`, PyAV 15 crashes on a container whose streams show only as it is probed, as FLV's do.
     options, limit = (_DECODER_OPTIONS, {}) if decodes else ({}, _WITHOUT_DECODER)
     own = {"format_whitelist": among, "protocol_whitelist": "none"} | limit
-    return av.open(content, "r", format, options=options, container_options=own, metadata_errors="ignore")
+    # FFmpeg logs an error for each decoder that it is kept from, and torchvision turns that log on.
+    with nullcontext() if decodes else av.logging.Capture():
+        return av.open(content, "r", format, options=options, container_options=own, metadata_errors="ignore")
 
 
 def _refuse_other_containers(file: File, content: io.RawIOBase) -> None:

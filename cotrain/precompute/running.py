@@ -65,6 +65,8 @@ class Run:
             raise CotrainError("No store is named.", f"Give -o FOLDER, or set `precomputed.{kind}` in the recipe.")
         self.storage = storage_at(path_or_address(address, Path.cwd()), recipe.on_error.retry_seconds)
         self.ranks, self.device = Ranks.of_process(), _device(device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # or every rank's pinned memory and collectives would go to the first
         plain = recipe.without_stores
         self.mixture = set_up_together(plain, Answers(), lambda: BoundMixture.open(plain))
         refuse_inside(self.storage.location, [dataset.entry.path for dataset in self.mixture.datasets])
@@ -152,7 +154,8 @@ def ranks_together() -> Iterator[None]:
 
 def _device(chosen: str | torch.device | None) -> torch.device:
     if chosen is None:
-        return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+        gpus = torch.cuda.device_count()  # a launcher may show each rank only its own
+        return torch.device(f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}" if gpus else "cpu")
     try:
         return torch.empty(0, device=chosen).device
     except (RuntimeError, AssertionError) as error:

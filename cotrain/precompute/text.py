@@ -47,8 +47,11 @@ def precompute_text(
         distinct = {prompt for dataset in run.mixture.datasets for prompt in prompts_of(dataset, loaded)}
         prompts = sorted(distinct, key=lambda prompt: (-len(prompt), prompt))  # so that a batch needs little padding
         is_new = ~store.index.holds(np.fromiter(map(key_of, prompts), np.int64))
-        [(key, trial)] = _embedded(model, tokenizer, [prompts[is_new.argmin()]], run.device)
-        run.check_same_output(store, key, trial)
+        width = getattr(model.encode, "width", None) if dry_run else None
+        if width is None:
+            [(key, trial)] = _embedded(model, tokenizer, [prompts[is_new.argmin()]], run.device)
+            run.check_same_output(store, key, trial)
+            width = trial[EMBEDDING].shape[-1]
 
         # Cut from all prompts, so that a run which was killed encodes the same batches as one that was not.
         batches = [
@@ -57,7 +60,9 @@ def precompute_text(
             if (batch := [prompts[first + nth] for nth in np.flatnonzero(is_new[first : first + batch_size])])
         ]
         tokens = sum(int(tokenizer.encode(prompt)[1].sum()) for batch in batches for prompt in batch)
-        summary = Summary(run.storage.location, len(prompts), int(is_new.sum()), tokens * trial[EMBEDDING][0].nbytes)
+        summary = Summary(
+            run.storage.location, len(prompts), int(is_new.sum()), tokens * width * torch.bfloat16.itemsize
+        )
         run.announce(summary, "prompts")
         if not dry_run:
             own = batches[run.ranks.rank :: run.ranks.world_size]

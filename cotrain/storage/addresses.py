@@ -3,6 +3,7 @@
 import glob
 import posixpath
 import secrets
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from cotrain.output import write_atomically
 from cotrain.recipe.credentials import refuse_credentials
 from cotrain.storage.folder import Folder
 from cotrain.storage.object_store import ObjectStore
-from cotrain.storage.retrying import patiently
+from cotrain.storage.retrying import retry
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 
@@ -59,17 +60,29 @@ def object_store_at(address: str, retry_seconds: float) -> ObjectStore:
     return FileSystem.at(f"{scheme}://{rest.rstrip('/') or rest[:1]}", retry_seconds)
 
 
+def lend_credentials(addresses: Iterable[str]) -> Callable[[], None] | None:
+    """What a worker calls to use this process's credentials for these addresses, where any can be shared."""
+    in_s3 = [
+        address for address in addresses if _EXTRAS.get(address.partition("://")[0]) == "s3" and "::" not in address
+    ]
+    if not in_s3:
+        return None
+    from cotrain.storage.clients import borrow_keys, lend_keys
+
+    return partial(borrow_keys, lend_keys(in_s3))
+
+
 def write_file(address: str, name: str, content: bytes, retry_seconds: float) -> None:
     """Whole or not at all. It is for what cotrain derives, and never for a dataset."""
     storage, path = storage_at(address, retry_seconds), Path(address, name)
 
     def write() -> None:
         if isinstance(storage, ObjectStore):
-            storage.ask(partial(storage.put, name, content))
+            storage.put(name, content)
         else:
             write_atomically(path, content, by_way_of=path.with_name(f".{path.name}.{secrets.token_hex(8)}.partial"))
 
-    patiently(write, storage.file(name), storage.patience_s, doing="writing")
+    retry(write, storage.file(name), storage.timeout_s, doing="writing")
 
 
 def delete_file(address: str, name: str, retry_seconds: float) -> None:
@@ -79,8 +92,8 @@ def delete_file(address: str, name: str, retry_seconds: float) -> None:
     def delete() -> None:
         with suppress(FileNotFoundError):
             if isinstance(storage, ObjectStore):
-                storage.ask(partial(storage.remove, name))
+                storage.remove(name)
             else:
                 Path(address, name).unlink()
 
-    patiently(delete, storage.file(name), storage.patience_s, doing="deleting")
+    retry(delete, storage.file(name), storage.timeout_s, doing="deleting")

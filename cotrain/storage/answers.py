@@ -16,6 +16,7 @@ _WITHOUT_ANSWER = {
     "timed out": "does not answer in time",
     "timedout": "does not answer in time",
 }
+_OTHER_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 _PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown")  # although their status is 400
 
 
@@ -38,7 +39,7 @@ def failure(error: Exception, client: Client, *, is_about_a_file: bool) -> Excep
         return Refused("an object's name has `//`, `..` or a control character in it", "Rename or remove that object")
     if status == "416":
         return Outdated()
-    if "redirect" in text.lower() or code == "AuthorizationHeaderMalformed":
+    if "redirect" in text.lower() or code in _OTHER_REGION:
         kind = Failure if client.follow_redirect() else Refused
         return kind("the bucket is in another region", "Set AWS_REGION to the bucket's")
     if status in ("400", "401", "403") and code not in _PASSING:

@@ -72,12 +72,12 @@ class Bucket(ObjectStore):
     def _files_or_folders(self, prefix: str) -> tuple[Files, list[str]]:
         """Files below a prefix, and the folders whose files are still to be listed."""
         pages = _Pages(self._request, prefix)
-        files = list(page := self.ask(pages.next))
+        files = list(page := self.attempt("", pages.next))
         tops = {key[len(prefix) :].lstrip("/").partition("/")[0] for key, _ in page}
         if len(page) >= _PAGE and len(tops) <= _LARGE_FOLDERS_A_PAGE:
-            return self.ask(partial(self._directly_in, prefix))
+            return self.attempt("", partial(self._directly_in, prefix))
         while len(page) >= _PAGE:
-            files += (page := self.ask(pages.next))
+            files += (page := self.attempt("", pages.next))
         # obstore drops the slash that ends a folder's marker, so a listing that resumes from one goes back a little.
         return _without_folder_markers(list(dict(files).items()), prefix), []
 

@@ -2,9 +2,12 @@
 
 import os
 import threading
+import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 from obstore import exceptions
@@ -15,6 +18,8 @@ from cotrain.storage.remote import Refused
 
 _OPTIONS: Any = {"allow_http": True, "read_timeout": "15s", "timeout": "120s"}  # http:// only if an endpoint says so
 _NO_RETRIES: Any = {"max_retries": 0}  # `on_error.retry_seconds` decides
+_BORROWED_S = 300.0  # botocore renews keys while they still have ten minutes
+_GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _CONNECTION_STRING = {
     "accountname": "account_name",
     "accountkey": "account_key",
@@ -57,7 +62,27 @@ class GoogleClient(Client):
     )
 
     def _current(self) -> Any:
-        return self._store or GCSStore.from_url(self._bucket, client_options=_OPTIONS, retry_config=_NO_RETRIES)
+        if self._store:
+            return self._store
+        make = partial(GCSStore.from_url, self._bucket, client_options=_OPTIONS, retry_config=_NO_RETRIES)
+        if _is_set("GOOGLE_SKIP_SIGNATURE"):
+            return make(credential_provider=cast(Any, dict))  # never called, but it keeps obstore from reading a login
+        try:
+            return make()
+        except exceptions.BaseError:  # obstore reads neither federated nor impersonated logins
+            return make(credential_provider=self._google_auth())
+
+    def _google_auth(self) -> Any:
+        try:
+            from google.auth import default
+            from google.auth.exceptions import GoogleAuthError
+            from obstore.auth.google import GoogleCredentialProvider
+        except ImportError:
+            raise Refused("this kind of login needs google-auth", 'Run `pip install "cotrain[gcs]"`') from None
+        try:
+            return GoogleCredentialProvider(default(scopes=[_GOOGLE_SCOPE])[0])
+        except (GoogleAuthError, ValueError) as error:
+            raise Refused(f"the login cannot be used: {type(error).__name__}", self.advice) from None
 
 
 class AzureClient(Client):
@@ -71,6 +96,8 @@ class AzureClient(Client):
             return self._store
         pairs = (part.partition("=") for part in os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";"))
         config: Any = {ours: value for key, _, value in pairs if (ours := _CONNECTION_STRING.get(key.strip().lower()))}
+        if "endpoint" in config:  # a string for a shared access signature names no account, and obstore wants one
+            config.setdefault("account_name", (urlsplit(config["endpoint"]).hostname or "").partition(".")[0])
         return AzureStore.from_url(self._bucket, config=config, client_options=_OPTIONS, retry_config=_NO_RETRIES)
 
 
@@ -79,7 +106,8 @@ class S3Client(Client):
 
     advice = (
         "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE: "
-        "they must not have expired, and must be allowed to list and read the bucket"
+        "they must not have expired, and must be allowed to list and read the bucket. "
+        "For a public one, set AWS_SKIP_SIGNATURE=true"
     )
 
     def __init__(self, bucket: str) -> None:
@@ -87,7 +115,9 @@ class S3Client(Client):
         self._name = bucket.partition("://")[2]
         self._session: Any = None
         self._source: Any = None  # of the credentials; None if there are none, which a public bucket allows
+        self._has_looked = False  # for that source
         self._keys: Any = None
+        self.borrowed: tuple[float, Any] | None = None  # until when they hold, and keys
         self._region: str | None = None  # where the store has said that the bucket is
 
     def follow_redirect(self) -> bool:
@@ -95,7 +125,7 @@ class S3Client(Client):
         from botocore.config import Config
         from botocore.exceptions import BotoCoreError, ClientError
 
-        once = Config(retries={"total_max_attempts": 1}, signature_version=None if self._source else UNSIGNED)
+        once = Config(retries={"total_max_attempts": 1}, signature_version=None if self._keys else UNSIGNED)
         with self._lock, suppress(BotoCoreError):
             try:
                 answer = self._session.create_client("s3", config=once).head_bucket(Bucket=self._name)
@@ -110,10 +140,8 @@ class S3Client(Client):
         from botocore import exceptions as errors
 
         try:
-            if self._session is None:
-                session = botocore.session.get_session()
-                self._source, self._session = session.get_credentials(), session
-            keys = self._source and self._source.get_frozen_credentials()
+            self._session = self._session or botocore.session.get_session()
+            keys = self._latest_keys()
             if self._store is not None and keys == self._keys:
                 return self._store
             if keys and not all(part.isascii() and part.isprintable() for part in keys[:3] if part):
@@ -129,6 +157,14 @@ class S3Client(Client):
             advice = "Check the profile, AWS_CA_BUNDLE, and that an endpoint starts with http:// or https://"
             raise Refused(f"the AWS settings cannot be used: {type(error).__name__}", advice) from None
 
+    def _latest_keys(self) -> Any:
+        """Those that the training process has just lent, or else this process's own."""
+        if self.borrowed and time.monotonic() < self.borrowed[0]:
+            return self.borrowed[1]
+        if not (self._has_looked or _is_set("AWS_SKIP_SIGNATURE")):
+            self._source, self._has_looked = self._session.get_credentials(), True
+        return self._source and self._source.get_frozen_credentials()
+
     def _signing_with(self, keys: Any) -> Any:
         from botocore import UNSIGNED
         from botocore.config import Config
@@ -137,7 +173,11 @@ class S3Client(Client):
         meta = self._session.create_client("s3", region, config=Config(signature_version=UNSIGNED)).meta
         url = urlsplit(meta.endpoint_url)
         self.endpoint = url.netloc.rpartition("@")[2]
-        self.credentials = f"the credentials from {self._source.method}" if keys else "a request with no credentials"
+        self.credentials = (
+            f"the credentials from {getattr(self._source, 'method', 'the run')}"
+            if keys
+            else "a request with no credentials"
+        )
         is_virtual = (meta.config.s3 or {}).get("addressing_style") == "virtual"
         config: Any = {
             "endpoint": url._replace(netloc=f"{self._name}.{url.netloc}" if is_virtual else url.netloc).geturl(),
@@ -161,6 +201,26 @@ _clients: dict[str, Client] = {}
 
 def client_of(bucket: str) -> Client:
     return _clients.get(bucket) or _clients.setdefault(bucket, _KINDS.get(bucket.split(":")[0], AzureClient)(bucket))
+
+
+def lend_keys(addresses: Iterable[str]) -> dict[str, Any]:
+    """By S3 bucket, this process's keys, so that a thousand workers do not each ask AWS for a session."""
+    lent = {}
+    for bucket in {"/".join(address.split("/")[:3]) for address in addresses}:
+        client = client_of(bucket)
+        with suppress(Refused):  # each worker then finds out why for itself
+            if isinstance(client, S3Client) and client.store() is not None:
+                lent[bucket] = client._keys
+    return lent
+
+
+def borrow_keys(lent: Mapping[str, Any]) -> None:
+    for bucket, keys in lent.items():
+        cast(S3Client, client_of(bucket)).borrowed = time.monotonic() + _BORROWED_S, keys
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("true", "1")
 
 
 def forget_client(bucket: str) -> None:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from cotrain.errors import CotrainError, DataFault, Outage, brief
 from cotrain.storage.changes import Identity, Seal, changed
-from cotrain.storage.retrying import BRIEF_RETRY_S, RETRY_S, outage, patiently
+from cotrain.storage.retrying import BRIEF_RETRY_S, RETRY_S, outage, retry
 
 Result = TypeVar("Result")
 
@@ -74,7 +74,7 @@ class Storage(ABC):
         """Whether "no such file" is to be believed of this name. Raises `OSError`."""
         return True
 
-    def patience_s(self, error: Exception) -> float:
+    def timeout_s(self, error: Exception) -> float:
         return self.retry_seconds
 
     def attempt(self, name: str, action: Callable[[], Result]) -> Result:
@@ -88,7 +88,7 @@ class Storage(ABC):
                     raise Missing("the file is missing.", RESTORE, file=File(self, name)) from error
                 raise
 
-        return patiently(once, File(self, name), self.patience_s)
+        return retry(once, File(self, name), self.timeout_s)
 
     def file(self, name: str) -> "File":
         return File(self, name)
@@ -163,11 +163,11 @@ class File:
                     raise changed(self) from None
 
     def _despite_shortages(self, read: Callable[[], Result]) -> Result:
-        def patience_s(error: Exception) -> float:
-            return min(self.storage.patience_s(error), BRIEF_RETRY_S if _asks_too_much(error) else math.inf)
+        def timeout_s(error: Exception) -> float:
+            return min(self.storage.timeout_s(error), BRIEF_RETRY_S if _asks_too_much(error) else math.inf)
 
         try:
-            return patiently(read, self, patience_s)
+            return retry(read, self, timeout_s)
         except Outage as error:
             if not _asks_too_much(error.__cause__):
                 raise

@@ -79,7 +79,7 @@ class FileSystem(ObjectStore):
             folder, last = posixpath.split(name)
             if not (info := self._infos(folder).get(last)) or self._listed_identity(name, info) != identity:
                 raise self.replaced(name)
-        return bytes(content)
+        return bytes(content[start:stop] if len(content) == identity.size else content)  # a server may ignore the range
 
     def put(self, name: str, content: bytes) -> None:
         def write(system: Any, path: str) -> None:

@@ -100,7 +100,7 @@ class Folder(Storage):
             return True
         return False
 
-    def patience_s(self, error: Exception) -> float:
+    def timeout_s(self, error: Exception) -> float:
         """Credentials lapse and are renewed, but a folder that has never let us in is unlikely to."""
         is_barred = isinstance(error, PermissionError) and self.mounts is None
         return min(self.retry_seconds, BRIEF_RETRY_S) if is_barred else self.retry_seconds

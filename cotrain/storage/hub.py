@@ -47,7 +47,7 @@ class HubStream(Remote):
 
     def read_range(self, name: str, identity: Identity, start: int, stop: int) -> bytes:
         repository, commit, path = self.place.repository, self.place.commit, _path(self.place, name)
-        return hub_requests.read_range(repository, commit, path, identity.size, start, stop, self.retry_seconds)
+        return hub_requests.read_range(repository, commit, path, identity.size, start, stop)
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,9 @@ class HubDownload(Storage):
         return not os.path.exists(f"{self.root}/{name}") and self.has(name)  # noqa: PTH110
 
     def _download(self, name: str) -> None:
-        place, patience_s = self.place, self.retry_seconds
-        download = partial(hub_requests.download, place.repository, place.commit, _path(place, name), patience_s)
-        from_the_hub(download, str(File(self, name)), patience_s)
+        place, timeout_s = self.place, self.retry_seconds
+        download = partial(hub_requests.download, place.repository, place.commit, _path(place, name))
+        from_the_hub(download, str(File(self, name)), timeout_s)
 
 
 def _path(place: Place, name: str) -> str:

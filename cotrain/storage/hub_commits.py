@@ -14,14 +14,14 @@ from typing import Self, TypeVar
 import numpy as np
 
 from cotrain.answers import known, once
-from cotrain.cache import Arrays, Draft, cached_resumably, digest, from_array, to_array
+from cotrain.cache import Arrays, cached, digest
 from cotrain.errors import CotrainError, Outage, listing
 from cotrain.output import write_atomically
 from cotrain.storage import hub_requests
-from cotrain.storage.hub_requests import FIRST_PAGE, NoRevision, Unreachable
+from cotrain.storage.hub_requests import NoRevision, Unreachable
 from cotrain.storage.listing import Listing
 from cotrain.storage.remote import Refused
-from cotrain.storage.retrying import BRIEF_RETRY_S, patiently
+from cotrain.storage.retrying import BRIEF_RETRY_S, retry
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ Tags = Sequence[tuple[str, str]]  # a format's tag, and the file that shows that
 
 _ADDRESS = re.compile(r"hf://(?:datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/([^@]*))?(?:@(.+))?")
 _REVISION_THEN_PATH = re.compile(r"(refs/[^/]+/[^/]+|(?!refs/)[^/]+)/(.*)")
+_NO_DATASETS = ("hf://buckets/", "hf://models/", "hf://spaces/")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _ANY_FILE = ".gitattributes"
 _DEFAULT_REVISION = ".cotrain_default"  # beside `refs`: what the address stood for when it named no revision
@@ -47,6 +48,11 @@ class Place:
     @classmethod
     def of(cls, address: str, revision: str | None, tags: Tags, retry_seconds: float) -> Self:
         """`address` is hf://owner/name, then optionally a path and @revision in either order."""
+        if address.startswith(_NO_DATASETS):
+            raise CotrainError(
+                f"{address}: only the Hub's datasets are read, and this is none.",
+                "Copy it to a folder or to a dataset repository, or use an s3:// address.",
+            )
         if not (match := _ADDRESS.fullmatch(address)):
             raise CotrainError(f"{address}: not a hub address.", "Write hf://owner/name, or hf://owner/name/folder.")
         repository, path, named = match[1], match[2] or "", match[3]
@@ -87,7 +93,7 @@ class Place:
                 return whole.below(f"{PurePosixPath(self.path).relative_to(above)}/")
 
         def stored() -> Listing:
-            arrays = cached_resumably("hub", digest(self._subject), partial(self._listed, retry_seconds))
+            arrays = cached("hub", digest(self._subject), partial(self._listed, retry_seconds))
             return Listing(zlib.decompress(arrays["files"].tobytes()))
 
         return once("hub files", self._subject, stored)
@@ -96,55 +102,38 @@ class Place:
     def _subject(self) -> str:
         return f"{self.repository}@{self.commit}/{self.path}"
 
-    def _listed(self, retry_seconds: float, draft: Draft) -> Arrays:
+    def _listed(self, retry_seconds: float) -> Arrays:
         """Without the list, an offline run could not tell a file that does not exist from one not yet downloaded."""
-        pages: list[bytes] = []
-        query: str | None = FIRST_PAGE
-        if saved := draft.read():
-            pages, query = [zlib.decompress(saved["files"].tobytes())], from_array(saved["next"])["query"]
-        while query:
-            ask = partial(self._page, query, retry_seconds)
-            files, query = from_the_hub(ask, f"{self.location}, the list of files", retry_seconds)
-            pages.append(files.packed)
-            if query:
-                draft.update(lambda: {"files": _deflated(b"".join(pages)), "next": to_array({"query": query})})  # noqa: B023
-        return {"files": _deflated(Listing.of(Listing(b"".join(pages)).items()).packed)}
+        files = from_the_hub(self._listing, f"{self.location}, the list of files", retry_seconds)
+        return {"files": np.frombuffer(zlib.compress(files.packed, 1), np.uint8)}
 
-    def _page(self, query: str, retry_seconds: float) -> tuple[Listing, str | None]:
+    def _listing(self) -> Listing:
         try:
-            files, following = hub_requests.page_of_files(self.repository, self.commit, self.path, query, retry_seconds)
+            files = hub_requests.list_files(self.repository, self.commit, self.path)
         except FileNotFoundError:
-            if query != FIRST_PAGE:
-                raise
-            return Listing(b""), None  # there is no such folder
+            return Listing(b"")  # there is no such folder
         except NoRevision:
             raise CotrainError(
                 f"hf://{self.repository}: has no commit {self.commit}.",
                 "If its history was rewritten, name a commit that it has under `revision`.",
             ) from None
-        lead = self.path and f"{self.path}/"
-        inside = ((path.removeprefix(lead), one) for path, one in files if path.startswith(lead))
-        return Listing.of(inside), following
+        return Listing.of(files).below(self.path and f"{self.path}/")
 
 
 def from_the_hub(ask: Callable[[], Result], what: str, retry_seconds: float, *, can_do_without: bool = False) -> Result:
     """A refusal is final. A lost connection, a server's error and a rate limit are waited out."""
 
-    def patience_s(error: Exception) -> float:
+    def timeout_s(error: Exception) -> float:
         if can_do_without and isinstance(error, Unreachable):
             return min(retry_seconds, BRIEF_RETRY_S)
         return 0 if isinstance(error, Refused) else retry_seconds
 
     try:
-        return patiently(ask, what, patience_s)
+        return retry(ask, what, timeout_s)
     except Outage as error:
         if isinstance(refusal := error.__cause__, Refused):
             raise Outage(f"{refusal}.", f"{refusal.advice}.", file=what) from None
         raise
-
-
-def _deflated(content: bytes) -> np.ndarray:
-    return np.frombuffer(zlib.compress(content, 1), np.uint8)
 
 
 def _commit(repository: str, revision: str | None, tags: Tags, retry_seconds: float) -> str | None:
@@ -172,7 +161,7 @@ def _resolved(repository: str, revision: str | None, tags: Tags, retry_seconds: 
         and (hub_requests.repository_folder(repository) / "refs" / revision).is_dir()
     ):
         return revision, None  # it is only the first part of a branch's name
-    ask = partial(_asked, repository, revision, tags, retry_seconds)
+    ask = partial(_asked, repository, revision, tags)
     try:
         name, commit = from_the_hub(ask, f"hf://{repository}", retry_seconds, can_do_without=bool(remembered))
     except Outage as error:
@@ -189,9 +178,9 @@ def _resolved(repository: str, revision: str | None, tags: Tags, retry_seconds: 
     return name, commit
 
 
-def _asked(repository: str, revision: str | None, tags: Tags, retry_seconds: float) -> tuple[str, str | None]:
+def _asked(repository: str, revision: str | None, tags: Tags) -> tuple[str, str | None]:
     """Only the Hub's own word that a tag is absent leads to the next one. Any failure begins the search again."""
-    ask = partial(hub_requests.commit_at, repository, patience_s=retry_seconds)
+    ask = partial(hub_requests.commit_at, repository)
     for tag, marker in () if revision else tags:
         with suppress(NoRevision):
             if (found := ask(tag, marker))[1]:

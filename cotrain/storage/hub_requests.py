@@ -5,29 +5,35 @@ a `CotrainError`. No message holds a URL, as that of a file is signed.
 """
 
 import errno
-import logging
 import re
 import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
-from huggingface_hub import constants, errors, get_hf_file_metadata, get_session, get_token, hf_hub_download, hf_hub_url
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    get_session,
+    get_token,
+    hf_hub_download,
+    hf_hub_url,
+)
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from cotrain.errors import CotrainError, Outage, brief
 from cotrain.limits import MIB
 from cotrain.storage.changes import Identity
 from cotrain.storage.remote import Refused
-from cotrain.storage.retrying import Failure, may_wait
-
-log = logging.getLogger(__name__)
+from cotrain.storage.retrying import Failure
 
 Result = TypeVar("Result")
 
-FIRST_PAGE = "recursive=true&expand=false"
 _TIMEOUT_S = 30  # of silence
 _LONGEST_RATE_LIMIT_S = 600
 _WORTH_LOCATING_BYTES = 16 * MIB  # such a file is read many times
@@ -52,7 +58,7 @@ def repository_folder(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"datasets--{repository.replace('/', '--')}")
 
 
-def commit_at(repository: str, revision: str, path: str, patience_s: float) -> tuple[str, bool]:
+def commit_at(repository: str, revision: str, path: str) -> tuple[str, bool]:
     """The revision's commit, and whether it has this file. The Hub allows more of these than of calls to its API."""
 
     def ask() -> tuple[str | None, bool]:
@@ -61,34 +67,29 @@ def commit_at(repository: str, revision: str, path: str, patience_s: float) -> t
         except errors.EntryNotFoundError as error:
             return _response(error).headers.get("X-Repo-Commit"), False
 
-    commit, has_file = _asked(ask, repository, "its commit", patience_s)
+    commit, has_file = _asked(ask, repository, "its commit")
     if not re.fullmatch(r"[0-9a-f]{40}", commit or ""):
         raise Failure("the answer names no commit, so it is not the Hub's", "Check HF_ENDPOINT and any proxy")
     return str(commit), has_file
 
 
-def page_of_files(
-    repository: str, commit: str, folder: str, query: str, patience_s: float
-) -> tuple[list[tuple[str, Identity]], str | None]:
-    """Paths from the repository's root, and the query of the next page. A file's version is its Git hash."""
+def list_files(repository: str, commit: str, folder: str) -> list[tuple[str, Identity]]:
+    """Paths from the repository's root. A file's version is its Git hash."""
 
-    def ask() -> tuple[list[tuple[str, Identity]], str | None]:
-        below = f"/{quote(folder, safe='')}" if folder else ""
-        response = _request("GET", f"{constants.ENDPOINT}/api/datasets/{repository}/tree/{commit}{below}?{query}")
-        files = [(one["path"], Identity(one["size"], one["oid"])) for one in response.json() if one["type"] == "file"]
-        following = response.links.get("next", {}).get("url")
-        return files, following and urlsplit(following).query
+    def ask() -> list[tuple[str, Identity]]:
+        tree = HfApi(library_name="cotrain").list_repo_tree(
+            repository, folder or None, recursive=True, revision=commit, repo_type="dataset"
+        )
+        return [(entry.path, Identity(entry.size, entry.blob_id)) for entry in tree if isinstance(entry, RepoFile)]
 
-    return _asked(ask, repository, "the list of files", patience_s)
+    return _asked(ask, repository, "the list of files")
 
 
-def download(repository: str, commit: str, path: str, patience_s: float) -> None:
-    _asked(
-        partial(hf_hub_download, repository, path, repo_type="dataset", revision=commit), repository, path, patience_s
-    )
+def download(repository: str, commit: str, path: str) -> None:
+    _asked(partial(hf_hub_download, repository, path, repo_type="dataset", revision=commit), repository, path)
 
 
-def read_range(repository: str, commit: str, path: str, size: int, start: int, stop: int, patience_s: float) -> bytes:
+def read_range(repository: str, commit: str, path: str, size: int, start: int, stop: int) -> bytes:
     def ask() -> bytes:
         url = own = _url(repository, commit, path)
         if size >= _WORTH_LOCATING_BYTES:
@@ -106,7 +107,7 @@ def read_range(repository: str, commit: str, path: str, size: int, start: int, s
         is_right = response.headers.get("Content-Range") == f"bytes {start}-{stop - 1}/{size}"
         return bytes(response.content) if is_right else b""
 
-    return _asked(ask, repository, path, patience_s)
+    return _asked(ask, repository, path)
 
 
 @lru_cache(maxsize=4096)
@@ -128,7 +129,7 @@ def _request(method: str, url: str, headers: dict[str, str] | None = None) -> An
     return response
 
 
-def _asked(ask: Callable[[], Result], repository: str, what: str, patience_s: float) -> Result:
+def _asked(ask: Callable[[], Result], repository: str, what: str) -> Result:
     if is_offline():
         raise Outage(
             f"hf://{repository}: {what} is not in the cache, and HF_HUB_OFFLINE forbids asking the Hub.",
@@ -139,11 +140,11 @@ def _asked(ask: Callable[[], Result], repository: str, what: str, patience_s: fl
     except errors.HFValidationError as error:
         raise CotrainError(f"hf://{repository}: {brief(error)}", "Write hf://owner/name.") from None
     except Exception as error:  # noqa: BLE001 - the HTTP library, and so its errors, changes with the hub's version
-        failure = _failure(error, repository, patience_s)
+        failure = _failure(error, repository)
     raise failure  # outside the handler, so that no traceback shows the library's error with its URL
 
 
-def _failure(error: BaseException, repository: str, patience_s: float) -> Exception:
+def _failure(error: BaseException, repository: str) -> Exception:
     while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:  # its word for any failure
         error = error.__cause__
     if (response := _response(error)) is None:
@@ -159,8 +160,8 @@ def _failure(error: BaseException, repository: str, patience_s: float) -> Except
     if code == "EntryNotFound":
         return FileNotFoundError(errno.ENOENT, answer)
     if status == 429:
-        _wait_for_the_rate_limit(response.headers, repository, patience_s)
-        return Failure(f"{answer}: too many requests", "Set HF_TOKEN, as anonymous requests have a lower rate limit")
+        advice = "Set HF_TOKEN, as anonymous requests have a lower rate limit"
+        return Failure(f"{answer}: its rate limit is reached", advice, _asked_wait_s(response.headers))
     if 400 <= status < 500 and status != 408:
         reason = response.headers.get("X-Error-Message")
         sent = "with" if get_token() else "without"
@@ -168,14 +169,10 @@ def _failure(error: BaseException, repository: str, patience_s: float) -> Except
     return Failure(answer, "Try again once the Hub has recovered")
 
 
-def _wait_for_the_rate_limit(headers: Any, repository: str, patience_s: float) -> None:
-    """Its window is longer than the usual patience, so the wait that the Hub names comes on top of that."""
+def _asked_wait_s(headers: Any) -> int:
     window = re.search(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)", headers.get("RateLimit", ""))
     named = window[1] if window else headers.get("Retry-After", "")
-    if patience_s and may_wait() and named.isdecimal() and (wait_s := min(int(named), _LONGEST_RATE_LIMIT_S)):
-        log.warning("hf://%s: the Hub's rate limit is reached. Waiting %d s, as it asks.", repository, wait_s)
-        for _ in range(wait_s):
-            time.sleep(1 if may_wait() else 0)
+    return min(int(named), _LONGEST_RATE_LIMIT_S) if named.isdecimal() else 0
 
 
 def _response(error: BaseException) -> Any:

@@ -1,4 +1,4 @@
-"""Read .json and .jsonl files, however an editor saved them."""
+"""Read text, .json and .jsonl files, however an editor saved them."""
 
 import io
 import json
@@ -10,6 +10,25 @@ from typing import Any
 from cotrain import limits
 from cotrain.errors import CotrainError, DataFault
 from cotrain.storage.file import File, LfsPointer, refuse_pointer
+
+
+def read_text(file: File, limit: int) -> str:
+    """Of at most `limit` bytes, in UTF-8, 16 or 32."""
+    check_size(file, limit)
+    content = file.read_bytes()
+    refuse_pointer(file, content[:64])
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise DataFault(f"not UTF-8 text ({error.reason}).", "Save it as UTF-8.", file=file, line=line) from None
+
+
+def parse_json(text: str, file: File) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DataFault(f"not valid JSON ({error}).", "Fix it.", file=file) from None
 
 
 def read_json(file: File, *, unique_keys: bool = False) -> dict[str, Any]:

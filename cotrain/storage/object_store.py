@@ -25,6 +25,6 @@ class ObjectStore(Remote):
 
     def entries(self, folder: str) -> dict[str, Kind]:
         def listed() -> bytes:
-            return json.dumps(self.ask(lambda: self.list_entries(folder))).encode()
+            return json.dumps(self.list_entries(folder)).encode()
 
         return dict(json.loads(self.attempt(folder, lambda: self.answer_once(f"entries {folder}", listed))))

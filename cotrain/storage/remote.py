@@ -1,13 +1,11 @@
 """The base of every storage that is reached by requests."""
 
 import errno
-import random
-import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import BinaryIO, Self, TypeVar, cast
+from typing import BinaryIO, Self, cast
 
 from cotrain.storage.changes import Changed, Identity, changed
 from cotrain.storage.connection import Connection
@@ -16,10 +14,6 @@ from cotrain.storage.listing import Listing
 from cotrain.storage.retrying import BRIEF_RETRY_S, RETRY_S, Failure
 from cotrain.storage.turns import answer_once
 
-Result = TypeVar("Result")
-
-_QUIET_PAUSES_S = (0.05, 0.1, 0.2)  # a store fails a request now and then, which is not worth a warning
-_QUIET_S = 2.0  # in all, so that requests which hang are soon heard of
 _MOST_LOOKED_UP = 32  # one by one; for more, listing the folder is quicker
 
 
@@ -114,24 +108,10 @@ class Remote(Storage):
         version = f"{self.cache_name(name)} {identity.size} {identity.version}"
         return cast(BinaryIO, Connection(version, identity.size, partial(self._read, name, identity)))
 
-    def patience_s(self, error: Exception) -> float:
+    def timeout_s(self, error: Exception) -> float:
         """Credentials lapse and are renewed, but a store that has never let us in is unlikely to."""
         is_barred = isinstance(error, Refused) and not (self.snapshot and self.snapshot.is_begun)
         return min(self.retry_seconds, BRIEF_RETRY_S) if is_barred else self.retry_seconds
-
-    def ask(self, request: Callable[[], Result]) -> Result:
-        """One request, with a few quick tries more if it fails."""
-        began = time.monotonic()
-        for pause_s in _QUIET_PAUSES_S if self.retry_seconds else ():
-            try:
-                return request()
-            except (FileNotFoundError, Refused):
-                raise
-            except OSError:
-                if time.monotonic() - began > _QUIET_S:
-                    raise
-                time.sleep(pause_s * random.SystemRandom().uniform(0.5, 1.5))  # or all ranks would come back at once
-        return request()
 
     def replaced(self, name: str) -> Changed:
         return changed(File(self, name), "it has been replaced since set-up")
@@ -154,19 +134,19 @@ class Remote(Storage):
 
     def _looked_up(self, name: str) -> Listing:
         try:
-            return Listing.of([(name, self.ask(partial(self.look_up, name)))])
+            return Listing.of([(name, self.look_up(name))])
         except FileNotFoundError:
             return Listing.of([])
 
     def _listing(self, folder: str) -> Listing:
-        return self.ask(lambda: Listing.of(self.list_files(folder)))
+        return Listing.of(self.list_files(folder))
 
     def _whole_listing(self) -> Listing:
         return Listing(self.attempt("", partial(self.answer_once, "files", lambda: self._listing("").packed)))
 
     def _read(self, name: str, identity: Identity, start: int, stop: int) -> bytes:
         try:
-            return self.ask(partial(self.read_range, name, identity, start, stop))
+            return self.read_range(name, identity, start, stop)
         except FileNotFoundError:
             if not self.snapshot:
                 raise

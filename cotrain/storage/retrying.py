@@ -2,10 +2,12 @@
 
 import errno
 import logging
+import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import count
 from typing import TypeVar
 
 from cotrain.errors import Outage, brief
@@ -17,6 +19,8 @@ Result = TypeVar("Result")
 RETRY_S = 120.0  # the default of `on_error.retry_seconds`
 BRIEF_RETRY_S = 5.0  # where a mistake is likelier than an outage
 FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 5.0
+_QUIET_FAILURES, _QUIET_S = 3, 2.0
+_MOST_ASKED_S = 3600.0  # in all
 
 _ADVICE = {
     errno.EACCES: "Check the permissions, and that your credentials have not expired",
@@ -33,36 +37,46 @@ _may_wait = ContextVar("may_wait", default=True)
 class Failure(OSError):
     """A failed try that comes with its own advice. Neither text ends in a full stop."""
 
-    def __init__(self, cause: str, advice: str = "Check the storage and the network") -> None:
+    def __init__(
+        self, cause: str, advice: str = "Check the storage and the network", asks_to_wait_s: float = 0
+    ) -> None:
         super().__init__(cause)
-        self.advice = advice
+        self.advice, self.asks_to_wait_s = advice, asks_to_wait_s
 
 
-def patiently(
-    action: Callable[[], Result], file: object, patience_s: Callable[[Exception], float], doing: str = "reading"
+def retry(
+    action: Callable[[], Result], file: object, timeout_s: Callable[[Exception], float], doing: str = "reading"
 ) -> Result:
-    """Try again, with growing pauses, for as long after the first failure as `patience_s` gives that error."""
-    began, pause = None, FIRST_PAUSE_S
-    while True:
+    """Try again, with growing pauses, for as long after the first failure as `timeout_s` gives that error.
+
+    A wait that the server asks for does not count, since a rate limit's window may be longer than the timeout.
+    """
+    began, pause, has_warned = time.monotonic(), FIRST_PAUSE_S, False
+    first_failure = asked_s = 0.0
+    for attempt in count():
         try:
             result = action()
+            break
         except (OSError, MemoryError) as error:
-            is_first, began = began is None, began or time.monotonic()
-            waited, patience = time.monotonic() - began, patience_s(error) if may_wait() else 0
-            if waited >= patience:
+            now = time.monotonic()
+            first_failure = first_failure or now
+            waited, timeout = now - first_failure - asked_s, timeout_s(error) if _may_wait.get() else 0
+            if waited >= timeout:
                 raise outage(error, file, waited, doing) from error
-            if is_first:
-                log.warning("%s: %s failed (%s). Trying again for up to %g s.", file, doing, _cause(error), patience)
-        else:
-            if began:
-                log.warning("%s: %s works again, after %.1f s.", file, doing, time.monotonic() - began)
-            return result
-        time.sleep(min(pause, patience - waited))
-        pause = min(2 * pause, _LONGEST_PAUSE_S)
-
-
-def may_wait() -> bool:
-    return _may_wait.get()
+            asks_s = min(getattr(error, "asks_to_wait_s", 0), _MOST_ASKED_S - asked_s)
+            # A store fails a request now and then, which is not worth a warning.
+            is_routine = isinstance(error, Failure) and attempt < _QUIET_FAILURES and now - began < _QUIET_S
+            if asks_s:
+                log.warning("%s: %s. Waiting %d s, as it asks.", file, error, asks_s)
+            elif not (has_warned or is_routine):
+                has_warned = True
+                log.warning("%s: %s failed (%s). Trying again for up to %g s.", file, doing, _cause(error), timeout)
+        jitter = random.SystemRandom().uniform(0.5, 1)  # or all ranks would come back at once
+        time.sleep(asks_s + min(pause * jitter, timeout - waited))
+        pause, asked_s = min(2 * pause, _LONGEST_PAUSE_S), asked_s + asks_s
+    if has_warned:
+        log.warning("%s: %s works again, after %.1f s.", file, doing, time.monotonic() - began)
+    return result
 
 
 @contextmanager

@@ -33,7 +33,7 @@ class SharedFolder:
         with _named(), suppress(Missing, Changed):  # the latter if another job is replacing it
             if not isinstance(storage, Remote):
                 return storage.file(name).read_bytes()
-            return storage.attempt(name, partial(storage.ask, partial(_whole, storage, name)))
+            return storage.attempt(name, partial(_whole, storage, name))
         return None
 
     def write(self, name: str, content: bytes) -> None:

@@ -92,8 +92,8 @@ class TarMember(Storage):
     def lacks(self, name: str) -> bool:
         return self.archive.storage.lacks(self.archive.name)
 
-    def patience_s(self, error: Exception) -> float:
-        return self.archive.storage.patience_s(error)
+    def timeout_s(self, error: Exception) -> float:
+        return self.archive.storage.timeout_s(error)
 
 
 class _Range(io.RawIOBase):

@@ -15,7 +15,7 @@ from cotrain import CotrainError, CotrainStream, cache
 from cotrain.cli.stats import stats
 from cotrain.errors import Outage
 from cotrain.formats.opening import matching_datasets, open_dataset
-from cotrain.storage import hub_requests, remote, retrying
+from cotrain.storage import hub_requests, retrying
 from cotrain.storage.hub_commits import Place
 from tests.formats.clip_files import write_files
 from tests.formats.hdf5_files import film, numbers, write_episode
@@ -33,7 +33,6 @@ both_ways = pytest.mark.parametrize("stream", [False, True], ids=["downloaded", 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(retrying, "FIRST_PAUSE_S", 0.001)
-    monkeypatch.setattr(remote, "_QUIET_PAUSES_S", (0, 0, 0))
 
 
 def go_offline(monkeypatch):

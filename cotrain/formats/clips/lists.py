@@ -24,12 +24,10 @@ from cotrain.formats.clips.sheet import (
     check_extent,
     exactly,
     fatal,
-    parse_json,
-    read_text,
 )
 from cotrain.formats.parquet import with_table
 from cotrain.storage.file import File, Storage
-from cotrain.storage.json_files import check_size, read_json_lines
+from cotrain.storage.json_files import check_size, parse_json, read_json_lines, read_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 SPREADSHEETS = (".xlsx", ".xls", ".ods")
@@ -46,7 +44,7 @@ def read_list(storage: Storage, name: str, options: ClipOptions) -> Sheet:
             return _of_records(file, enumerate(_parquet_rows(file)))
         if suffix in SPREADSHEETS:
             raise CotrainError("a spreadsheet's own file is not read.", "Save it as CSV in UTF-8.", file=file)
-        text = read_text(file)
+        text = read_text(file, LIST_BYTES)
         if suffix in (".json", ".jsonl", ".ndjson"):
             if _TWO_OBJECTS.match(text) or (suffix != ".json" and not re.match(r"\s*\[", text)):
                 return _of_records(file, read_json_lines(file), has_lines=True)
@@ -120,7 +118,7 @@ def _lines(text: str) -> list[str]:
 
 def _of_lines(storage: Storage, name: str, paths: list[str], options: ClipOptions) -> Sheet:
     other = captions_beside(storage, name, options)
-    captions = _lines(read_text(storage.file(other))) if other else []
+    captions = _lines(read_text(storage.file(other), LIST_BYTES)) if other else []
     if other and [bool(path) for path in paths] != [bool(caption) for caption in captions]:
         if sum(map(bool, paths)) == sum(map(bool, captions)):  # they differ only in their empty lines
             filled = filter(None, captions)

@@ -1,6 +1,5 @@
 """A list of clips as rows of named cells, whatever file it came from, and the usual names of its columns."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,8 +7,7 @@ from typing import Any
 
 from cotrain import limits
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.storage.file import File, LfsPointer, refuse_pointer
-from cotrain.storage.json_files import check_size
+from cotrain.storage.file import File, LfsPointer
 
 Row = dict[str, Any]
 
@@ -81,24 +79,6 @@ def named_column(sheet: Sheet, option: str, name: str) -> str:
             f"it has no column {name!r}.", f"Set `{option}` to one of: {listing(sheet.columns)}.", file=sheet.file
         )
     return column
-
-
-def read_text(file: File, limit: int = LIST_BYTES) -> str:
-    check_size(file, limit)
-    content = file.read_bytes()
-    refuse_pointer(file, content[:64])
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise DataFault(f"not UTF-8 text ({error.reason}).", "Save it as UTF-8.", file=file, line=line) from None
-
-
-def parse_json(text: str, file: File) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DataFault(f"not valid JSON ({error}).", "Fix it.", file=file) from None
 
 
 def fatal(fault: DataFault) -> CotrainError:

@@ -9,9 +9,10 @@ from cotrain import limits
 from cotrain.errors import CotrainError, DataFault
 from cotrain.formats.clips.entries import wordings
 from cotrain.formats.clips.files import Files, is_video
-from cotrain.formats.clips.sheet import TEXT_NAMES, Row, column_like, exactly, parse_json, read_text
+from cotrain.formats.clips.sheet import TEXT_NAMES, Row, column_like, exactly
 from cotrain.lazy import cached_property
 from cotrain.storage.file import File
+from cotrain.storage.json_files import parse_json, read_text
 
 SIDECAR_BYTES = 16 * limits.MIB
 TEXT_SUFFIXES = (".txt", ".caption")

@@ -20,7 +20,7 @@ from cotrain.formats.hdf5.templates import filled
 from cotrain.formats.words import words_of
 from cotrain.storage.changes import Identity
 from cotrain.storage.file import RESTORE, File
-from cotrain.storage.json_files import check_size
+from cotrain.storage.json_files import parse_json, read_text
 
 _MOST_WORDINGS = 100
 _SIDE_FILES_KEPT = 4
@@ -105,16 +105,14 @@ def _from_side_file(episode: Episode, source: Source) -> Any:
 @lru_cache(_SIDE_FILES_KEPT)
 def _parsed(file: File, identity: Identity, keys: tuple[str, ...], column: str | None) -> Any:
     """With `keys`, its records by their values for those. `identity` is there to renew the result."""
-    check_size(file, limits.JSON_BYTES)
-
-    def parse(content: io.RawIOBase) -> Any:
-        data = content.read() or b""
-        if file.name.lower().endswith(".csv"):
-            return _csv_records(file, data, [*keys, *filter(None, [column])])
-        is_text = file.name.lower().endswith(".txt")
-        return data.decode(json.detect_encoding(data)).strip() if is_text else json.loads(data)
-
-    content = file.read_with(parse, ValueError, RecursionError, csv.Error)
+    text, suffix = read_text(file, limits.JSON_BYTES), posixpath.splitext(file.name.lower())[1]
+    if suffix == ".csv":
+        try:
+            content: Any = _csv_records(file, text, [*keys, *filter(None, [column])])
+        except csv.Error as error:
+            raise DataFault(f"not valid CSV ({error}).", "Fix it.", file=file) from None
+    else:
+        content = text.strip() if suffix == ".txt" else parse_json(text, file)
     if not keys:
         return content
     if not isinstance(content, list) or not all(isinstance(record, dict) for record in content):
@@ -122,9 +120,8 @@ def _parsed(file: File, identity: Identity, keys: tuple[str, ...], column: str |
     return {tuple(str(record.get(key)).strip() for key in keys): record for record in reversed(content)}
 
 
-def _csv_records(file: File, content: bytes, columns: Sequence[str]) -> list[dict[str, str]]:
+def _csv_records(file: File, text: str, columns: Sequence[str]) -> list[dict[str, str]]:
     """The header is the first row that names the columns, with whichever separator makes it do so."""
-    text = content.decode(json.detect_encoding(content))
     for separator in ",;\t":
         rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
         for row in rows:

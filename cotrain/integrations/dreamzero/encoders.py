@@ -14,9 +14,11 @@ from cotrain.integrations.dreamzero.absent import leaving_out
 from cotrain.integrations.dreamzero.checkout import config_folder
 from cotrain.integrations.dreamzero.fixes import clip_features
 from cotrain.integrations.dreamzero.settings import encoded_size
+from cotrain.lazy import cached_property
 from cotrain.stores.contents import file_digest
 from cotrain.stores.manifest import Kind
 
+_UMT5_WIDTH = 4096
 _NO_TRANSFORMER_WEIGHTS = "++action_head_cfg.config.skip_component_loading=true"
 # By store, the parts of the head whose work it holds.
 PARTS: dict[Kind, tuple[str, ...]] = {"text": ("text_encoder",), "latents": ("image_encoder", "vae")}
@@ -35,7 +37,7 @@ class Encoders:
 
     def text(self, device: torch.device | str) -> "TextEncoder":
         config = self._head_config()
-        return TextEncoder(_head_for("text", config, device), facts_of("text", config.config))
+        return TextEncoder(config, device, facts_of("text", config.config))
 
     def latents(self, device: torch.device | str) -> "VideoEncoder":
         config = self._head_config()
@@ -51,8 +53,19 @@ class Encoders:
 
 @dataclass(frozen=True)
 class TextEncoder:
-    head: Any
+    """It is built when it is first called, so that a dry run does not fill 22 GB."""
+
+    config: Any
+    device: torch.device | str
     facts: Mapping[str, str]  # which the store keeps
+
+    @property
+    def width(self) -> int:
+        return int(self.config.config.text_encoder_cfg.get("dim", _UMT5_WIDTH))
+
+    @cached_property
+    def head(self) -> Any:
+        return _head_for("text", self.config, self.device)
 
     def __call__(self, ids: Tensor, mask: Tensor) -> Tensor:
         """Both [B, L], to [B, L, D]."""

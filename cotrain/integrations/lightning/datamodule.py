@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, SupportsFloat, SupportsIndex
 
-import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -240,7 +239,7 @@ class CotrainDataModule(LightningDataModule):
     def _consumer(self, rank: int | None = None, world_size: int | None = None) -> Consumer:
         if (trainer := self.trainer) is None:
             ranks = Ranks.of_process(rank, world_size)
-            return Consumer(ranks, pinned=pins(self.recipe, on_cuda=torch.cuda.is_available()))
+            return Consumer(ranks, pinned=pins(self.recipe))
         # The strategy's own view, in which ranks that hold parts of one model count as one.
         shards = trainer.distributed_sampler_kwargs or {}
         rank = shards.get("rank", 0) if rank is None else rank
