@@ -62,6 +62,11 @@ def recording_key(location: str, *more: object) -> int:
     return int(digest(location if "://" in location else os.path.realpath(location), *more)[:15], 16)
 
 
+def whole_recordings(keys: np.ndarray) -> np.ndarray:
+    """The `Format.extents` of episodes that are each a recording, from int64 [E]."""
+    return np.stack([keys, np.zeros_like(keys), np.ones_like(keys)], axis=1)
+
+
 class Format(ABC):
     """Reads one dataset. A subclass sets `marker` or `suffixes`, and implements the four abstract methods.
 
@@ -193,8 +198,7 @@ class Format(ABC):
 
         Episodes whose extents overlap are held out together. By default each is a recording of its own.
         """
-        keys = recording_key(self.location, self.settings.options) + episodes
-        return np.stack([keys, np.zeros_like(keys), np.ones_like(keys)], axis=1)
+        return whole_recordings(recording_key(self.location, self.settings.options) + episodes)
 
     def episode_names(self, episodes: np.ndarray) -> list[str] | None:
         """For a format whose numbers shift when a file is added: a name for each that does not, such as its path."""
@@ -207,6 +211,11 @@ class Format(ABC):
     def episode_fields(self, names: Sequence[str]) -> dict[str, list]:
         """Of these fields, a value for each of `episodes().numbers`, in that order; None where there is none."""
         return {}
+
+    def fields_of(self, episodes: np.ndarray, names: Sequence[str]) -> dict[str, list]:
+        """As `episode_fields`, for some episodes. A format overrides it where the others would be dear to read."""
+        rows = np.searchsorted(self.episodes().numbers, episodes).tolist()
+        return {name: [every[row] for row in rows] for name, every in self.episode_fields(names).items()}
 
     def stored_quantiles(self) -> Mapping[str, tuple[np.ndarray, np.ndarray]]:
         """The q01 and q99 that the dataset claims for its columns, which `cotrain check` compares with the truth."""

@@ -6,6 +6,12 @@ from typing import Self
 
 from cotrain.recipe.pieces import Piece
 
+_EVALUATION_SPLITS = ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation")
+
+
+def is_evaluation_split(name: str) -> bool:
+    return name.lower() in _EVALUATION_SPLITS
+
 
 @dataclass(frozen=True)
 class NamedPart:

@@ -119,9 +119,9 @@ class CotrainDataset(Dataset[Sample]):
         self._shared[_SERVED] += samples
         if epoch == _UNTOLD and not served:  # a resumed run cannot be told from a new one
             log.warning("CotrainDataset was not told the epoch, so it serves epoch 0. %s", _FIX)
-        # A sampler gives each rank its share of an epoch, filled up to whole batches.
-        is_past_share = epoch == _UNTOLD and served >= self._length / self._world_size + 2 * samples
-        if served >= self._length + (self._world_size > 1) * samples or is_past_share:
+        # A look at the loader takes some samples twice, and a sampler fills each rank's share up to whole batches.
+        share = self._length / self._world_size + samples if epoch == _UNTOLD else self._length
+        if served + samples > 1.5 * min(share, self._length):
             raise CotrainError(f"CotrainDataset would repeat epoch {max(epoch, 0)}, augmentation included.", _FIX)
 
 

@@ -168,6 +168,8 @@ def _leaked(dataset: BoundDataset) -> bool:
 
 def _notice(state: Mapping[str, Any], mixture: BoundMixture) -> str:
     changes = "" if state.get("upright") else " Videos are now turned as their rotation metadata says."
+    if not all(dataset.robot.action for dataset in mixture.datasets):
+        changes += " A caption that is a whole sentence no longer gets a second subject in its prompt."
     if leaked := [dataset.name for dataset in mixture.datasets if _leaked(dataset)]:
         changes += (
             f" Other episodes are now held out of {listing(leaked, 8)}: whatever shares frames stays together, and "

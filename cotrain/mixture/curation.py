@@ -26,6 +26,7 @@ from cotrain.sampling.windows import Starts, WindowShape
 from cotrain.text.instructions import usable_instructions
 
 _OWN_FIELDS = ("task", "length")
+_SUCCESS_COLUMN = "is_episode_successful"  # which the LeRobot copies of DROID have in each row
 _SUCCESS = {
     r"(.*\.)?(is_)?(episode_)?success(ful)?": Condition(none_of=(False,)),
     r"(.*\.)?file_path": Condition(lacks=("/failure/",)),  # as DROID sorts its recordings
@@ -55,13 +56,23 @@ class Selection:
 
 def select(entry: ResolvedEntry, recipe: Mixture, instructions_of: Callable[[Dataset], Sequence[str]]) -> Selection:
     """`instructions_of` gives the sources of text that `where.task` looks at."""
+    selection = _selected(entry, recipe, instructions_of, [])
+    if _SUCCESS_COLUMN in selection.dataset.schema.columns and _SUCCESS_COLUMN not in entry.where:
+        return _selected(entry, recipe, instructions_of, [_SUCCESS_COLUMN])
+    return selection
+
+
+def _selected(
+    entry: ResolvedEntry, recipe: Mixture, instructions_of: Callable[[Dataset], Sequence[str]], columns: list[str]
+) -> Selection:
+    """`columns` say whether an episode succeeded, beside its fields."""
     format_ = _open_format(entry, recipe)
     dataset = Dataset(format_, partial(chosen_episodes, entry, format_))
     ids = dataset.ids
     removals = _removals_by_lists(entry, recipe, dataset.chosen)
 
-    successes = _successes(format_.episode_field_names(), entry.where)
-    reads_tables = not entry.where.keys().isdisjoint(_OWN_FIELDS)
+    successes = _successes([*format_.episode_field_names(), *columns], entry.where)
+    reads_tables = not {*entry.where, *successes}.isdisjoint([*_OWN_FIELDS, _SUCCESS_COLUMN])
     try:
         instructions = instructions_of(dataset) if reads_tables else ()
         failing = failing_episodes(dataset, ids, successes | entry.where, instructions)
@@ -150,6 +161,8 @@ def failing_episodes(
 def _fields(dataset: Dataset, ids: np.ndarray, names: list[str], instructions: Sequence[str]) -> dict[str, list[Any]]:
     fields: dict[str, list[Any]] = {}
     listed = [name for name in names if name not in _OWN_FIELDS]
+    if _SUCCESS_COLUMN in listed and _SUCCESS_COLUMN in dataset.schema.columns:
+        listed.remove(_SUCCESS_COLUMN)
     if "task" in names and "task" in dataset.format.episode_field_names():  # such as a folder's name
         listed.append("task")
     if listed:
@@ -159,8 +172,13 @@ def _fields(dataset: Dataset, ids: np.ndarray, names: list[str], instructions: S
                 f"`where` names {unknown!r}, which its episodes do not have.",
                 f"Did you mean {nearest(unknown, known)!r}? They have: {listing(dict.fromkeys(known))}.",
             )
-        rows = np.searchsorted(dataset.format.episodes().numbers, ids).tolist()
-        fields = {name: [every[row] for row in rows] for name, every in dataset.format.episode_fields(listed).items()}
+        fields = dataset.format.fields_of(ids, listed)
+    if _SUCCESS_COLUMN in names and _SUCCESS_COLUMN in dataset.schema.columns:
+        tables = dict(dataset.reader().whole_episodes(np.arange(len(ids)), [_SUCCESS_COLUMN]))
+        in_order = map(tables.__getitem__, range(len(ids)))
+        fields[_SUCCESS_COLUMN] = [
+            table[_SUCCESS_COLUMN][-1:, 0].tolist() if isinstance(table, dict) else [] for table in in_order
+        ]
     if not set(names).isdisjoint(_OWN_FIELDS):
         index = dataset.reader(texts=instructions).index
         tasks = _tasks(index)

@@ -28,7 +28,7 @@ from cotrain.mixture.extras import extra_columns
 from cotrain.mixture.inference import infer_embodiment, refuse_unused_numbers
 from cotrain.mixture.notes import paraphrase_notes, window_notes
 from cotrain.mixture.setting_up import check_shared_cache
-from cotrain.mixture.splits import frame_groups, whole_held_out
+from cotrain.mixture.splits import evaluation_splits, frame_groups, whole_held_out
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Normalization
 from cotrain.recipe.loading import load_embodiment
 from cotrain.recipe.mixture import Mixture
@@ -287,7 +287,7 @@ class BoundDataset:
         if self.held_out[index.lengths > 0].all() and self.held_out.any():
             cause = "every episode is held out."
             advice = "Lower validation.fraction, or shorten `validation_episodes`."
-            if splits := self.schema.evaluation_splits:
+            if splits := evaluation_splits(self.entry, self.reader):
                 advice += f" To train on what it declares for evaluation, set `train_on_splits: [{listing(splits)}]`."
         elif self.training.short_spans and self.shape.window.short == "drop":
             cause = (

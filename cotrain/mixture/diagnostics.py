@@ -1,6 +1,7 @@
 """Signs, from a few episodes, that statistics do not suit a dataset, or that pooled datasets differ in their units."""
 
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ _CLOSER_SWAPPED = 4  # times
 _REORDER = "List each dataset's columns in one order, in an embodiment recipe of its own with the same `name`."
 _MUCH_OUTSIDE = 0.25
 _NORMALISED_REACH = 4  # standard deviations, for a model that takes those
+_AT_REST = 0.01  # of the range of the dimension that moves most
+_LARGEST_OFFSET = 20  # even in degrees or millimetres
 _SAME_ENDS = 0.1  # of the range
 
 
@@ -146,7 +149,7 @@ def _unrelated_references(dataset: BoundDataset) -> Iterator[Mismatch]:
             gaps = np.maximum(low - state_high, state_low - high)
             travel = max((high - low).max(), (state_high - state_low).max())
             # A joint that rests keeps some offset from its command.
-            is_apart = (gaps > travel / 10) & (gaps < 20 * travel) & (low < high)
+            is_apart = (gaps > travel / 10) & ((gaps < 20 * travel) | (gaps > _LARGEST_OFFSET)) & (low < high)
             if is_apart.any():
                 at = is_apart.argmax()
                 yield Mismatch(
@@ -191,7 +194,9 @@ def _other_names(group: Sequence[BoundDataset], kind: Kind) -> Iterator[Mismatch
         if names and all(names):
             spellings.setdefault(tuple(name.lower() for part in names for name in part), []).append(dataset.name)
     if len(spellings) > 1:
-        (one, first), (other, second) = list(spellings.items())[:2]
+        pairs = list(combinations(spellings.items(), 2))
+        reordered = (pair for pair in pairs if sorted(pair[0][0]) == sorted(pair[1][0]))
+        (one, first), (other, second) = next(reordered, pairs[0])
         at = next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
         how = "list them in another order" if sorted(one) == sorted(other) else "name them differently"
         yield Mismatch(
@@ -207,6 +212,8 @@ def _other_units(datasets: Sequence[BoundDataset], kind: Kind, quantiles: np.nda
     """`quantiles` are [datasets, levels, width]."""
     widest = np.ptp(quantiles, axis=1).argmax(axis=0)
     is_small = in_smaller_units(quantiles, np.take_along_axis(quantiles, widest[None, None], axis=0))
+    ranges = np.ptp(quantiles, axis=1)
+    is_small &= ranges > _AT_REST * ranges.max(axis=1, keepdims=True)
     if is_small.any():
         small = int(is_small.sum(axis=1).argmax())
         at, labels = int(is_small[small].argmax()), dimension_labels(datasets[small], kind)

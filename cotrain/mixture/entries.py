@@ -25,6 +25,7 @@ class ResolvedEntry(DatasetEntry):
     name: str
     group: int  # the entry's index in the recipe; a glob gives several datasets one group
     names: tuple[str, ...]  # what a file of episode lists may call it: its name, or its folder's if that is no other's
+    is_match: bool  # of a glob
     name_is_chosen: bool  # by the recipe
     has_namesakes: bool  # so that its name, such as `pick` or `pick-2`, depends on the recipe's order
     excluded_paths: tuple[int, int] | None  # for the first of a glob's datasets: the matches left out, and all
@@ -70,6 +71,7 @@ def resolve_entries(recipe: Mixture, *, allow_empty_globs: bool = False) -> list
             path=path,
             group=group,
             names=(name, own)[: 1 + (len(paths_called[own]) == 1)],
+            is_match=path != entry.path,
             name_is_chosen=name == entry.name,
             has_namesakes=seen[wanted] > 1,
             excluded_paths=excluded.get((group, path)),

@@ -23,6 +23,12 @@ _LAST_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,9}(?=(\.\w+)?$)")
 def chosen_episodes(entry: ResolvedEntry, format_: Format, ids: np.ndarray) -> np.ndarray:
     """bool, like `ids`, which are the numbers of all listed episodes."""
     wanted = np.ones(len(ids), bool) if entry.episodes is None else _required(entry, "episodes", format_, ids)
+    own = () if isinstance(entry.exclude_episodes, str) or entry.is_match else entry.exclude_episodes
+    if empty_runs := [item for item in own if is_run(item) and not _among((item,), ids).any()]:
+        raise CotrainError(
+            f"{entry.path}: `exclude_episodes` names {listing(empty_runs, 8)}, where it has no episode.",
+            "Fix the list.",
+        )
     return wanted & ~_among(_numbered(entry, "exclude_episodes", format_), ids)
 
 

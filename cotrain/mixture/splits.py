@@ -1,9 +1,13 @@
 """Keep evaluation data out of training: the splits that a dataset declares, and episodes that share frames."""
 
+from collections import defaultdict
+from pathlib import PurePath
+
 import numpy as np
 
 from cotrain.errors import CotrainError, listing
 from cotrain.formats.reader import Reader
+from cotrain.formats.schema import is_evaluation_split
 from cotrain.mixture.entries import ResolvedEntry
 
 _FRAMES_APART = 2**32  # more than any recording has
@@ -14,9 +18,12 @@ def whole_held_out(entry: ResolvedEntry, reader: Reader, chosen: np.ndarray) -> 
     if chosen.any() and entry.validation_episodes is None:
         # One draw for each group, or a video with many captions would nearly always be held out.
         groups = frame_groups(reader.format.extents(reader.index.ids))
-        chosen = chosen[np.unique(groups, return_index=True)[1]][groups]
-        if chosen.all() and groups.any():  # by chance, a few groups may all be drawn
-            chosen = groups != groups[-1]
+        drawn = chosen[np.unique(groups, return_index=True)[1]]
+        # By chance, a few groups may all fall on one side.
+        drawn[groups[chosen.argmax()]] |= not drawn.any()
+        if drawn.all() and len(drawn) > 1:
+            drawn[groups[chosen.argmin()]] = False
+        chosen = drawn[groups]
     return chosen | _in_evaluation_splits(entry, reader)
 
 
@@ -31,16 +38,31 @@ def frame_groups(extents: np.ndarray) -> np.ndarray:
     return groups
 
 
+def evaluation_splits(entry: ResolvedEntry, reader: Reader) -> dict[str, np.ndarray]:
+    """By name, bool [E]: as the format declares them, or a field `split`, or the folders that the episodes lie in."""
+    format_, ids = reader.format, reader.index.ids
+    splits: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(ids), bool))
+    for name, runs in reader.schema.evaluation_splits.items():
+        for numbers in runs:
+            splits[name][slice(*np.searchsorted(ids, [numbers.start, numbers.stop]))] = True
+    folders = [name.partition("#")[0].split("/")[:-1] for name in format_.episode_names(ids) or ()]
+    fields = format_.fields_of(ids, ["split"])["split"] if "split" in format_.episode_field_names() else []
+    for labels in (folders, ([str(value)] for value in fields)):
+        for episode, names in enumerate(labels):
+            for name in filter(is_evaluation_split, names):
+                splits[name][episode] = True
+    if entry.is_match and is_evaluation_split(own := PurePath(entry.path).name):
+        splits[own][:] = True
+    return dict(splits)
+
+
 def _in_evaluation_splits(entry: ResolvedEntry, reader: Reader) -> np.ndarray:
-    splits, ids = reader.schema.evaluation_splits, reader.index.ids
-    if splits and entry.train_on_splits and splits.keys().isdisjoint(entry.train_on_splits):  # a glob's may differ
+    splits = evaluation_splits(entry, reader)
+    if splits and entry.train_on_splits and splits.keys().isdisjoint(entry.train_on_splits) and not entry.is_match:
         raise CotrainError(
             f"`train_on_splits` names {listing(entry.train_on_splits)}, which it does not declare.",
             f"Choose from: {listing(splits)}.",
             file=entry.path,
         )
-    inside = np.zeros(len(ids), bool)
-    for name in splits.keys() - set(entry.train_on_splits):
-        for numbers in splits[name]:
-            inside[slice(*np.searchsorted(ids, [numbers.start, numbers.stop]))] = True
-    return inside
+    kept_out = [inside for name, inside in splits.items() if name not in entry.train_on_splits]
+    return np.logical_or.reduce([np.zeros(len(reader.index.ids), bool), *kept_out])

@@ -20,7 +20,8 @@ def recipe_weights(datasets: Sequence[BoundDataset], recipe: Mixture) -> list[Sc
     for dataset, size in zip(datasets, steps, strict=True):
         entry = dataset.entry
         schedule = entry.schedule or {0: 1.0 if entry.weight is None else entry.weight}
-        if any(schedule.values()):
+        only_validates = dataset.held_out.all() and steps[groups == entry.group].any()  # as a glob's test set does
+        if any(schedule.values()) and not only_validates:
             dataset.require_windows()
         if recipe.size_temperature:
             schedules.append({0: float(size / steps.max()) ** (1 / recipe.size_temperature)})

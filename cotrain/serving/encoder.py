@@ -36,7 +36,7 @@ class ObservationEncoder:
         )
         self._transforms = Transforms.of(self._format.transforms)
         self._trained_reach = {
-            name: max(np.abs(values).max() for values in part.values())
+            name: np.abs(np.vstack(list(part.values()))).max(axis=0)
             for name, part in saved.statistics.arrays().state.items()
             if part and ("state", name) in measured_parts(codec.chain.output, self._robot.embodiment.normalize)
         }
@@ -89,10 +89,15 @@ class ObservationEncoder:
 
     def _refuse_other_units(self, state: Parts, blocks: int) -> None:
         for name, values in self._codec.chain.states(state, blocks)[-1].items():
-            reach, trained = np.abs(values).max(initial=0), self._trained_reach.get(name, np.inf)
-            if reach > max(_OTHER_UNITS * trained, 1):  # a part that stood still near zero may well move a little
+            if (trained := self._trained_reach.get(name)) is None:
+                continue
+            reach = np.abs(values).max(axis=0, initial=0)
+            # A joint that stood still near zero may well move as far as the others did.
+            is_far = reach > np.maximum(_OTHER_UNITS * np.maximum(trained, np.median(trained)), 1)
+            if is_far.any():
+                at = is_far.argmax()
                 raise CotrainError(
-                    f"The state part {name!r} reaches {reach:.4g}, and in training it reached {trained:.4g}.",
+                    f"The state part {name!r} reaches {reach[at]:.4g}, and in training it reached {trained[at]:.4g}.",
                     "Pass it in the dataset's units, such as radians in place of degrees.",
                 )
 

@@ -15,7 +15,7 @@ from cotrain.errors import CotrainError
 from cotrain.recipe.embodiment import Embodiment
 
 _MARKERS = regex.compile(r"<(LAPA|DREAM|COTRAIN)>")
-_NARRATION_TAGS = regex.compile(r"(?<!\S)#(C|O|unsure|summary)(?!\S)", regex.IGNORECASE)  # Ego4D's
+_NARRATION_TAGS = regex.compile(r"(?<!\S)#(C|O|unsure|summary)\b", regex.IGNORECASE)  # Ego4D's
 _PLACEHOLDERS = {"", "not provided", "n a"}
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
 _SPELT_LIST = regex.compile(rf"\[\s*({_QUOTED})(?:[\s,]*+{_QUOTED})*+[\s,]*\]")

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError, CotrainStream
+from cotrain.demo.writing import write_dataset
 from tests.formats.clip_files import clip_bytes, write_files
 from tests.formats.hdf5_files import film, numbers, write_episode
 from tests.formats.rlds_writing import simple_episode, write_rlds
-from tests.painted import paint, painted_dataset, read_paint
+from tests.painted import FAST, paint, painted_dataset, painted_episode, read_paint
 
 
 def frames_of(batches):
@@ -67,6 +68,7 @@ def test_a_second_entry_does_not_train_on_what_the_first_holds_out(tmp_path, sma
     [
         ({"validation_episodes": ["100:120"]}, {}, "names 100:120"),
         ({"episodes": ["0:2", "7:9"]}, {}, "names 7:9"),
+        ({"exclude_episodes": ["100:120"]}, {}, "names 100:120"),
         ({}, {"validation": {"fraction": 0.01}}, "holds out no episode"),
     ],
 )
@@ -141,3 +143,29 @@ def test_a_second_link_to_a_folder_repeats_no_episode(tmp_path, small_recipe, ki
     (tmp_path / "current").symlink_to("day")
     stream = CotrainStream(small_recipe({"path": tmp_path, "fps": 10}))
     assert set(stream.sample_at(range(40))["episode_index"].tolist()) == {0}
+
+
+def with_a_test_split(kind, root):
+    """Episode 1 is for testing, and episode 0 is not."""
+    if kind == "field":
+        write_files(root, {"a.mp4": 0, "b.mp4": 1, "metadata.csv": "video,caption,split\na.mp4,x,train\nb.mp4,x,test"})
+    elif kind == "glob":
+        for number, name in enumerate(["train", "test"]):
+            write_dataset(root / name, [painted_episode(number, 16)], encoding=FAST)
+        return {"path": root / "*"}
+    for number, name in enumerate(["all/train", "all/test"] if kind in ("clips", "hdf5") else []):
+        add_recordings(kind, root / name, [number])
+    return {"path": root, "fps": 10}
+
+
+@pytest.mark.parametrize("kind", ["field", "glob", "clips", "hdf5"])
+def test_a_test_split_validates_however_it_is_declared(tmp_path, small_recipe, kind):
+    stream = CotrainStream(small_recipe(with_a_test_split(kind, tmp_path)))
+    assert [{episode for _, episode, _ in frames} for frames in trained_and_validated(stream)] == [{0}, {1}]
+
+
+@pytest.mark.parametrize(("kind", "options"), [("rlds", {"skip_first_step": True}), ("hdf5", {"files": "*_[12].hdf5"})])
+def test_other_options_do_not_make_other_recordings(tmp_path, small_recipe, kind, options):
+    entry = written(kind, tmp_path)
+    stream = CotrainStream(small_recipe(entry | {"validation_episodes": [1]}, entry | {"options": options}))
+    assert [{episode for _, episode, _ in frames} for frames in trained_and_validated(stream)] == [{0, 2}, {1}]

@@ -194,3 +194,18 @@ def test_failed_episodes_are_left_out_unless_where_names_their_field(tmp_path, s
     for where, episodes in [({}, {0}), ({field: {"none_of": "neither"}}, {0, 1})]:
         stream = CotrainStream(small_recipe({"path": tmp_path, "fps": 15, "where": where}))
         assert set(stream.sample_at(range(32))["episode_index"].tolist()) == episodes
+
+
+def test_a_column_of_success_leaves_out_failed_episodes(tmp_path, small_recipe):
+    episodes = [{"action": ROWS, "is_episode_successful": np.full((16, 1), float(number))} for number in range(2)]
+    stream = CotrainStream(small_recipe(dataset_of(tmp_path, *episodes)))
+    assert set(stream.sample_at(range(32))["episode_index"].tolist()) == {1}
+
+
+def test_a_joint_that_rests_in_one_dataset_is_not_taken_for_other_units(tmp_path, small_recipe):
+    moving = np.sin(np.arange(32.0)).reshape(16, 2)
+    roots = [
+        dataset_of(tmp_path / name, dict.fromkeys(("observation.state", "action"), moving * [1, scale]))
+        for name, scale in (("both", 1), ("one", 0.003))
+    ]
+    assert len(CotrainStream(small_recipe(*roots)).dataset_names) == 2

@@ -70,3 +70,21 @@ def test_frame_numbers_that_overrun_as_seconds_are_refused(tmp_path, small_recip
         CotrainStream(small_recipe(tmp_path))
     stream = CotrainStream(small_recipe({"path": tmp_path, "options": {"unit": "frames"}}))
     assert read_paint(stream.sample(0, 1, 0)["images"][0, 0])[0] == 100
+
+
+@pytest.mark.parametrize(
+    ("names", "kept"),
+    [
+        (["anomaly/0.mp4", "normal/0.mp4", "put_on_mask/0.mp4", "segment_01/0.mp4"], 4),
+        (["a.mp4", "a_depth.mp4", "a_mask.mp4", "ep0/depth.mp4", "ep0/rgb.mp4", "wear_mask.mp4"], 3),
+    ],
+)
+def test_only_another_videos_depth_or_mask_is_left_out(tmp_path, small_recipe, names, kept):
+    stream = CotrainStream(small_recipe(write_files(tmp_path, dict.fromkeys(names, 0))))
+    assert len(set(stream.sample_at(range(120))["episode_index"].tolist())) == kept
+
+
+def test_numbered_times_are_not_ignored(tmp_path, small_recipe):
+    write_files(tmp_path, {"a.mp4": 0, "metadata.csv": "video,t0,t1,caption\na.mp4,0.5,1.5,wave"})
+    with pytest.raises(CotrainError, match="whether t0, t1 mark a part"):
+        CotrainStream(small_recipe(tmp_path))

@@ -84,6 +84,8 @@ def test_a_template_that_cannot_serve_is_refused_at_set_up(tmp_path, small_recip
         ("#C C opens the door", "that a human opens the door"),
         ("A person pours water", "that a human pours water"),
         ("The kettle boils", "that the kettle boils"),
+        ("The user manuals lie there", "that the user manuals lie there"),
+        ("In this video, a man cooks", "that in this video, a man cooks"),
         ("pour water", "that a human pour water"),
     ],
 )

@@ -26,6 +26,7 @@ _UNITS = {
 _ANY_UNIT = "|".join(_UNITS.values())
 _MOMENT = "timestamp(s|sec|seconds)"  # Ego4D's narrations
 _EDIT_POINT = f"(clip|segment|time|frame|cut|trim)?(offset|in|out)(point)?({_ANY_UNIT})"
+_NUMBERED_TIME = "(t|ts|time|sec|f|frame)[012se]|[se]"
 _SPAN = "(time)?(segment|span|interval|range|window|stamp)s?|times?|cuts?|trim"
 _TIME = r"\d{1,6}([.,]\d+)?|\d{1,2}(:\d\d){1,2}([.,]\d+)?"
 _TWO_TIMES = r"(?!\d{4}-\d\d-)\W*\d[\d:.]*\W*([-,;\u2013] *|to )\W*\d.*"  # not a date
@@ -89,13 +90,18 @@ def bounds_of(sheet: Sheet, options: ClipOptions) -> Bounds:
 
 
 def refuse_unnamed_bounds(sheet: Sheet, videos: Sequence[str | None]) -> None:
-    """Two columns of rising numbers, which both differ between the rows of one video, may be bounds by any name."""
-    if (count := len(set(videos))) == len(videos):
-        return
+    """Two columns of rising numbers may be bounds, if they are named like t0 or differ between one video's rows."""
+    count = len(set(videos))
     for pair in pairwise(sheet.columns):
-        spans = [[_seconds(row.get(column)) for column in pair] for row in sheet.rows]
-        is_rising = all(start < stop for start, stop in spans)
-        if is_rising and all(len(set(zip(videos, side, strict=True))) > count for side in zip(*spans, strict=True)):
+        is_named = all(re.fullmatch(_NUMBERED_TIME, squashed(column)) for column in pair)
+        if not (is_named or count < len(videos)):
+            continue
+        if not all(_seconds(row.get(pair[0])) < _seconds(row.get(pair[1])) for row in sheet.rows):
+            continue
+        sides = (
+            {(video, str(row.get(column))) for video, row in zip(videos, sheet.rows, strict=True)} for column in pair
+        )
+        if is_named or all(len(side) > count for side in sides):
             cause = f"it is not clear whether {listing(pair)} mark a part of each video."
             raise CotrainError(cause, _NAME_THEM, file=sheet.file)
 

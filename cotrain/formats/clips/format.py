@@ -1,16 +1,16 @@
 """Video with captions behind the format protocol. Each clip is an episode with one camera and no numbers."""
 
 import posixpath
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from pathlib import PurePosixPath
 
 import numpy as np
 
 from cotrain import limits
 from cotrain.cache import digest
 from cotrain.errors import DataFault, listing
-from cotrain.formats.cameras import why_not_colour
 from cotrain.formats.clips.collection import Collection
 from cotrain.formats.clips.files import COMPRESSED_TARS
 from cotrain.formats.clips.finding import are_clips
@@ -20,6 +20,7 @@ from cotrain.formats.clips.options import ClipOptions
 from cotrain.formats.glancing import glance
 from cotrain.formats.protocol import Format, Listing, Settings, Table, recording_key
 from cotrain.formats.schema import Schema
+from cotrain.lazy import cached_property
 from cotrain.media.footage import Footage
 from cotrain.media.video import TIE_S, VideoRange
 from cotrain.parallel import map_ahead
@@ -29,7 +30,9 @@ _CAMERA = "video"
 _SAME_RATE = 0.002  # 29.97 is 30
 _MOST_ROWS_A_FRAME = 1000
 _CAPTIONS_AT_ONCE = 16
-_EVALUATION_FOLDERS = ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation")
+_MODALITY = r"(depths?|seg|segmentations?|masks?|(surface_)?normals?|(optical_)?flow|disparity)(_?(maps?|videos?))?"
+# A folder or a file of just that name, or a suffix on a name of one word.
+_CONTROL = re.compile(rf"(^|/){_MODALITY}(/|\.\w+$)|(^|/)([^\W_]+|[^/]*\d)[_.-]{_MODALITY}\.\w+$", re.IGNORECASE)
 
 
 class Videos(Format):
@@ -51,7 +54,7 @@ class Videos(Format):
         return "tars, nor videos alone or with their captions"
 
     def episodes(self) -> Listing:
-        return Listing(np.arange(len(self._clips.catalogue.videos)), discarded=list(self._control_videos()))
+        return Listing(np.arange(len(self._clips.catalogue.videos)), discarded=list(self._control_videos))
 
     def schema(self, episodes: np.ndarray) -> Schema:
         clips, self._numbers = self._clips, episodes
@@ -68,10 +71,10 @@ class Videos(Format):
         self._key = digest(self._measures.key, clips.sidecars_key(episodes.tolist()))
 
         notes = [*clips.catalogue.notes, *self._notes(episodes.tolist())]
-        if control := self._control_videos():
+        if control := self._control_videos:
             notes.append(f"Masks, depth and the like of other videos are left out: {listing(control.values(), 3)}.")
         schema = Schema.of(fps=self._fps, cameras=[_CAMERA], texts=self._texts)
-        return replace(schema, notes=tuple(notes), evaluation_splits=self._evaluation_splits())
+        return replace(schema, notes=tuple(notes))
 
     def table(self, episode: int, columns: Sequence[str], texts: Sequence[str]) -> Table:
         length = self._length(episode)
@@ -153,27 +156,20 @@ class Videos(Format):
         elif bare := [at for at in episodes if not (catalogue.sidecars or catalogue.captions)[at]]:
             yield f"Episode(s) {listing(bare, 8)} have no caption, such as {catalogue.videos[bare[0]]}."
 
+    @cached_property
     def _control_videos(self) -> dict[int, str]:
-        """By clip: those such as depth/a.mp4 beside videos/a.mp4. A list names only what is meant."""
+        """By clip: those such as depth/a.mp4 or a_mask.mp4, beside a colour video. A list names only what is meant."""
         catalogue = self._clips.catalogue
-        places = [] if catalogue.lists else [video.split("/") for video in catalogue.videos]
-        folders = {folder for place in places for folder in place[:-1]}
-        if not (doubtful := set(filter(why_not_colour, folders))):
+        videos = [] if catalogue.lists else catalogue.videos
+        doubtful = {clip: video for clip, video in enumerate(videos) if _CONTROL.search(video)}
+        if all("/normal/" in f"/{video.lower()}" for video in doubtful.values()):  # as opposed to anomalous, say
             return {}
-        in_colour = {place[-1] for place in places if doubtful.isdisjoint(place[:-1])}
-        return {
-            clip: catalogue.videos[clip]
-            for clip, place in enumerate(places)
-            if place[-1] in in_colour and not doubtful.isdisjoint(place[:-1])
-        }
+        colour = [PurePosixPath(video) for clip, video in enumerate(videos) if clip not in doubtful]
+        names, stems = {path.name for path in colour}, {_bare(path) for path in colour}
+        paths = {clip: PurePosixPath(video) for clip, video in doubtful.items()}
+        return {clip: doubtful[clip] for clip, path in paths.items() if path.name in names or _bare(path) in stems}
 
-    def _evaluation_splits(self) -> dict[str, tuple[range, ...]]:
-        """Hugging Face's video folders keep each split in a folder of its name."""
-        found: dict[str, tuple[range, ...]] = {}
-        start = 0
-        for folder, run in groupby(video.partition("/")[0] for video in self._clips.catalogue.videos):
-            stop = start + len(list(run))
-            if folder.lower() in _EVALUATION_FOLDERS:
-                found[folder] = (*found.get(folder, ()), range(start, stop))
-            start = stop
-        return found
+
+def _bare(path: PurePosixPath) -> tuple[PurePosixPath, str]:
+    """What a_rgb.mp4, a_depth.mp4 and a.mp4 share."""
+    return path.parent, re.sub(rf"[_.-]?({_MODALITY}|rgb|colou?r|video)$", "", path.stem, flags=re.IGNORECASE)

@@ -23,8 +23,17 @@ from cotrain.formats.hdf5.layout import CUSTOM, Layout
 from cotrain.formats.hdf5.probing import Probe, camera_keys, declared_parts, probe, unusable_cameras, usual_columns
 from cotrain.formats.hdf5.sources import Recording, read_recording, read_wordings, side_files
 from cotrain.formats.hdf5.templates import filled
-from cotrain.formats.protocol import Columns, Format, Listing, NeedsOptions, Settings, Table
-from cotrain.formats.schema import Schema
+from cotrain.formats.protocol import (
+    Columns,
+    Format,
+    Listing,
+    NeedsOptions,
+    Settings,
+    Table,
+    recording_key,
+    whole_recordings,
+)
+from cotrain.formats.schema import Schema, is_evaluation_split
 from cotrain.formats.stamps import Stamps
 from cotrain.media.footage import Footage
 from cotrain.media.video import Video
@@ -32,7 +41,6 @@ from cotrain.progress import tracked
 from cotrain.spacing import evenly
 from cotrain.storage.file import RESTORE, Storage
 
-_EVALUATION = re.compile(r"val|valid|validation|test")
 _MASK, _SUCCESS = "mask.", "success"
 _RECORDING = re.compile(r"((?:.*/)?(?:traj|trajectory|episode|ep|demo|trial|rollout|take)_?)\d+/", re.IGNORECASE)
 
@@ -98,7 +106,9 @@ class Hdf5(Format):
             action_parts=action,
             texts={name: name for name in self._texts},
             parts_file="HDF5 layout",
-            named_only_cameras=named_only({key: why_not_colour(name) for name, key in cameras.items()}),
+            named_only_cameras=named_only(
+                {key: why_not_colour(name) or _why_not_colour(key) for name, key in cameras.items()}
+            ),
             evaluation_splits=self._evaluation_splits(),
             notes=tuple(
                 self._notes(probes[0], has_encoded=any(key in arrays and key not in raw for key in cameras.values()))
@@ -168,14 +178,21 @@ class Hdf5(Format):
         names += [_SUCCESS] if self._layout.success else []
         return list(dict.fromkeys(names))
 
+    def extents(self, episodes: np.ndarray) -> np.ndarray:
+        found = map(self._catalogue.__getitem__, episodes.tolist())
+        return whole_recordings(np.array([recording_key(str(episode.file), episode.group) for episode in found]))
+
     def episode_fields(self, names: Sequence[str]) -> dict[str, list]:
+        return self.fields_of(self._catalogue.numbers, names)
+
+    def fields_of(self, numbers: np.ndarray, names: Sequence[str]) -> dict[str, list]:
         catalogue = self._catalogue
-        episodes = [catalogue[number] for number in catalogue.numbers]
+        episodes = [catalogue[number] for number in numbers]
         parts = [episode.parts for episode in episodes]
         fields: dict[str, list] = {}
         for name in names:
             if name.startswith(_MASK) and (mask := name.removeprefix(_MASK)) in catalogue.masks:
-                fields[name] = np.isin(catalogue.numbers, catalogue.masks[mask]).tolist()
+                fields[name] = np.isin(numbers, catalogue.masks[mask]).tolist()
             elif any(name in one for one in parts):
                 fields[name] = [one.get(name) for one in parts]
         attributes = [name for name in names if name not in fields]
@@ -188,7 +205,9 @@ class Hdf5(Format):
             return {"values": to_array({name: [one.get(name) for one in found] for name in names})}
 
         stamps = Stamps.of(self.storage, dict.fromkeys(episode.file.name for episode in episodes))
-        key = digest(self.location, stamps.values, self._catalogue.places, names, self._layout.success)
+        key = digest(
+            self.location, stamps.values, [(one.file.name, one.group) for one in episodes], names, self._layout.success
+        )
         return from_array(cached("hdf5-attributes", key, compute)["values"])
 
     def _table(self, episode: Episode, columns: Sequence[str], texts: Sequence[str], opened: OpenFile) -> Table:
@@ -290,7 +309,7 @@ class Hdf5(Format):
         return {
             name: tuple(range(number, number + 1) for number in numbers)
             for name, numbers in splits.items()
-            if _EVALUATION.fullmatch(name)
+            if is_evaluation_split(name)
         }
 
     def _notes(self, example: Probe, *, has_encoded: bool) -> Iterator[str]:
@@ -316,6 +335,11 @@ class Hdf5(Format):
                 yield f"{posixpath.basename(sought[0])} was not found, so {name!r} is not read from it."
 
 
+def _why_not_colour(key: str) -> str | None:
+    """By the groups above an array, unless its own name says that it is colour."""
+    return None if re.search("rgb|colou?r", posixpath.basename(key), re.IGNORECASE) else why_not_colour(key)
+
+
 def _uneven(example: Probe, layout: Layout) -> str | None:
     """What to say if a declared array is there, with another number of rows than the episode."""
     declared = [part.column for parts in (*layout.state.values(), *layout.action.values()) for part in parts]
@@ -338,6 +362,8 @@ def _uneven(example: Probe, layout: Layout) -> str | None:
 def _fields(names: list[str], episode: Episode) -> dict[str, Any]:
     """Its attributes, and whether it succeeded. An episode that cannot be read has none."""
     found = _ask_if_readable(episode, "attributes", names)
+    if isinstance(found.get(_SUCCESS), list):  # one for each step
+        found[_SUCCESS] = found[_SUCCESS][-1:]
     if episode.layout.success and _SUCCESS in names:
         with suppress(DataFault):
             array = episode.inside(episode.layout.success)

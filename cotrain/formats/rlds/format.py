@@ -12,7 +12,7 @@ import numpy as np
 
 from cotrain.cache import Arrays, cached, digest, from_array, shared_cache, to_array
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.formats.protocol import Columns, Format, Listing, Settings, Table
+from cotrain.formats.protocol import Columns, Format, Listing, Settings, Table, recording_key, whole_recordings
 from cotrain.formats.rlds import roles, values
 from cotrain.formats.rlds.features import FEATURES, read_features
 from cotrain.formats.rlds.footage import RecordPictures
@@ -21,7 +21,7 @@ from cotrain.formats.rlds.protobuf import Malformed
 from cotrain.formats.rlds.shard import Shard
 from cotrain.formats.rlds.splits import INFO, read_splits
 from cotrain.formats.rlds.values import Feature, Record
-from cotrain.formats.schema import Schema
+from cotrain.formats.schema import Schema, is_evaluation_split
 from cotrain.formats.stamps import Stamps
 from cotrain.media.footage import Footage
 from cotrain.parallel import map_ahead
@@ -82,10 +82,11 @@ class Rlds(Format):
             )
         is_filler = {0: known.first_action_is_filler, -1: "is_last" in self._features}
         evaluation = {name: (numbers,) for name, numbers in self._splits.used.items() if name != "train"}
+        is_unasked = not self._options.split and all(map(is_evaluation_split, evaluation))
         return replace(
             schema,
             robot_type=self._splits.dataset,  # the folder is named for a version, which other datasets have too
-            evaluation_splits=evaluation if "train" in self._splits.used else {},
+            evaluation_splits=evaluation if "train" in self._splits.used or is_unasked else {},
             bgr_cameras=frozenset(key for key in self._bgr if self._features[key].encoding != "image"),
             filler_actions=tuple(row for row, holds in is_filler.items() if holds),
             notes=tuple(self._notes(episodes)),
@@ -159,11 +160,21 @@ class Rlds(Format):
     def episode_field_names(self) -> list[str]:
         return roles.episode_fields(self._features)
 
+    def extents(self, episodes: np.ndarray) -> np.ndarray:
+        keys = [
+            recording_key(str(shard.file)) + np.array(numbers) - shard.episodes.start
+            for shard, numbers in self._by_shard(episodes)
+        ]
+        return whole_recordings(np.concatenate(keys))
+
     def episode_fields(self, names: Sequence[str]) -> dict[str, list]:
+        return self.fields_of(np.arange(self._shards[-1].episodes.stop), names)
+
+    def fields_of(self, episodes: np.ndarray, names: Sequence[str]) -> dict[str, list]:
         if unknown := [name for name in names if name not in self.episode_field_names()]:
             advice = f"Name one of: {listing(self.episode_field_names())}."
             raise CotrainError(f"has no field {listing(unknown)}.", advice, file=self.storage.file(FEATURES))
-        episodes, features = np.arange(self._shards[-1].episodes.stop), [self._features[name] for name in names]
+        features = [self._features[name] for name in names]
 
         def read() -> Arrays:
             found: dict[str, list] = {name: [] for name in names}
@@ -177,7 +188,11 @@ class Rlds(Format):
                     found[name].append(None if isinstance(own, DataFault) else own[at])
             return {"fields": to_array(found)}
 
-        return from_array(cached("rlds-fields", self._digest(episodes, names), read)["fields"]) if names else {}
+        return (
+            from_array(cached("rlds-fields", digest(self._digest(episodes, names), episodes), read)["fields"])
+            if names
+            else {}
+        )
 
     def _refuse_other_shards(self) -> None:
         """Where none of the listed shards is there but others are, which holds which episodes is not known."""
