@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from cotrain.integrations.torch_dataset import CotrainDataset
     from cotrain.integrations.transformers import CotrainTrainer, CotrainTrainerMixin
     from cotrain.loader.stream import CotrainStream
-    from cotrain.samples.collator import CotrainCollator
+    from cotrain.samples.collate import CotrainCollator
     from cotrain.samples.transforms import register_transform
-    from cotrain.serving.dream_transform import DreamTransform
     from cotrain.serving.processor import Processor
+    from cotrain.serving.transform import DreamTransform
 
 __version__ = "0.2.0"
 __all__ = [
@@ -49,13 +49,13 @@ __all__ = [
 
 # Imported on first use, so that `import cotrain` loads neither torch nor Lightning.
 _HOMES = {
-    "CotrainCollator": "samples.collator",
+    "CotrainCollator": "samples.collate",
     "CotrainDataModule": "integrations.lightning.datamodule",
     "CotrainDataset": "integrations.torch_dataset",
     "CotrainStream": "loader.stream",
     "CotrainTrainer": "integrations.transformers",
     "CotrainTrainerMixin": "integrations.transformers",
-    "DreamTransform": "serving.dream_transform",
+    "DreamTransform": "serving.transform",
     "MixtureMonitor": "integrations.lightning.monitor",
     "Processor": "serving.processor",
     "StepCheckpoint": "integrations.lightning.checkpoints",

@@ -1,4 +1,4 @@
-"""Take what callers really pass: nested dicts, torch or numpy, bytes or floats, channels first or last."""
+"""Small operations on arrays: take what callers really pass, and choose a few of many to look at."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -56,3 +56,8 @@ def as_pictures(value: Any, name: str, ranks: tuple[int, ...]) -> np.ndarray:
     if array.shape[-1] == 3:
         return array
     return np.stack([array[..., channel, :, :] for channel in range(3)], axis=-1)
+
+
+def evenly(count: int, most: int) -> np.ndarray:
+    """int64: up to `most` indices below `count`, from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

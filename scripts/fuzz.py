@@ -123,8 +123,8 @@ def write_rlds_of_every_encoding(folder: Path) -> None:
 def read_all_of_rlds(folder: Path) -> None:
     """Goes on after a bad episode, column or camera, and raises the first at the end."""
     from cotrain.formats.rlds.format import Rlds
-    from cotrain.media.footage import EpisodeRows
-    from cotrain.storage.folder import Folder
+    from cotrain.storage.local import Folder
+    from cotrain.video.frames import EpisodeRows
 
     dataset = Rlds.open(Folder(str(folder), 0), 10, {"widths": {"ragged": 2, "varying": 2}})
     episodes = np.asarray(dataset.episodes().numbers[:2])
@@ -201,8 +201,8 @@ def write_hdf5_datasets(folder: Path) -> None:
 
 def read_all_of_hdf5(folder: Path) -> None:
     from cotrain.formats.hdf5.format import Hdf5
-    from cotrain.media.footage import EpisodeRows
-    from cotrain.storage.folder import Folder
+    from cotrain.storage.local import Folder
+    from cotrain.video.frames import EpisodeRows
 
     dataset = Hdf5.open(Folder(str(folder), 0), 10, {})
     episodes = np.asarray(dataset.episodes().numbers)
@@ -249,7 +249,7 @@ def hdf5_target(suffixes: tuple[str, ...], mutate: Callable[[bytes, random.Rando
 
 
 def write_videos(folder: Path) -> list[Path]:
-    from cotrain.media.encoding import Encoding, write_video
+    from cotrain.video.encode import Encoding, write_video
 
     frames = [np.full((64, 64, 3), 20 * number, np.uint8) for number in range(12)]
     quiet = {"x265-params": "log-level=none:pools=none"}
@@ -261,7 +261,7 @@ def write_videos(folder: Path) -> list[Path]:
 
 
 def mp4(folder: Path) -> Case:
-    from cotrain.media.mp4 import is_cut, listed_samples
+    from cotrain.video.mp4 import is_cut, listed_samples
 
     files = [path.read_bytes() for path in write_videos(folder) if path.suffix == ".mp4"]
     assert all(listed_samples(io.BytesIO(content), 12) for content in files)
@@ -279,7 +279,7 @@ def mp4(folder: Path) -> Case:
 def nal_units(folder: Path) -> Case:
     import av
 
-    from cotrain.media.nal_units import NalUnits
+    from cotrain.video.nal_units import NalUnits
 
     streams = []
     for path in write_videos(folder):
@@ -301,7 +301,7 @@ def nal_units(folder: Path) -> Case:
 
 def clip_lists(folder: Path) -> Case:
     from cotrain.formats.clips.format import Videos
-    from cotrain.storage.folder import Folder
+    from cotrain.storage.local import Folder
     from tests.formats.clip_files import write_lists
 
     originals = {path: path.read_bytes() for path in write_lists(folder)}
@@ -327,7 +327,7 @@ def clip_lists(folder: Path) -> Case:
 
 def tars(folder: Path) -> Case:
     from cotrain.formats.clips.format import Videos
-    from cotrain.storage.folder import Folder
+    from cotrain.storage.local import Folder
     from tests.formats.clip_files import clip_bytes, write_tar
 
     members = {"a.mp4": clip_bytes(0, 4), "a.txt": b"wave", f"{'é' * 120}.mp4": "a.mp4", "a.json": b'{"n": 1}'}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cotrain.demo.tokenizer import build_tokenizer
+from cotrain.demo.writing import build_tokenizer
 from cotrain.recipe.loading import builtin_embodiments, load_embodiment, load_mixture
 from cotrain.text.prompts import NEGATIVE_PROMPT
 from tests.fetching import wait_for_fetching

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cotrain.render.canvas import Placement, paint_clip
-from cotrain.samples.scene import Augmentation, Box
+from cotrain.samples.canvas_spec import Augmentation, Box
 
 
 def to_rgb(clip):

@@ -13,7 +13,7 @@ import torch
 
 from cotrain.artifacts.state import STATE_FILE, STATE_KEY, check_state, unpack_text
 from cotrain.errors import CotrainError, DataFault, brief, listing
-from cotrain.storage.file import File
+from cotrain.storage.base import File
 from cotrain.text.tokenizer import Tokenizer
 
 # Where a sharded checkpoint of Lightning keeps what is no weight: under FSDP, and under DeepSpeed.

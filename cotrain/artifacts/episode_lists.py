@@ -9,10 +9,10 @@ from typing import Any
 
 from cotrain.errors import CotrainError, listing
 from cotrain.output import write_text
+from cotrain.recipe.loading import read_yaml
 from cotrain.recipe.mixture import Episodes
 from cotrain.recipe.section import Section
-from cotrain.recipe.yaml_files import read_yaml
-from cotrain.storage.named_files import read_named_yaml
+from cotrain.storage.addresses import read_named_yaml
 
 log = logging.getLogger(__name__)
 

@@ -1,31 +1,106 @@
-"""Statistics in a file: cotrain's own, a saved processor's, a checkpoint's, or those of a DreamZero checkpoint."""
+"""Statistics in a file or a checkpoint, and how to find a dataset's own among them."""
 
 import json
 import os
+import re
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cotrain.artifacts.processor import PROCESSOR_FILE, StoredStatistics
-from cotrain.artifacts.state import STATE_FILE, STATE_KEY, check_state
-from cotrain.artifacts.statistics_sets import Owner, StatisticsSet, StatisticsSets
-from cotrain.artifacts.versions import check_version
+from cotrain.artifacts.state import PROCESSOR_FILE, STATE_FILE, STATE_KEY, StoredStatistics, check_state, check_version
+from cotrain.cache import digest
+from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, Outage, listing
 from cotrain.recipe.embodiment import Embodiment, Part
-from cotrain.steps.normalizer import PartStatistics, Statistics
+from cotrain.steps.base import Chain
+from cotrain.steps.normalize import PartStatistics, Statistics
 from cotrain.steps.space import KINDS, ByPart
-from cotrain.storage.addresses import is_remote
-from cotrain.storage.folder import local_file
-from cotrain.storage.json_files import read_json
-from cotrain.storage.named_files import named_file
+from cotrain.storage.addresses import is_remote, named_file
+from cotrain.storage.local import local_file
+from cotrain.storage.text_files import read_json
 
 _FORMAT = "cotrain.statistics"
 _IN_A_FOLDER = (PROCESSOR_FILE, STATE_FILE, "experiment_cfg/metadata.json")
 _CHECKPOINTS = (".ckpt", ".pt", ".pth")
 _PIN_A_PROCESSOR = "Check the path; or save a processor from the checkpoint, and pin that."
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The dataset that a set of statistics is for. An older file gives only the two names."""
+
+    name: str
+    embodiment_name: str
+    embodiment: Embodiment | None = None  # with its parts and steps
+    values: str | None = None  # a digest of its state and action, which survives a move
+    location: str | None = None  # a digest of its path, which survives an edit
+
+    def clues(self) -> Iterator[tuple[str, ...]]:
+        """What tells it from the embodiment's other datasets, the surest first."""
+        steps = digest([step.model_dump() for step in self.embodiment.steps] if self.embodiment else None)
+        for mark in filter(None, (self.values, self.location)):
+            yield self.embodiment_name, mark, steps
+            yield self.embodiment_name, mark
+
+
+@dataclass(frozen=True)
+class StatisticsSet:
+    owner: Owner
+    numbers: StoredStatistics
+    pinned: str | None = None  # in a checkpoint: a digest of the numbers that the recipe pinned
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.numbers.model_dump())
+
+    @cached_property
+    def chain(self) -> Chain | None:
+        """The steps that the numbers describe; None if the file does not say, or one is not registered."""
+        try:
+            return Chain.bind(self.owner.embodiment) if self.owner.embodiment else None
+        except CotrainError:
+            return None
+
+
+class StatisticsSets:
+    def __init__(self, sets: Sequence[StatisticsSet]) -> None:
+        self.all = sets
+        self._by_name = {one.owner.name: one for one in sets}
+        self._namesakes = namesakes(self._by_name)
+        self._by_clue: dict[tuple[str, ...], dict[str, StatisticsSet]] = defaultdict(dict)
+        for one in sets:
+            for clue in (*one.owner.clues(), (one.owner.embodiment_name,)):
+                self._by_clue[clue].setdefault(one.digest, one)
+
+    def of_dataset(self, owner: Owner, *, name_is_chosen: bool, has_namesakes: bool) -> StatisticsSet | None:
+        """The set of this very dataset. Names such as `pick` and `pick-2` follow a recipe's order: no proof."""
+        named = None if has_namesakes else self.named(owner)
+        if named and name_is_chosen:
+            return named
+        for clue in owner.clues():
+            if len(found := self._by_clue.get(clue, {})) == 1:
+                return next(iter(found.values()))
+        return None if owner.name in self._namesakes else named
+
+    def named(self, owner: Owner) -> StatisticsSet | None:
+        found = self._by_name.get(owner.name)
+        return found if found and found.owner.embodiment_name == owner.embodiment_name else None
+
+    def of_embodiment(self, name: str) -> list[StatisticsSet]:
+        """One for each distinct set of numbers."""
+        return list(self._by_clue.get((name,), {}).values())
+
+
+def namesakes(names: Iterable[str]) -> set[str]:
+    """Those that a recipe told apart by a number, as `pick` and `pick-2`."""
+    names = set(names)
+    stems = {name: match[1] for name in names if (match := re.fullmatch(r"(.*)-\d+", name))}
+    return {one for name, stem in stems.items() if stem in names for one in (name, stem)}
 
 
 def statistics_json(sets: Iterable[tuple[Owner, Statistics]]) -> str:
@@ -135,7 +210,7 @@ def _read(path: Path) -> tuple[str, dict[str, Any]]:
 def _read_remote(address: str, retry_seconds: float) -> tuple[str, dict[str, Any]]:
     inside = (f"{address.rstrip('/')}/{name}" for name in _IN_A_FOLDER)
     files = [named_file(one, retry_seconds) for one in (address, *inside)]
-    file = next((one for one in files if (identity := one.identity()) and identity.size), files[0])
+    file = next((one for one in files if (identity := one.info()) and identity.size), files[0])
     if not file.name.endswith(_CHECKPOINTS):
         return str(file), read_json(file)
     from cotrain.artifacts.checkpoint import remote_state

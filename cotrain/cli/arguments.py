@@ -1,8 +1,12 @@
-"""The arguments that commands share, and the recipe that they add up to."""
+"""What the commands share: their arguments, the recipe that those add up to, and printing."""
 
 import glob
 import json
+import logging
 import os
+import re
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +17,9 @@ from cotrain.output import refuse_inside
 
 if TYPE_CHECKING:
     from cotrain.recipe.mixture import Mixture
+
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 Recipe = Annotated[
     str, typer.Argument(help="A mixture recipe, or a dataset's folder or address (s3://, hf://).", show_default=False)
@@ -32,11 +39,40 @@ TokenizerName = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
+def say(text: str = "", *, colour: str | None = None, error: bool = False) -> None:
+    stream = sys.stderr if error else sys.stdout
+    shown = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    typer.secho(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream, fg=colour)
+
+
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    from cotrain.mixture.mixture import as_text
+
+    say(as_text(rows))
+
+
+class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._said:  # a command may open its datasets twice
+            self._said.add(message)
+            say(f"{'warning' if record.levelno >= logging.WARNING else 'note'}: {message}", error=True)
+
+
+def show_logs() -> None:
+    logger = logging.getLogger("cotrain")
+    logger.handlers = [handler for handler in logger.handlers if not isinstance(handler, _Handler)] + [_Handler()]
+    logger.setLevel(logging.INFO)
+
+
 def recipe_from(
     source: str, overrides: list[str] | None, embodiment: str | None, tokenizer: str | None = None
 ) -> "Mixture":
-    from cotrain.recipe.loading import is_dataset_file, load_mixture
-    from cotrain.recipe.yaml_files import read_yaml
+    from cotrain.recipe.loading import is_dataset_file, load_mixture, read_yaml
 
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     flags = {"datasets.0.embodiment": embodiment, "tokenizer": tokenizer}
@@ -65,7 +101,7 @@ def recipe_from(
 
 def parse_overrides(words: list[str]) -> dict[str, Any]:
     """["a.b=1"] as {"a": {"b": 1}}. Values are YAML."""
-    from cotrain.recipe.yaml_files import parse_yaml
+    from cotrain.recipe.loading import parse_yaml
 
     changes: dict[str, Any] = {}
     for word in words:
@@ -93,7 +129,7 @@ def writable(path: Path, *datasets: str) -> Path:
 
 def output_of(recipe: "Mixture", path: Path) -> Path:
     """As `writable`, and neither pinned statistics nor a choice of episodes that the recipe reads."""
-    from cotrain.artifacts.processor import PROCESSOR_FILE
+    from cotrain.artifacts.state import PROCESSOR_FILE
     from cotrain.mixture.entries import resolve_entries
 
     files = [file for one in recipe.datasets for file in (one.statistics, one.episodes, one.validation_episodes)]

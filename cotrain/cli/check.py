@@ -14,8 +14,8 @@ from cotrain.cli.arguments import (
     TokenizerName,
     output_of,
     recipe_from,
+    say,
 )
-from cotrain.cli.terminal import say
 
 if TYPE_CHECKING:
     from cotrain.recipe.mixture import Episodes, Mixture
@@ -34,8 +34,8 @@ def check(
 ) -> None:
     """Find what would stop training, lose samples or mislead the model. Exits with 1 on errors."""
     from cotrain.artifacts.episode_lists import write_episode_lists
-    from cotrain.loader.resources import worker_count
-    from cotrain.tools.check.running import check as run_checks
+    from cotrain.loader.distributed import worker_count
+    from cotrain.tools.check.run import check as run_checks
 
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer).without_stores
     listed = _listed_already(mixture, output_of(mixture, bad_episodes)) if bad_episodes else {}

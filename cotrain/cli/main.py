@@ -9,7 +9,7 @@ import typer
 
 from cotrain import __version__
 from cotrain.cli import check, precompute, preview, stats, training, writing
-from cotrain.cli.terminal import say, show_logs
+from cotrain.cli.arguments import say, show_logs
 from cotrain.errors import CotrainError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cotrain.cli.arguments import EmbodimentName, Overrides, Recipe, TokenizerName, recipe_from
-from cotrain.cli.terminal import say
+from cotrain.cli.arguments import EmbodimentName, Overrides, Recipe, TokenizerName, recipe_from, say
 
 if TYPE_CHECKING:
     from cotrain.precompute import Summary
@@ -17,7 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Encoder = Annotated[
+EncoderName = Annotated[
     str | None, typer.Option(help="A hub name, a folder, or module:callable. By default the recipe's or the store's.")
 ]
 Output = Annotated[
@@ -35,7 +34,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say how much would
 def text(
     recipe: Recipe,
     overrides: Overrides = None,
-    encoder: Encoder = None,
+    encoder: EncoderName = None,
     output: Output = None,
     embodiment: EmbodimentName = None,
     tokenizer: TokenizerName = None,
@@ -58,7 +57,7 @@ def text(
 def latents(
     recipe: Recipe,
     overrides: Overrides = None,
-    encoder: Encoder = None,
+    encoder: EncoderName = None,
     output: Output = None,
     every: Annotated[
         int | None, typer.Option(min=1, help="Take every so many starts. By default as the store does, or 8.")

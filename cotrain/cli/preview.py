@@ -13,8 +13,8 @@ from cotrain.cli.arguments import (
     TokenizerName,
     output_of,
     recipe_from,
+    say,
 )
-from cotrain.cli.terminal import say
 from cotrain.errors import CotrainError
 from cotrain.output import write_text
 
@@ -39,8 +39,7 @@ def preview(
 
     from cotrain.mixture.mixture import BoundMixture
     from cotrain.text.tokenizer import load_tokenizer
-    from cotrain.tools.preview.choosing import examples, sample_at
-    from cotrain.tools.preview.page import frames_per_second, render_page
+    from cotrain.tools.preview.page import examples, frames_per_second, render_page, sample_at
     from cotrain.tools.preview.pictures import contact_sheet, write_clip
 
     if (kind := output.suffix.lower()) not in (".html", ".png", ".mp4"):

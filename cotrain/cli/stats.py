@@ -12,8 +12,9 @@ from cotrain.cli.arguments import (
     Recipe,
     output_of,
     recipe_from,
+    say,
+    say_table,
 )
-from cotrain.cli.terminal import say, say_table
 from cotrain.errors import CotrainError
 from cotrain.output import write_text
 
@@ -35,8 +36,7 @@ def stats(
     from cotrain.artifacts.statistics import holds_statistics, statistics_json
     from cotrain.mixture.diagnostics import dimension_labels
     from cotrain.mixture.mixture import BoundMixture
-    from cotrain.mixture.pinning import owner_of
-    from cotrain.mixture.pooling import statistics_groups
+    from cotrain.mixture.statistics import owner_of, statistics_groups
     from cotrain.steps.space import KINDS
 
     mixture = recipe_from(recipe, overrides, embodiment)

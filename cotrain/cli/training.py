@@ -18,24 +18,25 @@ from cotrain.cli.arguments import (
     output_of,
     parse_overrides,
     recipe_from,
+    say,
+    say_table,
 )
-from cotrain.cli.terminal import say, say_table
 
 if TYPE_CHECKING:
     from cotrain.recipe.mixture import Mixture
 
 Steps = Annotated[int, typer.Option(min=1, help="Optimizer steps in all.")]
-Folder = Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")]
+OutputFolder = Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")]
 
 
 def demo(
     overrides: Overrides = None,
-    output: Folder = Path("cotrain-demo"),
+    output: OutputFolder = Path("cotrain-demo"),
     steps: Steps = 100,
     tokenizer: TokenizerName = None,
 ) -> None:
     """Render five small datasets, mix them, and train on them."""
-    from cotrain.demo.preparing import prepare_demo
+    from cotrain.demo.datasets import prepare_demo
 
     path = prepare_demo(output, needs_tokenizer=not tokenizer and "tokenizer" not in parse_overrides(overrides or []))
     _train(recipe_from(str(path), overrides, None, tokenizer), steps, output)
@@ -55,7 +56,7 @@ def fit(
     resume: Annotated[Path | None, typer.Option(help="A checkpoint to continue from.")] = None,
 ) -> None:
     """Train the small example model on a mixture."""
-    from cotrain.example.runs import check_resumable, run_folder
+    from cotrain.example.fit import check_resumable, run_folder
 
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
     if resume:

@@ -1,14 +1,13 @@
 """Dataset formats, and what it takes to write one: subclass `Format` and register it."""
 
 from cotrain.errors import DataFault
+from cotrain.formats.base import Format, Listing, NumericColumn, Schema, Settings, Table
 from cotrain.formats.conformance import check_format
-from cotrain.formats.protocol import Format, Listing, Settings, Table
-from cotrain.formats.registry import register_format
-from cotrain.formats.schema import NumericColumn, Schema
-from cotrain.media.timeline import Segment
-from cotrain.media.video import Video
+from cotrain.formats.detect import register_format
 from cotrain.recipe.section import Section
-from cotrain.storage.file import File, Storage
+from cotrain.storage.base import File, Storage
+from cotrain.video.align import Segment
+from cotrain.video.decode import Video
 
 __all__ = [
     "DataFault",

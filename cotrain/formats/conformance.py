@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 
 from cotrain import limits
+from cotrain.arrays import evenly
 from cotrain.errors import CotrainError, DataFault, brief
-from cotrain.formats.opening import open_format
-from cotrain.formats.protocol import Format, Table
-from cotrain.formats.schema import Schema
-from cotrain.media.footage import EpisodeRows, Frames
-from cotrain.spacing import evenly
+from cotrain.formats.base import Format, Schema, Table
+from cotrain.formats.detect import open_format
+from cotrain.video.frames import EpisodeRows, Frames
 
 _EPISODES, _FRAMES, _FILES_DAMAGED = 4, 6, 12
 _MOST_BYTES = 1024 * limits.MIB

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from cotrain import limits
 from cotrain.errors import DataFault
-from cotrain.storage.file import RESTORE, File
+from cotrain.storage.base import RESTORE, File
 
 Result = TypeVar("Result")
 

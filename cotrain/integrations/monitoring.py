@@ -44,7 +44,7 @@ class Meter:
 
     def _totals(self) -> torch.Tensor:
         """Samples by dataset and by instance, skips, and microseconds of waiting."""
-        tally = self._stream.tally
-        counts = [tally.datasets[index] for index in range(len(self._stream.dataset_names))]
-        counts += [*(tally.instances[kind] for kind in INSTANCE_FLAGS), tally.skips, round(tally.waiting_s * 1e6)]
+        metrics = self._stream.metrics
+        counts = [metrics.datasets[index] for index in range(len(self._stream.dataset_names))]
+        counts += [*(metrics.instances[kind] for kind in INSTANCE_FLAGS), metrics.skips, round(metrics.waiting_s * 1e6)]
         return self._summed(torch.tensor(counts)).cpu().double()

@@ -17,9 +17,9 @@ from cotrain.loader.validation import held_out_samples, nothing_held_out
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.samples.assembly import Sample
-from cotrain.samples.collator import CotrainCollator
+from cotrain.samples.collate import CotrainCollator
 from cotrain.sampling.sampler import SampleIndex
-from cotrain.stores.opening import Stores
+from cotrain.stores.recipe_stores import Stores
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
@@ -86,7 +86,7 @@ class CotrainDataset(Dataset[Sample]):
 
     def callback(self) -> "TrainerCallback":
         """Calls `set_epoch` for `transformers.Trainer`, which does not on several ranks or after a resume."""
-        from cotrain.integrations.transformers.epochs import EpochCallback  # slow to import
+        from cotrain.integrations.transformers.trainer import EpochCallback  # slow to import
 
         return EpochCallback(self.set_epoch)
 

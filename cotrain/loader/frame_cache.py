@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from cotrain.media.clip import Clip
-from cotrain.media.footage import Frames
 from cotrain.mixture.dataset import BoundDataset, FrameFormat
 from cotrain.render.memory import Buffer
+from cotrain.video.frames import Clip, Frames
 
 _LEAST_HIT_RATE = 0.1  # that the whole budget would buy; a dataset that offers less is given no memory
 _ALIGNMENT = 4096

@@ -11,7 +11,7 @@ from cotrain.errors import CotrainError, DataFault
 from cotrain.loader.sample import Loaded
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.samples.assembly import Sample
-from cotrain.samples.scene import Adjustment
+from cotrain.samples.canvas_spec import Adjustment
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ INSTANCE_FLAGS = {
 
 
 @dataclass
-class Tally:
+class LoaderMetrics:
     """What has been handed to training. Kept on the host, so that reading it never waits for a GPU."""
 
     datasets: Counter[int] = field(default_factory=Counter)

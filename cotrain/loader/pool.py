@@ -15,8 +15,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, ClassVar
 
+from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError
-from cotrain.lazy import cached_property
 from cotrain.loader.worker import Call, Done, Job, Logged, Parcel, send_descriptor, socket_of
 from cotrain.render.memory import Buffers, Lease, naming_shortages
 

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cotrain.loader.distributed import Consumer, Ranks
+from cotrain.loader.distributed import DistributedConfig, Ranks, frame_cache_bytes, worker_count
 from cotrain.loader.frame_cache import FrameCache
 from cotrain.loader.metrics import FaultLog
 from cotrain.loader.pool import Future, Pool, WorkersFailed
-from cotrain.loader.resources import frame_cache_bytes, worker_count
 from cotrain.loader.sample import Loaded, SampleLoader, fetch_row, load_row, memory_shape, split_memory, with_pictures
 from cotrain.samples.assembly import Sample
-from cotrain.samples.collator import Batch, CotrainCollator
+from cotrain.samples.collate import Batch, CotrainCollator
 from cotrain.sampling.sampler import SampleIndex
 from cotrain.storage.addresses import lend_credentials
 from cotrain.stores.text import TextStore
@@ -36,17 +35,17 @@ class Delivery(NamedTuple):
 
 
 class Prefetcher:
-    """Training and validation share one, and so its workers and its memory. Each uses it only in a `turn`."""
+    """Training and validation share one, and so its workers and its memory. Each uses it only under its `lock`."""
 
     def __init__(self, loader: SampleLoader, collator: CotrainCollator, text: TextStore | None) -> None:
         self.loader, self.faults, self._collator, self._text = loader, FaultLog(loader.mixture), collator, text
         self._pool: Pool | None = None
-        self._turns: dict[int, threading.RLock] = {}  # by process, as a fork may inherit one that is held
+        self._locks: dict[int, threading.RLock] = {}  # by process, as a fork may inherit one that is held
 
-    def turn(self) -> threading.RLock:
-        return self._turns.setdefault(os.getpid(), threading.RLock())
+    def lock(self) -> threading.RLock:
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
-    def deliveries(self, batches: Iterable[Sequence[SampleIndex]], consumer: Consumer) -> Iterator[Delivery]:
+    def deliveries(self, batches: Iterable[Sequence[SampleIndex]], consumer: DistributedConfig) -> Iterator[Delivery]:
         """A deque of futures, a few batches long."""
         coming, waiting = iter(batches), deque[list[Future]]()
         pool = self._running_pool(consumer)
@@ -72,16 +71,16 @@ class Prefetcher:
 
     def close(self) -> None:
         """End the workers and free the frame cache."""
-        with self.turn():
+        with self.lock():
             if self._pool:
                 self._pool.close()
             self._pool, self.loader.frame_cache = None, FrameCache()
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process starts workers of its own."""
-        return vars(self) | {"_pool": None, "_turns": {}}
+        return vars(self) | {"_pool": None, "_locks": {}}
 
-    def _running_pool(self, consumer: Consumer) -> Pool:
+    def _running_pool(self, consumer: DistributedConfig) -> Pool:
         self._pool = self._pool or pool_for(self.loader, consumer.ranks, self.loader.mixture.mean_shares)
         return self._pool
 
@@ -91,7 +90,9 @@ class Prefetcher:
         early = partial(fetch_row, borrow=lend_credentials(paths))
         return [pool.submit(load_row, lease, index, row, early=early) for row, index in enumerate(indices)]
 
-    def _delivery(self, pool: Pool, futures: list[Future], following: list[Future], consumer: Consumer) -> Delivery:
+    def _delivery(
+        self, pool: Pool, futures: list[Future], following: list[Future], consumer: DistributedConfig
+    ) -> Delivery:
         memory, recipe = futures[0].memory, self.loader.mixture.recipe
         results = [self._result(future) for future in futures]
         if self._text:

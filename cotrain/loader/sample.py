@@ -13,17 +13,16 @@ import numpy as np
 
 from cotrain.errors import CotrainError, DataFault
 from cotrain.loader.frame_cache import FrameCache
-from cotrain.media.clip import Clip
-from cotrain.media.footage import Frames
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.assembly import Sample, context_keys, draw_scene, picture_keys
 from cotrain.samples.build import draft_sample, read_window
-from cotrain.samples.scene import Adjustment, RenderResult, Scene
+from cotrain.samples.canvas_spec import Adjustment, CanvasSpec, RenderResult
 from cotrain.samples.transforms import Transforms
 from cotrain.sampling.sampler import SampleIndex
-from cotrain.storage.fetching import Crew
-from cotrain.storage.file import Missing
+from cotrain.storage.base import Missing
+from cotrain.storage.prefetch import FetchThreads
+from cotrain.video.frames import Clip, Frames
 
 if TYPE_CHECKING:
     from cotrain.stores.latents import LatentStore
@@ -67,7 +66,7 @@ class SampleLoader:
     def __init__(self, mixture: BoundMixture, latents: "LatentStore | None" = None) -> None:
         self.mixture, self.latents, self.frame_cache = mixture, latents, FrameCache()
         self._transforms = Transforms.of(mixture.recipe.transforms)
-        self._crews: dict[type, Crew] = {}  # by format
+        self._threads: dict[type, FetchThreads] = {}  # by format
 
     def canvases(self, memory: np.ndarray | None = None, row: int = 0) -> Canvases:
         """One sample's part of a batch's memory; by default memory of its own."""
@@ -107,7 +106,7 @@ class SampleLoader:
         sample = draft.values | pictures | context_keys(out.context, draft.values.get("history_mask"))
         return Loaded(self._transforms(sample, draft.transform_seed), adjustments=result.adjustments)
 
-    def render(self, index: SampleIndex, scene: Scene, rows: np.ndarray, out: Canvases) -> RenderResult:
+    def render(self, index: SampleIndex, scene: CanvasSpec, rows: np.ndarray, out: Canvases) -> RenderResult:
         """Paint the frames of `rows`, int64 [T + C]. A required view that cannot be read is a `DataFault`."""
         from cotrain.render.canvas import paint_canvas  # numba, which a process with workers never needs
 
@@ -119,7 +118,7 @@ class SampleLoader:
         return RenderResult(real, paint_canvas(scene, clips, out.images), tuple(adjustments))
 
     def read_views(
-        self, index: SampleIndex, scene: Scene, rows: np.ndarray
+        self, index: SampleIndex, scene: CanvasSpec, rows: np.ndarray
     ) -> tuple[list[Clip | None], np.ndarray, list[Adjustment]]:
         """Each view's clip, or None for black; bool [rows], false where a frame is missing; what was tolerated."""
         dataset = self.mixture.datasets[index.dataset]
@@ -171,10 +170,10 @@ class SampleLoader:
                 dataset.reader.track(index.episode, camera).fetch(rows)
 
         kind = type(dataset.reader.format)
-        crew = self._crews.setdefault(kind, Crew(kind.fetches_at_once))
+        threads = self._threads.setdefault(kind, FetchThreads(kind.fetches_at_once))
         for camera in () if self.latents else dict.fromkeys(filter(None, dataset.robot.cameras)):
-            crew.take(partial(fetch_frames, camera))
-        crew.take(partial(read_window, dataset, index.episode, window))
+            threads.take(partial(fetch_frames, camera))
+        threads.take(partial(read_window, dataset, index.episode, window))
 
     @contextmanager
     def blaming(self, index: SampleIndex) -> Iterator[None]:
@@ -189,7 +188,7 @@ class SampleLoader:
             raise (blamed if isinstance(error, DataFault) else blamed.within(where)) from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_crews": {}}
+        return vars(self) | {"_threads": {}}
 
     def _frames(self, index: SampleIndex, camera: str, rows: np.ndarray) -> Frames:
         place = index.dataset, camera, index.episode, rows

@@ -8,8 +8,7 @@ from operator import attrgetter
 from typing import Any, Self
 
 from cotrain.artifacts.state import check_state
-from cotrain.artifacts.statistics import sets_in_state
-from cotrain.artifacts.statistics_sets import StatisticsSets
+from cotrain.artifacts.statistics import StatisticsSets, sets_in_state
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, listing
 from cotrain.mixture.dataset import BoundDataset
@@ -23,10 +22,9 @@ from cotrain.mixture.fingerprint import (
     shares_facts,
 )
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.mixture.pinning import owner_of
-from cotrain.mixture.resuming import resumed
-from cotrain.sampling.sampler import Phase, Sampler
-from cotrain.sampling.shares import Schedule
+from cotrain.mixture.resume import resumed
+from cotrain.mixture.statistics import owner_of
+from cotrain.sampling.sampler import Phase, Sampler, Schedule
 from cotrain.text.tokenizer import Tokenizer
 
 _ORIGIN = "The saved state"
@@ -50,7 +48,7 @@ _FIXES = {
 
 
 @dataclass(frozen=True)
-class Continuation:
+class ResumedState:
     mixture: BoundMixture  # with the state's statistics and ids
     fingerprint: dict[str, str]
     changes: str  # a line for each difference from the state's fingerprint

@@ -16,20 +16,25 @@ from cotrain.arrays import flattened
 from cotrain.artifacts.state import STATE_KEY, STATE_VERSION, pack_text, saved_commits
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, DataFault
-from cotrain.loader.distributed import Consumer, Ranks, all_ranks_come, check_ranks_agree, on_first_rank
-from cotrain.loader.metrics import FaultLog, Tally
-from cotrain.loader.opening import Opened
+from cotrain.loader.distributed import (
+    DistributedConfig,
+    Ranks,
+    all_ranks_come,
+    check_ranks_agree,
+    on_first_rank,
+    worker_count,
+)
+from cotrain.loader.metrics import FaultLog, LoaderMetrics
 from cotrain.loader.prefetch import Delivery, Prefetcher
-from cotrain.loader.resources import worker_count
 from cotrain.loader.sample import SampleLoader
-from cotrain.loader.state import Continuation
+from cotrain.loader.set_up import SetUp
+from cotrain.loader.state import ResumedState
 from cotrain.loader.validation import EvaluationLoader, validation_groups
-from cotrain.mixture.overview import overview
-from cotrain.mixture.setting_up import setting_up
-from cotrain.mixture.weights import changed_weights
+from cotrain.mixture.entries import setting_up
+from cotrain.mixture.mixture import changed_weights, overview
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.recipe.mixture import Mixture
-from cotrain.samples.collator import Batch
+from cotrain.samples.collate import Batch
 from cotrain.sampling.sampler import SampleIndex
 
 if TYPE_CHECKING:
@@ -72,16 +77,16 @@ class CotrainStream(Iterator[Batch]):
             )
         self.recipe: Mixture = load_mixture(recipe, overrides)
         ranks = Ranks.of_process(rank, world_size)
-        self.consumer = Consumer(ranks, accumulation, pins(self.recipe))
+        self.consumer = DistributedConfig(ranks, accumulation, pins(self.recipe))
         # Streams are compared where they meet. One that is meant to be alone meets none.
         self._meeting = None if together is False else "streams"
         if together is None:
             together = rank is None and world_size is None and all_ranks_come()
-        opened = Opened.of(self.recipe, saved_commits(state or {}), together=together)
+        opened = SetUp.of(self.recipe, saved_commits(state or {}), together=together)
         self.mixture = replace(opened.mixture)  # which a loaded state changes in place
         self._use(opened)
         self.position = self.restored_position = 0
-        self.tally, self._fingerprint, self._sampler = Tally(), opened.fingerprint, self.mixture.sampler()
+        self.metrics, self._fingerprint, self._sampler = LoaderMetrics(), opened.fingerprint, self.mixture.sampler()
         self._ahead: tuple[object, Iterator[Delivery]] | None = None  # what it was begun for, and it
         self._state_digest = ""  # of the state last loaded
         self._notes: list[str] = []  # on that state
@@ -94,16 +99,16 @@ class CotrainStream(Iterator[Batch]):
 
     def __next__(self) -> Batch:
         began = time.perf_counter()
-        with self._prefetcher.turn():
+        with self._prefetcher.lock():
             ahead, self._ahead = self._ahead, None  # after an error, the same batch is tried again
             deliveries = ahead[1] if ahead and ahead[0] == self._whereabouts() else self._deliveries()
             del ahead  # which drops what was queued for another position or other weights
             delivery = next(deliveries)
             self.position += self.batch_size * self.consumer.ranks.world_size
             self._ahead = self._whereabouts(), deliveries
-        self.tally.count(delivery.samples)
-        self.tally.skips += delivery.replaced
-        self.tally.waiting_s += time.perf_counter() - began
+        self.metrics.count(delivery.samples)
+        self.metrics.skips += delivery.replaced
+        self.metrics.waiting_s += time.perf_counter() - began
         return delivery.batch
 
     @property
@@ -145,7 +150,7 @@ class CotrainStream(Iterator[Batch]):
         change.
         """
         changes = {self.mixture.index_of(name): weight for name, weight in weights.items()}
-        with self._prefetcher.turn():
+        with self._prefetcher.lock():
             current = self._sampler.phases[-1].weights
             schedules = changed_weights(self.mixture.datasets, current, changes, self.position)
             for index in changes if self._opened.stores.latents else ():
@@ -160,13 +165,13 @@ class CotrainStream(Iterator[Batch]):
     def seek(self, position: SupportsIndex) -> None:
         """Make this the position of the next batch. Weights that were set beyond it hold from it."""
         [position] = _positions(position)
-        with self._prefetcher.turn():
+        with self._prefetcher.lock():
             latest = self._sampler.phases[-1]
             if position < min(latest.position, self.position):
                 self._sampler = self._sampler.reweighted(position, latest.weights)
             self.position = position
 
-    def validation_loaders(self, consumer: Consumer | None = None) -> list[EvaluationLoader]:
+    def validation_loaders(self, consumer: DistributedConfig | None = None) -> list[EvaluationLoader]:
         """An iterable of this rank's batches for each dataset, or each entry, that has held-out episodes."""
         return [
             EvaluationLoader(self.mixture, self._prefetcher, consumer or self.consumer, name, datasets)
@@ -186,7 +191,7 @@ class CotrainStream(Iterator[Batch]):
             raise CotrainError(
                 f"{bound.name}: episode {episode} has {length} rows.", f"Choose a start below that, not {start}."
             )
-        with self._prefetcher.turn():
+        with self._prefetcher.lock():
             try:
                 sample = self._prefetcher.faults.checked(SampleLoader(self.mixture).load_exactly(index))
                 return self._opened.collator([sample | (latents.tensors_if_stored(index) if latents else {})])
@@ -196,7 +201,7 @@ class CotrainStream(Iterator[Batch]):
     def sample_at(self, positions: SupportsIndex | Iterable[SupportsIndex]) -> Batch:
         """The training samples at these positions, exactly as the run gets them."""
         load, faults = self._prefetcher.loader.load_sample, FaultLog(self.mixture)
-        with self._prefetcher.turn():
+        with self._prefetcher.lock():
             return self._opened.collator(
                 [faults.checked(load(self._sampler[position])) for position in _positions(positions)]
             )
@@ -270,21 +275,21 @@ class CotrainStream(Iterator[Batch]):
         return f"{type(self).__name__}: {overview(self.recipe, self.mixture)}"
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._prefetcher.turn():
+        with self._prefetcher.lock():
             return vars(self) | {"_ahead": None}
 
-    def _use(self, opened: Opened) -> None:
+    def _use(self, opened: SetUp) -> None:
         self._opened = opened
         loader = SampleLoader(self.mixture, opened.stores.latents)
         self._prefetcher = Prefetcher(loader, opened.collator, opened.stores.text)
 
-    def _continuation(self, state: Mapping[str, Any], opened: Opened) -> Continuation:
+    def _continuation(self, state: Mapping[str, Any], opened: SetUp) -> ResumedState:
         current = self.mixture if opened is self._opened else opened.mixture
         with setting_up(self.recipe, leads=False):
-            return Continuation.of(state, opened.mixture, current, opened.collator.tokenizer)
+            return ResumedState.of(state, opened.mixture, current, opened.collator.tokenizer)
 
-    def _take(self, continuation: Continuation, notes: list[str]) -> None:
-        with self._prefetcher.turn():
+    def _take(self, continuation: ResumedState, notes: list[str]) -> None:
+        with self._prefetcher.lock():
             self.close()  # the workers have the old statistics
             self.mixture.become(continuation.mixture)
         self._fingerprint, self._state_digest, self._is_compared = continuation.fingerprint, continuation.origin, False

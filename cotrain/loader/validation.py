@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import PurePath
 
+from cotrain.arrays import evenly
 from cotrain.errors import CotrainError
-from cotrain.loader.distributed import Consumer
+from cotrain.loader.distributed import DistributedConfig, worker_count
 from cotrain.loader.prefetch import Delivery, Prefetcher
-from cotrain.loader.resources import worker_count
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.samples.collator import Batch
+from cotrain.samples.collate import Batch
 from cotrain.sampling.sampler import SampleIndex
-from cotrain.spacing import evenly
 
 
 class EvaluationLoader:
@@ -30,7 +29,7 @@ class EvaluationLoader:
         self,
         mixture: BoundMixture,
         prefetcher: Prefetcher,
-        consumer: Consumer,
+        consumer: DistributedConfig,
         name: str,
         datasets: Sequence[int],
         batch_size: int | None = None,
@@ -55,7 +54,7 @@ class EvaluationLoader:
         deliveries = self._prefetcher.deliveries(self._batches, self._consumer)
 
         def following() -> Delivery | None:
-            with self._prefetcher.turn():
+            with self._prefetcher.lock():
                 return next(deliveries, None)
 
         return (delivery.batch for delivery in iter(following, None))

@@ -1,6 +1,7 @@
-"""One dataset of the mixture, opened and matched to its embodiment."""
+"""One dataset of the mixture: opened, matched to its embodiment, and given an id."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,43 +9,64 @@ from typing import Self
 
 import numpy as np
 
-from cotrain.answers import once
+from cotrain.arrays import evenly
 from cotrain.cache import digest
+from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.formats.dataset import Dataset
-from cotrain.formats.index import EpisodeIndex
-from cotrain.formats.protocol import Columns
-from cotrain.formats.reader import Reader
-from cotrain.formats.schema import Schema
-from cotrain.lazy import cached_property
-from cotrain.media.clip import YuvMatrix
-from cotrain.media.footage import Frames
-from cotrain.media.orientation import Orientation
-from cotrain.mixture.binding import bind
-from cotrain.mixture.curation import Removal, select, without_idle_starts
-from cotrain.mixture.entries import ResolvedEntry
-from cotrain.mixture.episode_choice import picked_by_number
-from cotrain.mixture.extras import extra_columns
-from cotrain.mixture.inference import infer_embodiment, refuse_unused_numbers
-from cotrain.mixture.notes import paraphrase_notes, window_notes
-from cotrain.mixture.setting_up import check_shared_cache
+from cotrain.formats.base import Columns, Schema
+from cotrain.formats.episode_index import EpisodeIndex
+from cotrain.formats.reader import Dataset, Reader
+from cotrain.mixture.bind import bind, extra_columns, infer_embodiment, refuse_unused_numbers
+from cotrain.mixture.entries import ResolvedEntry, check_shared_cache
+from cotrain.mixture.select import Removal, picked_by_number, select, without_idle_starts
 from cotrain.mixture.splits import evaluation_splits, frame_groups, whole_held_out
-from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Normalization
+from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Embodiment, Normalization, Robot, stable_id
 from cotrain.recipe.loading import load_embodiment
 from cotrain.recipe.mixture import Mixture
-from cotrain.recipe.robot import Robot
-from cotrain.sampling.windows import Starts, WindowRows, WindowShape
-from cotrain.spacing import evenly
-from cotrain.statistics.measuring import StatisticsInput
-from cotrain.steps.chain import Chain
-from cotrain.steps.masked import check_width
-from cotrain.steps.normalizer import dimension_modes
-from cotrain.steps.space import KINDS
-from cotrain.storage.file import LfsPointer
-from cotrain.text.instructions import Instruction, markers_of, usable_instructions
-from cotrain.text.paraphrases import Paraphrases, read_paraphrases
+from cotrain.recipe.section import plain
+from cotrain.sampling.windows import WindowIndex, WindowRows, WindowShape
+from cotrain.set_up_cache import once
+from cotrain.statistics.compute import StatisticsInput
+from cotrain.steps.base import Chain
+from cotrain.steps.normalize import dimension_modes
+from cotrain.steps.space import KINDS, check_width
+from cotrain.storage.base import LfsPointer
+from cotrain.text.instructions import (
+    Instruction,
+    Paraphrases,
+    markers_of,
+    read_paraphrases,
+    usable_instructions,
+    wording_key,
+)
+from cotrain.video.frames import Frames, Orientation, YuvMatrix
+
+_MUCH = 0.2  # of a dataset's rows
 
 _CAMERA_PROBES = 8
+
+
+def window_notes(training: WindowIndex, robot: Robot, fps: float) -> Iterator[str]:
+    shape, window = training.shape, training.shape.window
+    if training.short_share > _MUCH and window.short == "drop" and (window.min_blocks or window.blocks) > 1:
+        yield (
+            f"{training.short_share:.0%} of its rows are in episodes or instruction spans that are too short for a "
+            "window, and are left out. With `window.min_blocks: 1`, a window may start wherever one block remains."
+        )
+    if shape.falls_between_rows and not window.interpolate and any(part.absolute for part in robot.embodiment.action):
+        yield (
+            f"{robot.steps_per_second:g} steps a second do not divide its {fps:g} fps. Each step takes the nearest "
+            "row, so smooth motion advances unevenly. Set `window.interpolate: true`, or a rate that divides the fps."
+        )
+
+
+def paraphrase_notes(paraphrases: Paraphrases, index: EpisodeIndex) -> Iterator[str]:
+    if not paraphrases:
+        return
+    usable = (one for text in range(len(index.text_offsets) - 1) for one in usable_instructions(index.texts(text)))
+    texts = dict.fromkeys(one.text for one in usable if one.text)
+    if not any(wording_key(text) in paraphrases for text in texts):
+        yield f"`paraphrases` has none for any of its instructions, such as: {listing(map(repr, texts), 3)}."
 
 
 @dataclass(frozen=True)
@@ -70,8 +92,8 @@ class BoundDataset:
     robot: Robot
     chain: Chain
     held_out: np.ndarray  # bool [E]
-    training: Starts
-    validation: Starts
+    training: WindowIndex
+    validation: WindowIndex
     notes: tuple[str, ...]
     removals: tuple[Removal, ...]
     extra_columns: Mapping[str, str]  # by name in the recipe's `extras`
@@ -317,10 +339,10 @@ def held_out_by_number(datasets: Sequence[BoundDataset]) -> list[BoundDataset]:
     )
 
 
-def _starts(index: EpisodeIndex, held_out: np.ndarray, shape: WindowShape, *, late_starts: bool) -> list[Starts]:
+def _starts(index: EpisodeIndex, held_out: np.ndarray, shape: WindowShape, *, late_starts: bool) -> list[WindowIndex]:
     """For training, and for validation."""
     splits = ~held_out & index.is_readable, held_out
-    return [Starts.of(index, chosen, shape, late_starts=late_starts) for chosen in splits]
+    return [WindowIndex.of(index, chosen, shape, late_starts=late_starts) for chosen in splits]
 
 
 def _bound(entry: ResolvedEntry, dataset: Dataset, recipe: Mixture) -> tuple[Robot, Chain, list[str]]:
@@ -408,3 +430,44 @@ def _check_rate(robot: Robot, dataset: Dataset, *, may_pick_deltas: bool) -> Non
             "Give the dataset `rate: native` and no `frame_stride`, or accept picked rows with "
             "`resample_deltas: true`.",
         )
+
+
+def embodiment_identity(dataset: BoundDataset) -> str:
+    """Equal for datasets of one embodiment. Inferred ones are the same if all that can be seen of them is."""
+    embodiment, columns = dataset.robot.embodiment, dataset.schema.columns
+    if (written := dataset.entry.embodiment) is not None:
+        # Recipes written in place with no name may be different robots, however alike their widths.
+        is_nameless = isinstance(written, Embodiment) and "name" not in written.model_fields_set
+        return digest(plain(written)) if is_nameless else unicodedata.normalize("NFC", embodiment.name)
+    parts = [(part.name, part.width) for part in (*embodiment.state, *embodiment.action)]
+    names = [columns[column].dimension_names for column in dataset.robot.column_widths]
+    return digest(embodiment.name, parts, names, sorted(view.name for view in embodiment.listed_views))
+
+
+def with_ids(datasets: Sequence[BoundDataset]) -> list[BoundDataset]:
+    """Give an id to each embodiment that has none."""
+    taken = {dataset.robot.embodiment.id for dataset in datasets if dataset.robot.embodiment.id is not None}
+    ids: dict[str, int] = {}
+    for identity in sorted(
+        {embodiment_identity(dataset) for dataset in datasets if dataset.robot.embodiment.id is None}
+    ):
+        ids[identity] = stable_id(identity, {*taken, *ids.values()})
+    return [
+        with_id(dataset, ids[embodiment_identity(dataset)]) if dataset.robot.embodiment.id is None else dataset
+        for dataset in datasets
+    ]
+
+
+def with_id(dataset: BoundDataset, number: int) -> BoundDataset:
+    if dataset.robot.embodiment.id == number:
+        return dataset  # and with it what has been learnt of its cameras
+    embodiment = dataset.robot.embodiment.with_changes(id=number)
+    return replace(dataset, robot=dataset.robot.with_changes(embodiment=embodiment))
+
+
+def has_own_id(dataset: BoundDataset) -> bool:
+    """Whether the recipe gives it one."""
+    entry = dataset.entry
+    return entry.embodiment_id is not None or (
+        entry.embodiment is not None and load_embodiment(entry.embodiment).id is not None
+    )

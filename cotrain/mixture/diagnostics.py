@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cotrain.arrays import evenly
 from cotrain.cache import Arrays, cached, digest
 from cotrain.errors import DataFault, listing
-from cotrain.formats.protocol import Columns
+from cotrain.formats.base import Columns
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS
-from cotrain.spacing import evenly
-from cotrain.statistics.measuring import blocks_of, finite_rows, whole_blocks
-from cotrain.steps.normalizer import PartStatistics, Statistics, measured_parts
+from cotrain.statistics.compute import blocks_of, finite_rows, whole_blocks
+from cotrain.steps.normalize import PartStatistics, Statistics, measured_parts
 from cotrain.steps.relative import RelativeAction
 from cotrain.steps.space import KINDS, ByPart, Kind, PartKey
 
@@ -48,7 +48,7 @@ def dimension_labels(dataset: BoundDataset, kind: Kind) -> list[str]:
     return labels
 
 
-def glimpse(dataset: BoundDataset, episodes: int = FEW_EPISODES) -> ByPart[np.ndarray]:
+def sample_quantiles(dataset: BoundDataset, episodes: int = FEW_EPISODES) -> ByPart[np.ndarray]:
     """By part, float64 [50, width]: evenly spaced quantiles from q01 to q99. No parts if no block could be read."""
     data, robot, space = dataset.statistics_input(), dataset.robot, dataset.chain.output
     chosen = data.episodes[evenly(len(data.episodes), episodes)]
@@ -93,7 +93,7 @@ def mismatches(group: Sequence[BoundDataset], episodes: int = FEW_EPISODES) -> I
     """Ranges are judged on so many episodes of each dataset."""
     if len(group) < 2 or not group[0].robot.column_widths:
         return
-    space, seen = group[0].chain.output, [glimpse(dataset, episodes) for dataset in group]
+    space, seen = group[0].chain.output, [sample_quantiles(dataset, episodes) for dataset in group]
     for kind in KINDS:
         having = [(dataset, one[kind]) for dataset, one in zip(group, seen, strict=True) if one[kind]]
         by_names = [*_other_quantities(group, kind), *_other_names(group, kind)]
@@ -292,7 +292,7 @@ def absolute_looking_parts(dataset: BoundDataset, statistics: Statistics) -> lis
 
 def _compared(dataset: BoundDataset, statistics: Statistics) -> Iterator[tuple[PartKey, np.ndarray, np.ndarray]]:
     """Each measured part, with its quantiles in the data [levels, width] and its ends in the statistics [2, width]."""
-    seen = glimpse(dataset)
+    seen = sample_quantiles(dataset)
     for kind, name in measured_parts(dataset.chain.output, dataset.robot.embodiment.normalize):
         if (values := seen[kind].get(name)) is not None:
             ends = _ends(statistics[kind].get(name, {}), values.shape[1])

@@ -1,20 +1,48 @@
-"""Which datasets a recipe's entries name."""
+"""Which datasets a recipe's entries name, and the files and caches that they share during set-up."""
 
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ConfigDict, Field
 
-from cotrain.answers import once
-from cotrain.artifacts.shared_files import SharedFiles
-from cotrain.cache import digest
+from cotrain.artifacts.episode_lists import EpisodeFile
+from cotrain.artifacts.statistics import StatisticsFile
+from cotrain.cache import digest, setting, shared_cache, used_entries
 from cotrain.errors import CotrainError, listing
-from cotrain.formats.opening import matching_datasets
+from cotrain.formats.detect import matching_datasets
+from cotrain.parallel import map_ahead
 from cotrain.recipe.mixture import DatasetEntry, Mixture
+from cotrain.set_up_cache import Answers, current_answers, once
+from cotrain.storage.addresses import is_remote
+from cotrain.storage.shared_cache import SharedFolder
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_REMOTE_DATASETS_AT_ONCE = 8
+
+
+class SharedFiles:
+    def __init__(self, retry_seconds: float) -> None:
+        self.retry_seconds = retry_seconds
+        self._episodes: dict[str, EpisodeFile] = {}
+        self._statistics: dict[str, StatisticsFile] = {}
+
+    def episodes(self, path: str) -> EpisodeFile:
+        if path not in self._episodes:
+            self._episodes[path] = EpisodeFile(path, self.retry_seconds)
+        return self._episodes[path]
+
+    def statistics(self, path: str) -> StatisticsFile:
+        if path not in self._statistics:
+            self._statistics[path] = StatisticsFile(path, self.retry_seconds)
+        return self._statistics[path]
 
 
 class ResolvedEntry(DatasetEntry):
@@ -108,3 +136,35 @@ def _without_excluded(entry: DatasetEntry, paths: list[str]) -> list[str]:
     if paths and not kept:
         raise CotrainError(f"{entry.path}: `exclude_paths` leaves none of its matches.", "Loosen it.")
     return kept
+
+
+@contextmanager
+def setting_up(recipe: Mixture, answers: Answers | None = None, *, leads: bool = True) -> Iterator[Answers]:
+    """Inside another such block it changes nothing. One that `leads` adds what it has to the shared cache."""
+    if outer := current_answers.get():
+        yield outer
+        return
+    answers = answers or Answers()
+    shared = SharedFolder(recipe.shared_cache, recipe.on_error.retry_seconds) if recipe.shared_cache else None
+    used: set[str] | None = set() if leads else None
+    with setting(current_answers, answers), setting(shared_cache, shared), setting(used_entries, used):
+        yield answers
+
+
+def check_shared_cache(recipe: Mixture, entry: ResolvedEntry) -> None:
+    if not (folder := recipe.shared_cache):
+        return
+    forms = (os.path.normpath,) if is_remote(folder) or is_remote(entry.path) else (os.path.realpath, os.path.abspath)
+    if any(Path(form(folder)).is_relative_to(form(entry.path)) for form in forms):
+        raise CotrainError(
+            f"`shared_cache` is inside the dataset {entry.path}, which cotrain never writes to.",
+            "Choose a place beside it.",
+            file=folder,
+        )
+
+
+def for_each_dataset(recipe: Mixture, function: Callable[[Item], Result], datasets: Sequence[Item]) -> list[Result]:
+    """Side by side where they are remote, as each takes a dozen requests one after another."""
+    if len(datasets) > 1 and any(is_remote(entry.path) for entry in recipe.datasets):
+        return list(map_ahead(function, datasets, _REMOTE_DATASETS_AT_ONCE))
+    return list(map(function, datasets))

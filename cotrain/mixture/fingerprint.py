@@ -13,16 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from cotrain.arrays import flattened
+from cotrain.arrays import evenly, flattened
 from cotrain.cache import Arrays, cached, digest
 from cotrain.errors import DataFault
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.mixture.pinning import pinned_digest, pinned_file
+from cotrain.mixture.statistics import pinned_digest, pinned_file
 from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.mixture import DatasetEntry, Mixture
-from cotrain.sampling.shares import Schedule, knots, shares_at
-from cotrain.spacing import evenly
+from cotrain.sampling.sampler import Schedule, knots, shares_at
 from cotrain.text.prompts import NEGATIVE_PROMPT, template_of
 from cotrain.text.tokenizer import Tokenizer
 

@@ -1,37 +1,90 @@
 """The whole mixture, ready to sample: its datasets, their shares, ids and statistics."""
 
+import io
 import logging
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
-from typing import Self
+from typing import Self, SupportsFloat
 
-from cotrain.answers import once
-from cotrain.artifacts.processor import SavedProcessor, StoredStatistics
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from cotrain.artifacts.state import SavedProcessor, StoredStatistics
 from cotrain.cache import digest
+from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, listing
-from cotrain.lazy import cached_property
-from cotrain.mixture.dataset import BoundDataset, held_out_by_number, held_out_together
+from cotrain.mixture.bind import Extra, batch_extras
+from cotrain.mixture.dataset import BoundDataset, held_out_by_number, held_out_together, with_ids
 from cotrain.mixture.diagnostics import ALLOW_MISMATCH, mismatches, own_mismatches
-from cotrain.mixture.entries import ResolvedEntry, resolve_entries
-from cotrain.mixture.extras import Extra, batch_extras
-from cotrain.mixture.ids import with_ids
-from cotrain.mixture.pinning import pinned_file
-from cotrain.mixture.pooling import codec_of, covering_rare_values, pinned_pools, statistics_groups, statistics_of
-from cotrain.mixture.setting_up import for_each_dataset, setting_up
-from cotrain.mixture.weights import recipe_weights
+from cotrain.mixture.entries import ResolvedEntry, for_each_dataset, resolve_entries, setting_up
+from cotrain.mixture.statistics import (
+    codec_of,
+    covering_rare_values,
+    pinned_file,
+    pinned_pools,
+    statistics_groups,
+    statistics_of,
+)
 from cotrain.recipe.mixture import Mixture
-from cotrain.sampling.sampler import Phase, Sampler
-from cotrain.sampling.shares import Schedule, knots, shares_at
-from cotrain.sampling.windows import Starts, StoredSet
-from cotrain.steps.codec import MotionCodec
-from cotrain.steps.normalizer import Statistics
+from cotrain.sampling.sampler import Phase, Sampler, Schedule, knots, shares_at, weights_at
+from cotrain.sampling.windows import StoredSet, WindowIndex
+from cotrain.set_up_cache import once
+from cotrain.steps.normalize import MotionCodec, Statistics
 from cotrain.text.prompts import Prompt, template_of
 from cotrain.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+
+def recipe_weights(datasets: Sequence[BoundDataset], recipe: Mixture) -> list[Schedule]:
+    """The datasets of a glob split their entry's weight by size."""
+    steps = np.array([dataset.training.steps for dataset in datasets], np.float64)
+    groups = np.array([dataset.entry.group for dataset in datasets])
+    schedules: list[Schedule] = []
+    for dataset, size in zip(datasets, steps, strict=True):
+        entry = dataset.entry
+        schedule = entry.schedule or {0: 1.0 if entry.weight is None else entry.weight}
+        only_validates = dataset.held_out.all() and steps[groups == entry.group].any()  # as a glob's test set does
+        if any(schedule.values()) and not only_validates:
+            dataset.require_windows()
+        if recipe.size_temperature:
+            schedules.append({0: float(size / steps.max()) ** (1 / recipe.size_temperature)})
+        else:
+            part = float(size / max(steps[groups == dataset.entry.group].sum(), 1))
+            schedules.append({position: weight * part for position, weight in schedule.items()})
+    _refuse_all_zero(datasets, schedules, first=0)
+    return schedules
+
+
+def changed_weights(
+    datasets: Sequence[BoundDataset], schedules: Sequence[Schedule], changes: Mapping[int, SupportsFloat], first: int
+) -> list[Schedule]:
+    """For the positions from `first` on, with a level weight for each dataset whose index is among `changes`."""
+    changed = list(schedules)
+    for index, given in changes.items():
+        weight = float(given) if isinstance(given, SupportsFloat) else math.nan
+        if not 0 <= weight < math.inf:
+            raise CotrainError(f"The weight of {datasets[index].name} is {given!r}.", "Give a number from 0.")
+        if weight:
+            datasets[index].require_windows()
+        changed[index] = {0: weight}
+    _refuse_all_zero(datasets, changed, first)
+    return changed
+
+
+def _refuse_all_zero(datasets: Sequence[BoundDataset], schedules: Sequence[Schedule], first: int) -> None:
+    positions = np.maximum(knots(schedules), first)
+    is_empty = ~weights_at(schedules, positions).any(axis=1)
+    if is_empty.any():
+        names = listing(dataset.name for dataset in datasets)
+        where = f" at position {positions[is_empty][0]}" if len(positions) > 1 else ""
+        raise CotrainError(f"The weights of {names} are all zero{where}.", "Give one a `weight` above 0.")
 
 
 @dataclass
@@ -116,7 +169,7 @@ class BoundMixture:
         return max(len(dataset.robot.cameras) for dataset in self.datasets)
 
     @cached_property
-    def training_starts(self) -> list[Starts]:
+    def training_starts(self) -> list[WindowIndex]:
         """For each dataset."""
         stored = self.stored_set
         return [dataset.training.thinned(stored) if stored else dataset.training for dataset in self.datasets]
@@ -187,3 +240,50 @@ class BoundMixture:
             statistics=StoredStatistics.of(self.statistics[dataset]),
             view_count=self.view_count,
         )
+
+
+def overview(recipe: Mixture, mixture: BoundMixture | None) -> str:
+    window, video = recipe.window, recipe.video
+    shape = f"{window.frames} frames of {video.height}x{video.width} and {window.steps} actions a sample"
+    table = as_text(mixture_rows(mixture) if mixture else _recipe_rows(recipe))
+    removals = [f"{one.name}: {removal}." for one in (mixture.datasets if mixture else ()) for removal in one.removals]
+    commits = [f"{name} is commit {commit}." for name, commit in (mixture.commits if mixture else {}).items()]
+    return "\n".join([shape, table, *removals, *commits])
+
+
+def mixture_rows(mixture: BoundMixture) -> list[list[str]]:
+    """A heading, then a row for each dataset."""
+    rows = [
+        ["dataset", "embodiment", "id", "share", "episodes", "held out", "windows", "fps", "views", "state", "action"]
+    ]
+    first, last = shares_at(mixture.weights, [0, knots(mixture.weights)[-1]])
+    for dataset, before, after in zip(mixture.datasets, first, last, strict=True):
+        embodiment, space = dataset.robot.embodiment, dataset.chain.output
+        share = f"{before:.1%}" if abs(before - after) < 5e-4 else f"{before:.1%} -> {after:.1%}"
+        counts = [len(dataset.held_out), int(dataset.held_out.sum()), dataset.training.count]
+        sizes = [len(dataset.robot.cameras), len(space.dimensions("state")), len(space.dimensions("action"))]
+        numbers = [*(f"{count:,}" for count in counts), f"{dataset.robot.steps_per_second:g}", *map(str, sizes)]
+        rows.append([dataset.name, embodiment.name, str(embodiment.id), share, *numbers])
+    return rows
+
+
+def _recipe_rows(recipe: Mixture) -> list[list[str]]:
+    """What can be said before any dataset is opened."""
+    rows = [["path", "embodiment", "weight"]]
+    for entry in recipe.datasets:
+        weight = (
+            "by size"
+            if recipe.size_temperature
+            else entry.schedule or f"{1 if entry.weight is None else entry.weight:g}"
+        )
+        rows.append([entry.path, str(getattr(entry.embodiment, "name", entry.embodiment or "inferred")), str(weight)])
+    return rows
+
+
+def as_text(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns. Cells come from datasets, so they are never read as markup."""
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console(file=(text := io.StringIO()), width=10**6, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

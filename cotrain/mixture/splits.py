@@ -6,8 +6,8 @@ from pathlib import PurePath
 import numpy as np
 
 from cotrain.errors import CotrainError, listing
+from cotrain.formats.base import is_evaluation_split
 from cotrain.formats.reader import Reader
-from cotrain.formats.schema import is_evaluation_split
 from cotrain.mixture.entries import ResolvedEntry
 
 _FRAMES_APART = 2**32  # more than any recording has

@@ -15,10 +15,10 @@ import torch
 from einops import rearrange
 
 from cotrain.errors import CotrainError, brief, listing
-from cotrain.storage.folder import local_file
-from cotrain.storage.json_files import read_json
-from cotrain.stores.contents import SUBFOLDERS, encoder_folder, weights_digest
-from cotrain.stores.manifest import EncoderIdentity, Kind
+from cotrain.storage.local import local_file
+from cotrain.storage.text_files import read_json
+from cotrain.stores.staleness import SUBFOLDERS, encoder_folder, weights_digest
+from cotrain.stores.store import EncoderIdentity, StoreKind
 from cotrain.text.tokenizer import FILE_NAME
 
 _CONFIG = "config.json"
@@ -33,7 +33,7 @@ class Encoder:
     folder: Path | None = None  # that holds its files, or the pipeline that it is part of
 
 
-def load_encoder(name: str, kind: Kind, device: torch.device, precision: str | None) -> Encoder:
+def load_encoder(name: str, kind: StoreKind, device: torch.device, precision: str | None) -> Encoder:
     if match := re.fullmatch(r"([\w.]+):([\w.]+)", name):
         if precision:
             raise CotrainError(f"{name}: an encoder of your own chooses its precision.", "Leave that option out.")
@@ -90,7 +90,7 @@ def _own(name: str, module: str, attribute: str, device: torch.device) -> Callab
     return encode
 
 
-def _hub_folder(name: str, kind: Kind) -> Path:
+def _hub_folder(name: str, kind: StoreKind) -> Path:
     """Its snapshot in the hub's cache, with its configuration. Loading adds the weights."""
     from huggingface_hub import errors, hf_hub_download  # slow to import
 

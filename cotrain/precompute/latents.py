@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from cotrain.arrays import evenly
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.loader.distributed import from_every_rank
 from cotrain.loader.metrics import FaultLog
@@ -17,25 +18,15 @@ from cotrain.loader.pool import Future, Pool
 from cotrain.loader.prefetch import pool_for, samples_ahead
 from cotrain.loader.sample import SampleLoader, fetch_row, memory_shape, render_row
 from cotrain.precompute.encoders import Encoder
-from cotrain.precompute.running import Entries, Run, Summary, ranks_together, size_of
+from cotrain.precompute.run import Entries, Run, Summary, ranks_together, size_of
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.recipe.mixture import Mixture
-from cotrain.samples.scene import RenderResult
+from cotrain.samples.canvas_spec import RenderResult
 from cotrain.sampling.sampler import SampleIndex
 from cotrain.sampling.windows import StoredSet
-from cotrain.spacing import evenly
-from cotrain.stores.latents import LATENTS, SHOWN
-from cotrain.stores.shards import DTYPES, Tensors
-from cotrain.stores.store import Store
-from cotrain.stores.videos import (
-    current_records,
-    episode_keys,
-    read_records,
-    record_name,
-    records_file,
-    records_of,
-)
-from cotrain.stores.windows import (
+from cotrain.stores.latents import (
+    LATENTS,
+    SHOWN,
     Windows,
     augmentation_facts,
     check_picture_settings,
@@ -43,6 +34,15 @@ from cotrain.stores.windows import (
     dataset_facts,
     recipe_facts,
 )
+from cotrain.stores.staleness import (
+    current_records,
+    episode_keys,
+    read_records,
+    record_name,
+    records_file,
+    records_of,
+)
+from cotrain.stores.store import DTYPES, Store, Tensors
 
 EVERY = 8  # by default
 _TRIALS = 16

@@ -9,10 +9,10 @@ import torch
 
 from cotrain.errors import CotrainError
 from cotrain.precompute.encoders import Encoder
-from cotrain.precompute.running import Entries, Run, Summary, ranks_together
+from cotrain.precompute.run import Entries, Run, Summary, ranks_together
 from cotrain.recipe.loading import MixtureLike, load_mixture
-from cotrain.samples.collator import collator_for
-from cotrain.stores.contents import key_of
+from cotrain.samples.collate import collator_for
+from cotrain.stores.staleness import key_of
 from cotrain.stores.text import EMBEDDING, check_text_settings, prompts_of, text_facts
 from cotrain.text.tokenizer import FILE_NAME, Tokenizer, load_tokenizer
 

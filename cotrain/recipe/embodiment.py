@@ -1,8 +1,12 @@
-"""The embodiment recipe: everything that is known about one robot."""
+"""The embodiment recipe, which is all that is known about one robot, and `Robot`, which is one as a dataset holds it."""
 
+import unicodedata
+import zlib
 from collections import Counter
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
+import numpy as np
 from pydantic import (
     BeforeValidator,
     ConfigDict,
@@ -40,6 +44,8 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 # A pseudo-action is one that a model supplied for a video. By kind of instance, the column that holds it.
 PSEUDO_ACTION_COLUMNS = {"lapa": "lapa_action", "dream": "dream_actions"}
+
+_FREE_IDS = range(64, 1024)  # above DreamZero's own
 
 
 class Slot(Section):
@@ -248,3 +254,46 @@ class Embodiment(Section):
         if self.layout == "auto":
             return SLOTS["single" if len(self.listed_views) == 1 else "grid"]
         return SLOTS[self.layout]
+
+
+class Piece(NamedTuple):
+    """Some of a column's numbers."""
+
+    column: str
+    start: int
+    stop: int
+
+    @property
+    def width(self) -> int:
+        return self.stop - self.start
+
+
+def gather(parts: Mapping[str, tuple[Piece, ...]], columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Cut parts [..., width] out of columns [..., column width]."""
+    return {
+        name: np.concatenate([columns[column][..., start:stop] for column, start, stop in pieces], axis=-1)
+        for name, pieces in parts.items()
+    }
+
+
+class Robot(Section):
+    embodiment: Embodiment
+    """With its id, views and prompt given, and each part's width, rotation and absoluteness."""
+    cameras: tuple[str | None, ...]
+    """Each view's key in the dataset; None for an optional view that it lacks."""
+    instructions: tuple[str, ...]
+    state: dict[str, tuple[Piece, ...]]
+    action: dict[str, tuple[Piece, ...]]
+    column_widths: dict[str, int]
+    """Of the columns that the parts come from, in the dataset's order."""
+    steps_per_second: float
+    """The rate of the actions in a sample."""
+    bgr_cameras: tuple[str, ...] = ()
+    """Those of `cameras` whose arrays have blue first, in the dataset and so in an observation."""
+
+
+def stable_id(identity: str, taken: Collection[int] = ()) -> int:
+    """An embodiment id that depends on `identity` alone, unless that one is taken."""
+    first = zlib.crc32(unicodedata.normalize("NFC", identity).encode(errors="replace"))
+    candidates = (_FREE_IDS[(first + step) % len(_FREE_IDS)] for step in range(len(_FREE_IDS)))
+    return next((number for number in candidates if number not in taken), max([_FREE_IDS.stop, *taken]) + 1)

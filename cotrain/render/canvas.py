@@ -7,10 +7,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from cotrain.media.clip import Clip
-from cotrain.render.kernel import FrameLayout, Jitter, Resize, paint
-from cotrain.render.simd import SHIFTS, VECTOR
-from cotrain.samples.scene import Augmentation, Box, Scene
+from cotrain.render.kernel import SHIFTS, VECTOR, FrameLayout, JitterOperations, Resize, paint
+from cotrain.samples.canvas_spec import Augmentation, Box, CanvasSpec
+from cotrain.video.frames import Clip
 
 _RGB = np.empty(0, np.int32)
 _WHOLE_VECTORS = 64  # columns
@@ -50,7 +49,7 @@ def _largest_inside(height: int, width: int, *, aspect: float) -> Box:
     return Box((height - inner_height) // 2, (width - inner_width) // 2, inner_height, inner_width)
 
 
-def paint_canvas(scene: Scene, clips: Sequence[Clip | None], canvas: np.ndarray) -> tuple[bool, ...]:
+def paint_canvas(scene: CanvasSpec, clips: Sequence[Clip | None], canvas: np.ndarray) -> tuple[bool, ...]:
     """Fill every pixel of a contiguous uint8 canvas [T, H, W, 3]. Returns whether each view is shown, and not black."""
     shown = scene.shows([clip is not None for clip in clips])
     painted = []
@@ -93,7 +92,7 @@ def paint_clip(clip: Clip, placement: Placement, augmentation: Augmentation, can
     first_row, row_weights = _row_taps(crop.height, target.height)
     first_column, column_weights = _column_bands(crop.width, width)
     resize = Resize(first_row + crop.top, row_weights, width, first_column + crop.left - source.left, column_weights)
-    jitter = Jitter(
+    jitter = JitterOperations(
         np.array([operation for operation, _ in augmentation.jitter], np.int64),
         np.array([factor for _, factor in augmentation.jitter], np.float32),
     )

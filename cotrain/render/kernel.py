@@ -10,15 +10,24 @@ It is one file because numba notices a change only in the file of the function t
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, models, register_model
 from numpy import float32 as f32
 from numpy import int16 as i16
 from numpy import int32 as i32
 
 from cotrain.compiling import compiled
-from cotrain.media.clip import YUV_BITS
-from cotrain.render import simd
-from cotrain.render.simd import LINE_BYTES, SHIFTS, VECTOR
-from cotrain.samples.scene import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, SATURATION
+from cotrain.samples.canvas_spec import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, SATURATION
+from cotrain.video.frames import YUV_BITS
+
+VECTOR = 16 if "+avx512f" in get_host_cpu_features() else 8  # float32
+SHIFTS = 4  # that `load_shifted` gives
+LINE_BYTES = 64  # of the processor's cache
+
+_ROUNDING_SLACK = 1e-3  # 99.99999 must still give 100
+_IR_VECTOR = ir.VectorType(ir.FloatType(), VECTOR)
 
 _GREY_R, _GREY_G, _GREY_B = (f32(weight) for weight in GREY_WEIGHTS)
 _ZERO, _WHITE = f32(0), f32(255)
@@ -27,6 +36,139 @@ _LINE = LINE_BYTES // 4  # float32
 # All but `paint` allocate nothing, so they can do without reference counts, which would cost a fifth of the time.
 # Calls would cost another tenth.
 _compiled = compiled(fastmath=True, _nrt=False, forceinline=True)
+
+
+class _VectorType(types.Type):
+    """numba's name for the vector."""
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _VectorType) -> None:
+        super().__init__(manager, kind, _IR_VECTOR)
+
+
+_vector = _VectorType("float32 vector")
+
+
+def _address(context: Any, builder: ir.IRBuilder, kind: types.Array, array: ir.Value, at: ir.Value) -> ir.Value:
+    first = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(first, [at]), _IR_VECTOR.as_pointer())
+
+
+@intrinsic
+def zeros(typing: Any) -> Any:
+    return _vector(), lambda *_: ir.Constant(_IR_VECTOR, None)
+
+
+@intrinsic
+def load(typing: Any, array: types.Array, at: types.Integer) -> Any:
+    """`array[at : at + VECTOR]`, of a contiguous float32 array."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.load(_address(context, builder, array, *values), align=4)
+
+    return _vector(array, types.intp), build
+
+
+@intrinsic
+def load_shifted(typing: Any, array: types.Array, at: types.Integer) -> Any:
+    """`load` at `at` and at each of the next places, SHIFTS in all.
+
+    Only the outer two are read: a load that straddles two cache lines costs more than a shuffle.
+    """
+    vectors = types.UniTuple(_vector, SHIFTS)
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        places = values[1], builder.add(values[1], values[1].type(SHIFTS - 1))
+        first, last = (builder.load(_address(context, builder, array, values[0], at), align=4) for at in places)
+        lanes = [*range(VECTOR), *range(2 * VECTOR - SHIFTS + 1, 2 * VECTOR)]
+        masks = (ir.VectorType(ir.IntType(32), VECTOR)(lanes[shift : shift + VECTOR]) for shift in range(1, SHIFTS - 1))
+        between = [builder.shuffle_vector(first, last, mask) for mask in masks]
+        return context.make_tuple(builder, vectors, [first, *between, last])
+
+    return vectors(array, types.intp), build
+
+
+@intrinsic
+def store(typing: Any, array: types.Array, at: types.Integer, vector: _VectorType) -> Any:
+    """`array[at : at + VECTOR] = vector`."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        builder.store(values[2], _address(context, builder, array, *values[:2]), align=4)
+
+    return types.void(array, types.intp, _vector), build
+
+
+@intrinsic
+def add_product(typing: Any, total: _VectorType, one: _VectorType, other: _VectorType) -> Any:
+    """`total + one * other`."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.fadd(values[0], builder.fmul(values[1], values[2], flags=["fast"]), flags=["fast"])
+
+    return _vector(_vector, _vector, _vector), build
+
+
+def _pixel_store(repeat: int) -> Any:
+    @intrinsic
+    def store_pixels(
+        typing: Any, out: types.Array, at: types.Integer, red: _VectorType, green: _VectorType, blue: _VectorType
+    ) -> Any:
+        """VECTOR pixels as RGB bytes from `out[at]` on, each `repeat` times. Levels are truncated."""
+
+        def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+            words = ir.VectorType(ir.IntType(32), VECTOR)
+            packed = words([0] * VECTOR)
+            for channel, levels in enumerate(values[2:]):
+                whole = builder.fptosi(builder.fadd(levels, _IR_VECTOR([_ROUNDING_SLACK] * VECTOR)), words)
+                packed = builder.or_(packed, builder.shl(whole, words([8 * channel] * VECTOR)))
+            spaced = builder.bitcast(packed, ir.VectorType(ir.IntType(8), 4 * VECTOR))
+            picks = [4 * (pixel // repeat) + channel for pixel in range(VECTOR * repeat) for channel in range(3)]
+            pixels = builder.shuffle_vector(spaced, spaced, ir.VectorType(ir.IntType(32), len(picks))(picks))
+            address = builder.bitcast(_address(context, builder, out, *values[:2]), pixels.type.as_pointer())
+            builder.store(pixels, address, align=1)
+
+        return types.void(out, types.intp, _vector, _vector, _vector), build
+
+    return store_pixels
+
+
+store_pixels, store_doubled_pixels = _pixel_store(1), _pixel_store(2)
+
+
+@intrinsic
+def stream_line(typing: Any, source: types.Array, out: types.Array, at: types.Integer) -> Any:
+    """Copy LINE_BYTES from `source[at]` on, past the cache. `out[at]` must start a line. End with a `fence`."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), LINE_BYTES // 8).as_pointer()
+        read = builder.bitcast(_address(context, builder, source, values[0], values[2]), line)
+        written = builder.bitcast(_address(context, builder, out, values[1], values[2]), line)
+        write = builder.store(builder.load(read, align=1), written, align=LINE_BYTES)
+        write.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(source, out, types.intp), build
+
+
+@intrinsic
+def fence(typing: Any) -> Any:
+    """Let other cores see what was streamed."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), build
+
+
+@intrinsic
+def use_widest(typing: Any) -> Any:
+    """Vectorise the calling function's loops with AVX-512 if there is any. On Intel's processors LLVM would not."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's `add` knows only a few
+
+    return types.void(), build
 
 
 class FrameLayout(NamedTuple):
@@ -49,7 +191,7 @@ class Resize(NamedTuple):
     column_weights: np.ndarray  # float32 [G, band, VECTOR]: entry [g, k, i] weighs column first_column[g] + k + i
 
 
-class Jitter(NamedTuple):
+class JitterOperations(NamedTuple):
     operations: np.ndarray  # int64 [n], in order
     factors: np.ndarray  # float32 [n]
 
@@ -105,7 +247,7 @@ def _split_rgb_row(rgb: np.ndarray, row: np.ndarray) -> None:
 @_compiled
 def _spread_chroma(u: np.ndarray, v: np.ndarray, yuv: np.ndarray, pairs: np.ndarray) -> None:
     """Two rows and two columns of luma share the result."""
-    simd.use_widest()
+    use_widest()
     v_red, u_green, v_green, u_blue = yuv[2], yuv[3], yuv[4], yuv[5]
     red, green, blue = pairs[0], pairs[1], pairs[2]
     for x in range(len(u)):
@@ -117,7 +259,7 @@ def _spread_chroma(u: np.ndarray, v: np.ndarray, yuv: np.ndarray, pairs: np.ndar
 
 @_compiled
 def _convert_yuv_row(luma: np.ndarray, shifts: np.ndarray, yuv: np.ndarray, row: np.ndarray) -> None:
-    simd.use_widest()
+    use_widest()
     black, gain = i16(yuv[0]), i16(yuv[1])
     red, green, blue = _planes(row)
     to_red, to_green, to_blue = shifts[0], shifts[1], shifts[2]
@@ -144,7 +286,7 @@ def _read_row(frame: np.ndarray, source: FrameLayout, y: int, is_first: bool, sc
 
 @_compiled
 def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, row: np.ndarray) -> None:
-    simd.use_widest()
+    use_widest()
     taps = len(weights)
     for tap in range(0, taps, 2):
         upper, lower = ring[(first + tap) % taps], ring[(first + tap + 1) % taps]
@@ -159,11 +301,11 @@ def _blend_rows(ring: np.ndarray, first: int, weights: np.ndarray, row: np.ndarr
 
 @_compiled
 def _add_shifts(total: Any, weights: np.ndarray, first_weight: int, blended: np.ndarray, at: int) -> Any:
-    levels = simd.load_shifted(blended, at)
-    total = simd.add_product(total, simd.load(weights, first_weight), levels[0])
-    total = simd.add_product(total, simd.load(weights, first_weight + VECTOR), levels[1])
-    total = simd.add_product(total, simd.load(weights, first_weight + 2 * VECTOR), levels[2])
-    return simd.add_product(total, simd.load(weights, first_weight + 3 * VECTOR), levels[3])
+    levels = load_shifted(blended, at)
+    total = add_product(total, load(weights, first_weight), levels[0])
+    total = add_product(total, load(weights, first_weight + VECTOR), levels[1])
+    total = add_product(total, load(weights, first_weight + 2 * VECTOR), levels[2])
+    return add_product(total, load(weights, first_weight + 3 * VECTOR), levels[3])
 
 
 @_compiled
@@ -171,16 +313,16 @@ def _blend_columns(blended: np.ndarray, columns: int, resize: Resize, band: int,
     """Neighbouring outputs draw on neighbouring inputs, so a few shifted loads stand in for scattered ones."""
     groups, weights = len(resize.first_column), resize.column_weights
     for group in range(groups):
-        red = green = blue = simd.zeros()
+        red = green = blue = zeros()
         for chunk in range(band // SHIFTS):
             first_weight = (group * band + chunk * SHIFTS) * VECTOR
             at = _LINE + resize.first_column[np.uint64(group)] + chunk * SHIFTS
             red = _add_shifts(red, weights, first_weight, blended, at)
             green = _add_shifts(green, weights, first_weight, blended, at + columns)
             blue = _add_shifts(blue, weights, first_weight, blended, at + 2 * columns)
-        simd.store(row, group * VECTOR, red)
-        simd.store(row, (groups + group) * VECTOR, green)
-        simd.store(row, (2 * groups + group) * VECTOR, blue)
+        store(row, group * VECTOR, red)
+        store(row, (groups + group) * VECTOR, green)
+        store(row, (2 * groups + group) * VECTOR, blue)
 
 
 @_compiled
@@ -194,14 +336,14 @@ def _resize_row(blended: np.ndarray, columns: int, resize: Resize, row: np.ndarr
 
 @_compiled
 def _scale_row(row: np.ndarray, factor: f32, offset: f32) -> None:
-    simd.use_widest()
+    use_widest()
     for x in range(len(row)):
         row[x] = _clamp(row[x] * factor + offset)
 
 
 @_compiled
 def _saturate_row(row: np.ndarray, factor: f32) -> None:
-    simd.use_widest()
+    use_widest()
     red, green, blue = _planes(row)
     for x in range(len(red)):
         r, g, b = red[x], green[x], blue[x]
@@ -215,7 +357,7 @@ def _turn_hue_row(row: np.ndarray, turns: f32) -> None:
 
     A channel that rests at one of them has first to use up its distance from the middle level.
     """
-    simd.use_widest()
+    use_widest()
     red, green, blue = _planes(row)
     sixths = f32(6) * turns
     for x in range(len(red)):
@@ -230,7 +372,7 @@ def _turn_hue_row(row: np.ndarray, turns: f32) -> None:
 
 
 @_compiled
-def _jitter_row(row: np.ndarray, jitter: Jitter, mean_grey: f32) -> None:
+def _jitter_row(row: np.ndarray, jitter: JitterOperations, mean_grey: f32) -> None:
     for index in range(len(jitter.operations)):
         operation, factor = jitter.operations[index], jitter.factors[index]
         if operation == BRIGHTNESS:
@@ -258,11 +400,11 @@ def _pack_row(row: np.ndarray, packed: np.ndarray) -> None:
     """Each pixel once, or twice if `packed` has room for that."""
     plane, is_doubled = len(row) // 3, len(packed) > len(row)
     for x in range(0, plane, VECTOR):
-        red, green, blue = simd.load(row, x), simd.load(row, plane + x), simd.load(row, 2 * plane + x)
+        red, green, blue = load(row, x), load(row, plane + x), load(row, 2 * plane + x)
         if is_doubled:
-            simd.store_doubled_pixels(packed, 6 * x, red, green, blue)
+            store_doubled_pixels(packed, 6 * x, red, green, blue)
         else:
-            simd.store_pixels(packed, 3 * x, red, green, blue)
+            store_pixels(packed, 3 * x, red, green, blue)
 
 
 @_compiled
@@ -271,14 +413,16 @@ def _write_row(packed: np.ndarray, out: np.ndarray) -> None:
     head = min(-int(out.ctypes.data) % LINE_BYTES, len(out))
     lines = (len(out) - head) // LINE_BYTES * LINE_BYTES
     for at in range(head, head + lines, LINE_BYTES):
-        simd.stream_line(packed, out, at)
+        stream_line(packed, out, at)
     for nth in range(len(out) - lines):
         ragged = np.uint64(nth if nth < head else nth + lines)
         out[ragged] = packed[ragged]
 
 
 @_compiled
-def _start_picture(frame: np.ndarray, source: FrameLayout, resize: Resize, jitter: Jitter, scratch: _Scratch) -> f32:
+def _start_picture(
+    frame: np.ndarray, source: FrameLayout, resize: Resize, jitter: JitterOperations, scratch: _Scratch
+) -> f32:
     """Resize, and apply jitter that needs no mean. Returns the mean grey; what pads a row is black."""
     height, taps = resize.row_weights.shape
     blended = scratch.blended[_LINE : _LINE + 3 * source.columns]
@@ -296,7 +440,9 @@ def _start_picture(frame: np.ndarray, source: FrameLayout, resize: Resize, jitte
 
 
 @_compiled
-def _finish_picture(scratch: _Scratch, jitter: Jitter, mean_grey: f32, rows: np.ndarray, start: int, stop: int) -> None:
+def _finish_picture(
+    scratch: _Scratch, jitter: JitterOperations, mean_grey: f32, rows: np.ndarray, start: int, stop: int
+) -> None:
     for y in range(len(rows)):
         _jitter_row(scratch.picture[y], jitter, mean_grey)
         _pack_row(scratch.picture[y], scratch.packed)
@@ -325,7 +471,7 @@ def paint(
     order: np.ndarray,  # int64 [T]
     source: FrameLayout,
     resize: Resize,
-    jitter: Jitter,
+    jitter: JitterOperations,
     canvas: np.ndarray,  # uint8 [T, H, 3 * W], written in place
     top: int,
     left: int,
@@ -349,8 +495,8 @@ def paint(
     split = 0
     while split < len(jitter.operations) and jitter.operations[split] != CONTRAST:
         split += 1
-    early = Jitter(jitter.operations[:split], jitter.factors[:split])
-    late = Jitter(jitter.operations[split:], jitter.factors[split:])
+    early = JitterOperations(jitter.operations[:split], jitter.factors[:split])
+    late = JitterOperations(jitter.operations[split:], jitter.factors[split:])
 
     for t in range(len(order)):
         rows = canvas[t, top : top + height]
@@ -359,4 +505,4 @@ def paint(
         else:
             mean_grey = _start_picture(pixels[order[t]], source, resize, early, scratch)
             _finish_picture(scratch, late, mean_grey, rows, start, stop)
-    simd.fence()
+    fence()

@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from cotrain.errors import CotrainError
-from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Embodiment
+from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Embodiment, stable_id
 from cotrain.recipe.mixture import SampleFormat
-from cotrain.recipe.robot import stable_id
-from cotrain.samples.scene import Augmentation, Scene, framings
-from cotrain.steps.codec import MotionCodec
-from cotrain.steps.masked import Masked
-from cotrain.steps.space import Motion, Parts
+from cotrain.samples.canvas_spec import Augmentation, CanvasSpec, view_specs
+from cotrain.steps.normalize import MotionCodec
+from cotrain.steps.space import Masked, Motion, Parts
 from cotrain.text.instructions import Instruction, cleaned, markers_of
 from cotrain.text.prompts import Prompt, default_instruction, negative_prompt, template_of, with_one_subject
 
@@ -37,7 +35,7 @@ def assemble(
     inputs: Inputs,
     rng: np.random.Generator | None,
     canvas_size: tuple[int, int] | None = None,
-) -> tuple[Sample, Scene]:
+) -> tuple[Sample, CanvasSpec]:
     """The one implementation behind the transform, the stream and the processor. A generator means training."""
     scene, text_draw = draw_scene(embodiment, form, rng, canvas_size)
     return sample_values(embodiment, form, inputs, text_draw if rng else None), scene
@@ -73,13 +71,13 @@ def draw_scene(
     form: SampleFormat,
     rng: np.random.Generator | None,
     canvas_size: tuple[int, int] | None = None,
-) -> tuple[Scene, float]:
+) -> tuple[CanvasSpec, float]:
     """With the draw for the text's dropout, which comes between those for the pictures."""
     # Every draw is always made, so that changing one setting leaves the other draws as they were.
     augmentation = Augmentation.draw(rng, [strength for _, strength in form.video.jitter]) if rng else Augmentation()
     text_draw, view_draw, which_view = rng.random(3) if rng else (1.0, 1.0, 0.0)
-    scene = Scene(
-        framings(embodiment, *(canvas_size or (form.video.height, form.video.width))),
+    scene = CanvasSpec(
+        view_specs(embodiment, *(canvas_size or (form.video.height, form.video.width))),
         form.video.crop,
         augmentation if form.video.augment else Augmentation(),
         blackout=float(which_view) if view_draw < form.video.exterior_dropout else None,

@@ -6,37 +6,34 @@ from dataclasses import dataclass
 import numpy as np
 
 from cotrain.errors import DataFault
-from cotrain.formats.protocol import Columns
+from cotrain.formats.base import Columns
+from cotrain.mixture.bind import RAW_STATE, Extra
 from cotrain.mixture.dataset import BoundDataset
-from cotrain.mixture.extras import RAW_STATE, Extra
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Part
-from cotrain.recipe.pieces import gather
+from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Part, gather
 from cotrain.samples.assembly import Inputs, Sample, assemble, history_keys, pseudo_action_kind, sample_values
-from cotrain.samples.scene import Scene
+from cotrain.samples.canvas_spec import CanvasSpec
 from cotrain.sampling.sampler import SampleIndex
 from cotrain.sampling.windows import WindowRows
-from cotrain.steps.masked import Masked
-from cotrain.steps.space import Motion, Parts
-from cotrain.text.instructions import Instruction, choose_instruction, markers_of
-from cotrain.text.paraphrases import paraphrased
+from cotrain.steps.space import Masked, Motion, Parts
+from cotrain.text.instructions import Instruction, choose_instruction, markers_of, paraphrased
 
 _TURNS = (2 * np.pi, 360.0)
 _RESPELT = 0.5  # no hand turns so far between two rows
 
 
 @dataclass(frozen=True)
-class Draft:
+class UnpaintedSample:
     """A sample that still lacks its pictures."""
 
     values: Sample  # vectors, prompts, flags and indices
-    scene: Scene | None  # None where stored latents stand for the pictures
+    scene: CanvasSpec | None  # None where stored latents stand for the pictures
     rows: np.ndarray  # int64 [T + C]: in the episode, of each frame, and then of the history and the goal
     real_frames: np.ndarray  # bool [T]: false where the window is padded
     transform_seed: int | None = None  # for the user's transforms; None outside training
 
 
-def draft_sample(mixture: BoundMixture, index: SampleIndex, *, is_stored: bool) -> Draft:
+def draft_sample(mixture: BoundMixture, index: SampleIndex, *, is_stored: bool) -> UnpaintedSample:
     """Bad numbers are a `DataFault`."""
     if index.episode < 0:
         return _filler(mixture, index)
@@ -48,23 +45,25 @@ def draft_sample(mixture: BoundMixture, index: SampleIndex, *, is_stored: bool) 
     if rng and dataset.paraphrases:
         instruction = paraphrased(instruction, dataset.paraphrases, rng.spawn(1)[0])  # which moves no other draw
     inputs, more = window_numbers(mixture, index, rows, instruction)
-    scene: Scene | None = None
+    scene: CanvasSpec | None = None
     if is_stored:
         values = sample_values(embodiment, recipe, inputs, rng.random() if rng else None)
     else:
         values, scene = assemble(embodiment, recipe, inputs, rng)
     indices = _indices(index, int(dataset.index.ids[index.episode]), rows.steps[::stride])
     seed = int(rng.integers(2**63)) if rng and recipe.transforms else None
-    return Draft(values | more | indices, scene, rows.frames(stride), rows.real_steps[::stride], seed)
+    return UnpaintedSample(values | more | indices, scene, rows.frames(stride), rows.real_steps[::stride], seed)
 
 
-def _filler(mixture: BoundMixture, index: SampleIndex) -> Draft:
+def _filler(mixture: BoundMixture, index: SampleIndex) -> UnpaintedSample:
     """Stands in an evaluation batch that would be empty: black, every mask false, and `position` -1."""
     embodiment, window = mixture.datasets[index.dataset].robot.embodiment, mixture.recipe.window
     inputs, more = filler_numbers(mixture, index.dataset)
     values, scene = assemble(embodiment.with_changes(instance="ordinary"), mixture.recipe, inputs, None)
     rows = np.full(window.frames + window.context_frames, -1)
-    return Draft(values | more | _indices(index, -1, rows[: window.frames]), scene, rows, np.zeros(window.frames, bool))
+    return UnpaintedSample(
+        values | more | _indices(index, -1, rows[: window.frames]), scene, rows, np.zeros(window.frames, bool)
+    )
 
 
 def _indices(index: SampleIndex, episode_number: int, frame_rows: np.ndarray) -> Sample:

@@ -8,8 +8,8 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, listing, nearest
-from cotrain.lazy import cached_property
 from cotrain.recipe.mixture import TransformEntry
 
 Transform = Callable[..., Any]

@@ -6,9 +6,9 @@ from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from cotrain.formats.index import EpisodeIndex
+from cotrain.formats.episode_index import EpisodeIndex
 from cotrain.recipe.mixture import Window
-from cotrain.sampling.shuffling import hash64
+from cotrain.sampling.shuffle import hash64
 
 Row = TypeVar("Row", int, np.ndarray)
 
@@ -103,7 +103,7 @@ class StoredSet(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Starts:
+class WindowIndex:
     """The valid starts of some of a dataset's episodes, as S spans that each have at least one."""
 
     shape: WindowShape

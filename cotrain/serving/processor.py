@@ -10,15 +10,13 @@ import numpy as np
 
 from cotrain.arrays import as_finite, as_numpy, flattened
 from cotrain.artifacts.checkpoint import stored_processor
-from cotrain.artifacts.processor import PROCESSOR_FILE, SavedProcessor
-from cotrain.artifacts.versions import check_version
+from cotrain.artifacts.state import PROCESSOR_FILE, SavedProcessor, check_version
 from cotrain.errors import CotrainError, listing
 from cotrain.output import write_text
-from cotrain.samples.collator import Batch, CotrainCollator
-from cotrain.samples.scene import split_canvas
-from cotrain.serving.encoder import ObservationEncoder
-from cotrain.serving.observation import read_parts
-from cotrain.steps.codec import MotionCodec
+from cotrain.samples.canvas_spec import split_canvas
+from cotrain.samples.collate import Batch, CotrainCollator
+from cotrain.serving.observation import ObservationEncoder, read_parts
+from cotrain.steps.normalize import MotionCodec
 from cotrain.text.tokenizer import Tokenizer, load_tokenizer
 
 

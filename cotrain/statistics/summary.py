@@ -22,10 +22,10 @@ if TYPE_CHECKING:  # compiled, which small datasets should not wait for
 
 QUANTILES = {"q01": 0.01, "q10": 0.10, "q50": 0.50, "q90": 0.90, "q99": 0.99}
 
-Summary = dict[str, np.ndarray]  # mean, std, min, max and the quantiles: each float64 [columns]
+ColumnSummary = dict[str, np.ndarray]  # mean, std, min, max and the quantiles: each float64 [columns]
 Chunks = Iterable[tuple[str, np.ndarray]]  # a stream's name, and more of its rows: finite float64 [rows, columns]
 Remarks = set[tuple[int, ...]]  # whatever a reader wants to remember, such as the episodes that it left out
-Read = Callable[[int, Remarks], Chunks]  # of one portion, by its number; it adds to the remarks
+ReadPortion = Callable[[int, Remarks], Chunks]  # of one portion, by its number; it adds to the remarks
 
 _HISTOGRAM_SHARE = 0.25  # of the memory bound
 _SURELY_TOO_MUCH = 2  # a forecast of so many times the bound
@@ -34,8 +34,8 @@ _MOST_SAVED_BYTES = 64 * MIB
 
 
 def summarize(
-    read: Read, sizes: Sequence[int], memory_bytes: float, draft: Draft | None = None, title: str = "Statistics"
-) -> tuple[dict[str, Summary], Remarks]:
+    read: ReadPortion, sizes: Sequence[int], memory_bytes: float, draft: Draft | None = None, title: str = "Statistics"
+) -> tuple[dict[str, ColumnSummary], Remarks]:
     """Each stream's summary. One pass over the portions is enough, unless their start is unlike the rest.
 
     `sizes` say how much each portion holds, in any unit.
@@ -69,7 +69,7 @@ class _Work:
         self._searches: dict[str, Brackets] = {}
         self._counts: dict[str, Counts] = {}
         self.done = 0  # portions of this pass
-        self.summaries: dict[str, Summary] = {}
+        self.summaries: dict[str, ColumnSummary] = {}
         self.remarks: Remarks = set()
 
     @property
@@ -77,7 +77,7 @@ class _Work:
         """Saving it makes copies of the held rows, which must not break the memory bound."""
         return self._held_bytes.total() <= _MOST_SAVED_BYTES
 
-    def go_through_portions(self, read: Read) -> Iterable[None]:
+    def go_through_portions(self, read: ReadPortion) -> Iterable[None]:
         """It yields after each."""
         while self.done < len(self._sizes):
             if not self._may_spread():
@@ -186,7 +186,7 @@ class _Work:
 
 
 def _counted(
-    read: Read, searches: Mapping[str, "Brackets"], finished: set[str], portion: int
+    read: ReadPortion, searches: Mapping[str, "Brackets"], finished: set[str], portion: int
 ) -> tuple[dict[str, "Counts"], Chunks, Remarks]:
     """One portion's counts, and its rows of the streams that are still held."""
     counts = {name: brackets.no_counts() for name, brackets in searches.items()}
@@ -204,7 +204,7 @@ def _columns(chunks: list[np.ndarray]) -> Iterable[np.ndarray]:
     return (np.concatenate([rows[:, at] for rows in chunks]) for at in range(chunks[0].shape[1]))
 
 
-def _exact(chunks: list[np.ndarray]) -> Summary:
+def _exact(chunks: list[np.ndarray]) -> ColumnSummary:
     levels = list(QUANTILES.values())
     with np.errstate(over="ignore", invalid="ignore"):  # the normaliser refuses what is not finite
         rows = [[one.mean(), one.std(), one.min(), one.max(), *np.quantile(one, levels)] for one in _columns(chunks)]

@@ -6,9 +6,9 @@ import numpy as np
 from pydantic import Field
 
 from cotrain.errors import CotrainError, listing
+from cotrain.steps.base import PartNames, Step, chosen_dimensions, register_step
 from cotrain.steps.rotations import from_matrices, rotation_of, to_matrices
 from cotrain.steps.space import Motion, Parts, Space
-from cotrain.steps.step import PartNames, Step, chosen_dimensions, register_step
 
 
 @register_step("relative_action")

@@ -6,8 +6,8 @@ import numpy as np
 
 from cotrain.errors import CotrainError
 from cotrain.recipe.embodiment import Rotation
+from cotrain.steps.base import PartNames, TwoSidedStep, register_step
 from cotrain.steps.space import Dimension, Motion, Parts, PartSpec, Space
-from cotrain.steps.step import PartNames, TwoSidedStep, register_step
 
 _WIDTHS = {"quaternion": 4, "quaternion_xyzw": 4, "rotation_6d": 6, "matrix": 9}
 _EULER_AXES = str.maketrans("rpy", "XYZ")  # capitals are intrinsic: rpy is Rx Ry Rz

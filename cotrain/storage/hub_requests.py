@@ -28,9 +28,9 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from cotrain.errors import CotrainError, Outage, brief
 from cotrain.limits import MIB
-from cotrain.storage.changes import Identity
+from cotrain.storage.base import FileInfo
 from cotrain.storage.remote import Refused
-from cotrain.storage.retrying import Failure
+from cotrain.storage.retry import Failure
 
 Result = TypeVar("Result")
 
@@ -73,14 +73,14 @@ def commit_at(repository: str, revision: str, path: str) -> tuple[str, bool]:
     return str(commit), has_file
 
 
-def list_files(repository: str, commit: str, folder: str) -> list[tuple[str, Identity]]:
+def list_files(repository: str, commit: str, folder: str) -> list[tuple[str, FileInfo]]:
     """Paths from the repository's root. A file's version is its Git hash."""
 
-    def ask() -> list[tuple[str, Identity]]:
+    def ask() -> list[tuple[str, FileInfo]]:
         tree = HfApi(library_name="cotrain").list_repo_tree(
             repository, folder or None, recursive=True, revision=commit, repo_type="dataset"
         )
-        return [(entry.path, Identity(entry.size, entry.blob_id)) for entry in tree if isinstance(entry, RepoFile)]
+        return [(entry.path, FileInfo(entry.size, entry.blob_id)) for entry in tree if isinstance(entry, RepoFile)]
 
     return _asked(ask, repository, "the list of files")
 

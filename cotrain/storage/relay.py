@@ -16,7 +16,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar, cast
 
-from cotrain.storage.retrying import Failure
+from cotrain.storage.retry import Failure
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

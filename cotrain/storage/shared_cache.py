@@ -8,10 +8,9 @@ from functools import partial
 
 from cotrain.errors import Outage
 from cotrain.storage.addresses import delete_file, is_remote, storage_at, write_file
-from cotrain.storage.changes import Changed
-from cotrain.storage.file import Missing
+from cotrain.storage.base import Changed, Missing
 from cotrain.storage.remote import Remote
-from cotrain.storage.retrying import BRIEF_RETRY_S
+from cotrain.storage.retry import BRIEF_RETRY_S
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from cotrain.errors import CotrainError, DataFault
-from cotrain.storage.changes import Identity
-from cotrain.storage.file import File, LfsPointer, Storage
+from cotrain.storage.base import File, FileInfo, LfsPointer, Storage
 
 _END_BYTES = 1 << 20  # looked at after the last member, where there are only zeros
 _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
@@ -82,8 +81,8 @@ class TarMember(Storage):
     def has(self, name: str) -> bool:
         return name == self.name
 
-    def identify(self, name: str) -> Identity:
-        whole = self.archive.storage.identify(self.archive.name)
+    def stat(self, name: str) -> FileInfo:
+        whole = self.archive.storage.stat(self.archive.name)
         return whole._replace(size=self.size, version=f"{whole.version} {whole.size}")
 
     def connect(self, name: str) -> BinaryIO:

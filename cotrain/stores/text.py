@@ -15,12 +15,9 @@ from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.render.memory import Buffers
 from cotrain.samples.assembly import prompt_of
-from cotrain.stores.contents import key_of
-from cotrain.stores.manifest import Facts, refuse_changes
-from cotrain.stores.shards import Tensors
-from cotrain.stores.store import Store
-from cotrain.text.instructions import usable_instructions
-from cotrain.text.paraphrases import wordings_of
+from cotrain.stores.staleness import key_of
+from cotrain.stores.store import Facts, Store, Tensors, refuse_changes
+from cotrain.text.instructions import usable_instructions, wordings_of
 from cotrain.text.prompts import NEGATIVE_PROMPT, negative_prompt, template_of
 from cotrain.text.tokenizer import Tokenizer
 

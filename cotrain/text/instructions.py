@@ -1,18 +1,23 @@
-"""Choose a sample's instruction, read its markers, and repair its text."""
+"""Choose a sample's instruction among its wordings and paraphrases, read its markers, and repair its text."""
 
 import ast
 import html
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
 
 import ftfy
 import numpy as np
 import regex
+from pydantic import TypeAdapter, ValidationError
 
 from cotrain.errors import CotrainError
 from cotrain.recipe.embodiment import Embodiment
+from cotrain.recipe.section import explain
+from cotrain.storage.addresses import named_file, read_named_yaml
+from cotrain.storage.base import FileInfo
+from cotrain.storage.text_files import read_json
 
 _MARKERS = regex.compile(r"<(LAPA|DREAM|COTRAIN)>")
 _NARRATION_TAGS = regex.compile(r"(?<!\S)#(C|O|unsure|summary)\b", regex.IGNORECASE)  # Ego4D's
@@ -27,6 +32,8 @@ _LABEL = regex.compile(
     """,
     regex.VERBOSE,
 )
+
+Paraphrases = Mapping[str, tuple[str, ...]]  # by `wording_key`
 
 
 @dataclass(frozen=True)
@@ -101,3 +108,45 @@ def _first_of_spelt_list(text: str) -> str:
         return str(ast.literal_eval(spelt[1]))
     except (SyntaxError, ValueError):  # a backslash that starts no escape
         return str(spelt[1][1:-1])
+
+
+def wording_key(text: str) -> str:
+    """Equal for texts that differ only in letter case, spacing and punctuation."""
+    return cleaned(text, True)
+
+
+def read_paraphrases(given: Mapping[str, Sequence[str]] | str | None, retry_seconds: float) -> Paraphrases:
+    """From the recipe's own mapping, or the file that it names."""
+    if isinstance(given, str):
+        return _read(given, named_file(given, retry_seconds).info(), retry_seconds)
+    return _keyed(given or {})
+
+
+def wordings_of(instruction: Instruction, paraphrases: Paraphrases) -> tuple[str | None, ...]:
+    return instruction.text, *(paraphrases.get(wording_key(instruction.text or ""), ()) if paraphrases else ())
+
+
+def paraphrased(instruction: Instruction, paraphrases: Paraphrases, rng: np.random.Generator) -> Instruction:
+    """The instruction's own wording and each of its paraphrases are equally likely."""
+    wordings = wordings_of(instruction, paraphrases)
+    return replace(instruction, text=wordings[rng.integers(len(wordings))])
+
+
+@lru_cache(maxsize=4)  # many datasets may share one
+def _read(path: str, identity: FileInfo | None, retry_seconds: float) -> Paraphrases:
+    if path.lower().endswith(".json"):
+        content = read_json(named_file(path, retry_seconds), unique_keys=True)
+    else:
+        content = read_named_yaml(path, retry_seconds)
+    try:
+        return _keyed(TypeAdapter(dict[str, list[str]]).validate_python(content))
+    except ValidationError as error:
+        raise CotrainError(f"{explain(error)}.", "Map each instruction to a list of texts.", file=path) from None
+
+
+def _keyed(given: Mapping[str, Sequence[str]]) -> Paraphrases:
+    keyed: dict[str, tuple[str, ...]] = {}
+    for text, wordings in given.items():
+        key = wording_key(text)
+        keyed[key] = (*keyed.get(key, ()), *filter(str.strip, wordings))
+    return keyed

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cotrain.arrays import evenly
 from cotrain.errors import DataFault
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.diagnostics import dimension_labels
-from cotrain.spacing import evenly
-from cotrain.statistics.measuring import blocks_of, finite_rows, whole_blocks
-from cotrain.steps.codec import MotionCodec
+from cotrain.statistics.compute import blocks_of, finite_rows, whole_blocks
+from cotrain.steps.normalize import MotionCodec
 from cotrain.steps.space import Kind
 
 MUCH_CLAMPED = 0.05  # q99 clamps 2% by design

@@ -4,14 +4,14 @@ import json
 import logging
 from pathlib import Path
 
-from cotrain.artifacts.processor import PROCESSOR_FILE
+from cotrain.artifacts.state import PROCESSOR_FILE
 from cotrain.errors import CotrainError, listing
 from cotrain.integrations.dreamzero.metadata import METADATA_FILE, common_metadata, has_parts, metadata_by_group
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.output import write_text
 from cotrain.serving.processor import Processor
-from cotrain.storage.folder import local_file
-from cotrain.storage.json_files import read_json
+from cotrain.storage.local import local_file
+from cotrain.storage.text_files import read_json
 from cotrain.text.tokenizer import FILE_NAME, load_tokenizer
 
 log = logging.getLogger(__name__)

@@ -21,11 +21,11 @@ from running import parser, spread
 from workloads import FPS, WORKLOADS, build
 
 from cotrain.loader.sample import SampleLoader
-from cotrain.media.video import Video
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import load_mixture
 from cotrain.render.canvas import paint_canvas
 from cotrain.samples.build import draft_sample
+from cotrain.video.decode import Video
 
 WINDOWS = 16
 

@@ -15,10 +15,9 @@ import pyarrow.parquet as pq
 
 from cotrain import CotrainStream
 from cotrain.artifacts.statistics import statistics_json
-from cotrain.demo.tokenizer import build_tokenizer
-from cotrain.demo.writing import Episode, write_dataset
+from cotrain.demo.writing import Episode, build_tokenizer, write_dataset
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.mixture.pinning import owner_of
+from cotrain.mixture.statistics import owner_of
 from cotrain.recipe.loading import load_mixture
 
 ROWS = 120

@@ -20,8 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cotrain.demo.tokenizer import build_tokenizer
-from cotrain.demo.writing import Episode, write_dataset
+from cotrain.demo.writing import Episode, build_tokenizer, write_dataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import load_mixture
 from cotrain.text.tokenizer import load_tokenizer

@@ -20,10 +20,9 @@ from workloads import build
 
 from cotrain import CotrainStream
 from cotrain.precompute import precompute_latents, precompute_text
-from cotrain.precompute.running import ShardWriter
+from cotrain.precompute.run import ShardWriter
 from cotrain.storage.addresses import storage_at
-from cotrain.stores.manifest import MANIFEST, EncoderIdentity, Manifest
-from cotrain.stores.store import Store
+from cotrain.stores.store import MANIFEST, EncoderIdentity, Manifest, Store
 
 SAMPLES, ENTRIES, ENTRIES_IN_A_SHARD = 4096, 1_000_000, 250
 

@@ -53,7 +53,7 @@ def loop(path: str, tokenizer: str, samples: int, step_s: float = 0.0, pause: bo
             time.sleep(max(0.0, came + step_s - time.time()))
             asked = time.time()
         seen = {"waits": waits, "cpu_s": cpu_s, "windows": windows, "digest": hasher.hexdigest()}
-        seen["skips"] = stream.tally.skips
+        seen["skips"] = stream.metrics.skips
     times = first and {"first_s": first - began, "with_imports_s": first - psutil.Process().create_time()}
     print(json.dumps(seen | (times or {})))
 
@@ -193,7 +193,7 @@ def needed_bytes(root: Path, windows: list[list[int]]) -> float:
     """Each packet from a window's keyframe to its last frame, and its rows' share of the tables. Each counts once."""
     from workloads import CAMERAS, FPS
 
-    from cotrain.formats.opening import open_dataset
+    from cotrain.formats.detect import open_dataset
 
     reader, rows = open_dataset(str(root)).reader(), set()
     packets_in: dict[str, set[int]] = defaultdict(set)

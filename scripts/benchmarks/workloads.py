@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cotrain.demo.writing import Episode, write_dataset
-from cotrain.media.encoding import Encoding, write_video
+from cotrain.video.encode import Encoding, write_video
 
 FPS = 15
 EPISODES = 36

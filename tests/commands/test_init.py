@@ -9,8 +9,8 @@ from cotrain.demo.writing import Episode, write_dataset
 from cotrain.formats import NumericColumn, Schema
 from cotrain.recipe.embodiment import Part
 from cotrain.recipe.loading import load_embodiment
-from cotrain.tools.init.drafting import draft_embodiment
-from cotrain.tools.init.guessing import camera_role, split_by_names
+from cotrain.tools.init.draft import draft_embodiment
+from cotrain.tools.init.guess import camera_role, split_by_names
 from tests.painted import FAST, painted_dataset, painted_episode
 
 

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from cotrain.integrations.dreamzero import apply_fixes
-from cotrain.integrations.dreamzero.absent import leaving_out
+from cotrain.integrations.dreamzero.encoders import leaving_out
 from tests.dreamzero.narrow import WAN22, composed, module
 
 LINE = f"""
@@ -57,7 +57,7 @@ def full_size_model(flops):
             part = instantiate(head_config["diffusion_model_cfg" if name == "model" else f"{name}_cfg"])
         setattr(part, method, counted(getattr(part, method), name, flops))
         setattr(model.action_head, name, part.eval())
-    model.action_head.image_encoder.transforms.transforms[-1] = torch.nn.Identity()  # it looks at values
+    model.action_head.image_encoder.transforms.transforms[-1] = torch.nn.FileInfo()  # it looks at values
     model.action_head._vae_device_ready = True
     return model
 

@@ -12,9 +12,9 @@ import pytest
 
 from cotrain import CotrainError
 from cotrain.errors import DataFault, Outage
-from cotrain.formats.hdf5 import isolation
-from cotrain.formats.opening import open_dataset
-from cotrain.storage.folder import Folder
+from cotrain.formats.detect import open_dataset
+from cotrain.formats.hdf5 import sandbox as isolation
+from cotrain.storage.local import Folder
 from tests.formats.hdf5_files import encoded, film, numbers, padded, ragged, write_episode, write_hdf5
 from tests.painted import painted_dataset
 
@@ -176,7 +176,7 @@ def test_a_killed_process_is_replaced_and_no_file_is_blamed(tmp_path):
     episode(tmp_path)
     read_all(tmp_path)
     running = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
-    libraries = [child for child in running if "library.py" in " ".join(child.cmdline())]
+    libraries = [child for child in running if "sandbox_process.py" in " ".join(child.cmdline())]
     assert libraries
     for child in libraries:
         child.kill()

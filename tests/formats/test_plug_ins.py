@@ -9,9 +9,8 @@ import pytest
 from cotrain import CotrainError
 from cotrain.errors import DataFault
 from cotrain.formats import Listing, Table, check_format, register_format, registry
-from cotrain.formats.opening import open_format
-from cotrain.formats.recognising import recognised
-from cotrain.storage.folder import Folder
+from cotrain.formats.detect import detect_format, open_format
+from cotrain.storage.local import Folder
 from tests.formats.clip_files import write_files
 from tests.painted import paint
 from tests.takes_format import Takes, write_take
@@ -71,7 +70,7 @@ def test_a_name_is_taken_once_and_a_format_needs_a_marker():
 def test_a_plug_in_takes_a_file_of_an_unread_kind_and_leaves_what_it_does_not_recognise(tmp_path):
     mine = register_format("mine")(type("Mine", (Takes,), {"suffixes": (".mcap", ".csv")}))
     storage = Folder(str(write_files(tmp_path, {"a.mcap": b"x", "l.csv": "video"})), 0)
-    assert (recognised(storage, "a.mcap"), recognised(storage, "l.csv").__name__) == (mine, "Videos")
+    assert (detect_format(storage, "a.mcap"), detect_format(storage, "l.csv").__name__) == (mine, "Videos")
 
 
 def test_a_reader_that_cannot_be_given_a_rate_is_told_how(takes):

@@ -10,14 +10,14 @@ import pytest
 from PIL import Image
 
 from cotrain.errors import CotrainError, DataFault, Outage
-from cotrain.formats.dataset import Dataset
-from cotrain.formats.opening import open_dataset, open_format
+from cotrain.formats.detect import open_dataset, open_format
+from cotrain.formats.reader import Dataset
 from cotrain.formats.rlds.format import Rlds
-from cotrain.media.pictures import decode_jpegs
 from cotrain.render.canvas import Placement, paint_clip
-from cotrain.samples.scene import Augmentation, Box
-from cotrain.storage.changes import Changed
-from cotrain.storage.folder import Folder
+from cotrain.samples.canvas_spec import Augmentation, Box
+from cotrain.storage.base import Changed
+from cotrain.storage.local import Folder
+from cotrain.video.images import decode_jpegs
 from tests.formats.rlds_writing import Encoded, Pictures, Ragged, example, framed, simple_episode, write_rlds
 from tests.painted import RAW, paint, read_paint
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from cotrain.errors import CotrainError
-from cotrain.formats.opening import open_dataset
+from cotrain.formats.detect import open_dataset
 from tests.formats.rlds_reference import read_shards
 from tests.formats.test_rlds import as_rgb
 

@@ -5,7 +5,7 @@ import numpy as np
 from cotrain.demo.writing import Episode, write_dataset
 from cotrain.recipe.loading import load_embodiment
 from cotrain.steps import Motion
-from cotrain.steps.chain import Chain
+from cotrain.steps.base import Chain
 from tests.painted import FAST
 
 CAMERA = "observation.images.front"

@@ -5,7 +5,7 @@ from einops import rearrange
 from torch.nn import functional
 
 from cotrain.render.canvas import Placement
-from cotrain.samples.scene import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, HUE, SATURATION, Augmentation
+from cotrain.samples.canvas_spec import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, HUE, SATURATION, Augmentation
 
 
 def render(frames: torch.Tensor, placement: Placement, augmentation: Augmentation) -> torch.Tensor:

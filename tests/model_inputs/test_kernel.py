@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from cotrain.media.clip import Clip, YuvMatrix
 from cotrain.render.canvas import Placement, fit, paint_clip
-from cotrain.samples.scene import HUE, Augmentation, Box
+from cotrain.samples.canvas_spec import HUE, Augmentation, Box
+from cotrain.video.frames import Clip, YuvMatrix
 from tests.model_inputs.reference import render
 from tests.pixels import to_rgb
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError
-from cotrain.steps.codec import MotionCodec
+from cotrain.steps.normalize import MotionCodec
 from cotrain.steps.space import ByPart
 from tests.model_inputs.generated import embodiment_of
 

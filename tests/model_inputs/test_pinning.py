@@ -11,7 +11,7 @@ from cotrain.artifacts import episode_lists, statistics
 from cotrain.artifacts.state import STATE_FILE
 from cotrain.loader.stream import CotrainStream
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.mixture.pinning import owner_of
+from cotrain.mixture.statistics import owner_of
 from cotrain.recipe.loading import load_mixture
 from tests.model_inputs.generated import arm, dataset_of, motion_columns
 

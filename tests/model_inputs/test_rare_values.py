@@ -7,7 +7,7 @@ import pytest
 
 from cotrain import Processor
 from cotrain.loader.stream import CotrainStream
-from cotrain.steps.normalizer import quantiles_in_effect
+from cotrain.steps.normalize import quantiles_in_effect
 from tests.model_inputs.generated import arm, dataset_of
 
 # By dimension. Each rests for all but two of 300 rows; the last never moves.

@@ -6,7 +6,7 @@ from scipy.spatial.transform import Rotation
 
 from cotrain import CotrainError, Processor
 from cotrain.steps import PartStep, Step, register_step
-from cotrain.steps.step import REGISTERED
+from cotrain.steps.base import REGISTERED
 from tests.model_inputs.generated import CAMERA, arm, chain_of, dataset_of, first, motion_columns
 
 

@@ -9,7 +9,7 @@ import pytest
 from cotrain import CotrainError
 from cotrain.artifacts.statistics import statistics_json
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.mixture.pinning import owner_of
+from cotrain.mixture.statistics import owner_of
 from cotrain.recipe.loading import load_mixture
 from tests.model_inputs.generated import arm, dataset_of, motion_columns
 from tests.painted import painted_dataset

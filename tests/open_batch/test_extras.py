@@ -65,11 +65,11 @@ def test_raw_state_turns_a_validation_batch_into_robot_units(subtasks, stream_wi
 
 
 def test_a_filler_has_every_key(subtasks, stream_with):
-    from cotrain.loader.distributed import Consumer, Ranks
+    from cotrain.loader.distributed import DistributedConfig, Ranks
 
     window = {"history": [-1], "goal": "last"}
     stream = stream_with(subtasks | {"validation_episodes": [1]}, extras=["raw_state", "reward"], window=window)
-    real, filler = (next(iter(*stream.validation_loaders(Consumer(Ranks(rank, 2))))) for rank in range(2))
+    real, filler = (next(iter(*stream.validation_loaders(DistributedConfig(Ranks(rank, 2))))) for rank in range(2))
     assert {key: (one.shape, one.dtype) for key, one in filler.items()} == {
         key: (one.shape, one.dtype) for key, one in real.items()
     }

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from cotrain import CotrainCollator, CotrainError, Processor
-from cotrain.media.footage import Track
 from cotrain.samples.transforms import register_transform
+from cotrain.video.frames import Track
 from tests.open_batch.test_extras import RELATIVE
 from tests.pixels import to_rgb
 from tests.stream.recording import digests

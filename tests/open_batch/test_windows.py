@@ -132,7 +132,7 @@ def test_history_and_goal_share_the_windows_look_and_change_nothing_else(subtask
 
 
 def test_history_and_goal_are_decoded_with_their_window(tmp_path, stream_with, monkeypatch):
-    from cotrain.media.video import Video
+    from cotrain.video.decode import Video
 
     root, reads, read = painted_dataset(tmp_path, [160]), [], Video.read
     streams = [

@@ -13,7 +13,7 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from cotrain import CotrainDataModule, MixtureMonitor, StepCheckpoint
-from cotrain.mixture import pooling
+from cotrain.mixture import statistics as pooling
 from tests.stream.recording import Recorder, trainer_with, workers
 
 warnings = BufferingHandler(capacity=10_000)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from cotrain import CotrainDataModule, CotrainError, CotrainStream
 from cotrain.loader import distributed
-from cotrain.mixture import pooling
+from cotrain.mixture import statistics as pooling
 from tests.stream.recording import digests, stream_of
 
 

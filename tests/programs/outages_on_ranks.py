@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from cotrain import CotrainStream
 from cotrain.cache import digest
-from cotrain.statistics import measuring
+from cotrain.statistics import compute as measuring
 from tests.reading.failing import failing, now_and_then
 
 path, rank = Path(sys.argv[1]), int(sys.argv[2])
@@ -37,7 +37,7 @@ def run(failed):
     counts["set-up"] = len(failed) - counts["statistics"]
     batch = digest(*(values.numpy() for _, values in sorted(next(stream).items())))
     counts["training"] = len(failed) - sum(counts.values())
-    return {"batch": batch, "state": digest(stream.state_dict()), "skips": stream.tally.skips}, counts
+    return {"batch": batch, "state": digest(stream.state_dict()), "skips": stream.metrics.skips}, counts
 
 
 logging.disable(logging.WARNING)

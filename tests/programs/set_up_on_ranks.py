@@ -18,7 +18,7 @@ from huggingface_hub import constants
 
 from cotrain import CotrainError, CotrainStream
 from cotrain.cache import digest
-from cotrain.formats import portions
+from cotrain.formats import reader as portions
 from cotrain.formats.lerobot.format import LeRobot
 from tests.fetching import wait_for_fetching
 

@@ -13,19 +13,19 @@ from cotrain.recipe.loading import builtin_embodiments
 PACKAGE = Path(cotrain.__file__).parent
 # Each may import only those before it.
 LAYERS = [
-    *("errors", "limits", "arrays", "spacing", "progress", "compiling", "output", "cache", "parallel", "words"),
-    *("answers", "lazy"),
-    *("recipe", "storage", "media", "formats", "steps", "text", "artifacts", "statistics", "sampling", "mixture"),
+    *("errors", "limits", "arrays", "progress", "compiling", "output", "cache", "parallel"),
+    *("set_up_cache", "cached_property"),
+    *("recipe", "storage", "video", "formats", "steps", "text", "artifacts", "statistics", "sampling", "mixture"),
     *("samples", "render", "serving", "stores", "loader", "precompute"),
-    *("integrations", "example", "tools", "demo", "cli", "__main__"),
+    *("integrations", "example", "tools", "demo", "testing", "cli", "__main__"),
 ]
 # What a layer must not know, although it comes before it.
 UNKNOWN = {
     "render": {"recipe", "formats", "steps", "mixture", "sampling"},
     "serving": {"storage", "formats", "mixture"},
-    "artifacts": {"formats", "media"},
+    "artifacts": {"formats", "video"},
     "samples": {"storage"},
-    "integrations": {"storage", "media", "formats"},
+    "integrations": {"storage", "video", "formats"},
 }
 
 
@@ -60,7 +60,7 @@ def test_only_its_integration_and_the_example_know_lightning():
 def test_only_the_lerobot_format_knows_its_file_names():
     knowing = modules_with(r"meta/|\binfo\.json|modality\.json|episodes\.jsonl")
     assert knowing
-    assert [name for name in knowing if not name.startswith("formats/lerobot/")] == []
+    assert [name for name in knowing if not name.startswith(("formats/lerobot/", "demo/writing.py"))] == []
 
 
 # A worker also imports the module of any footage that it is sent.
@@ -94,7 +94,7 @@ def test_everything_public_is_documented():
         assert getattr(cotrain, name).__doc__
 
 
-@pytest.mark.parametrize("module", ["", ".steps", ".formats", ".precompute", ".integrations.dreamzero"])
+@pytest.mark.parametrize("module", ["", ".steps", ".formats", ".precompute", ".testing", ".integrations.dreamzero"])
 def test_the_reference_has_every_public_name(module):
     reference = (PACKAGE.parent / "docs/api.md").read_text(encoding="utf-8")
     section = reference.split(f"\n## `cotrain{module}`\n")[1].split("\n## ")[0]

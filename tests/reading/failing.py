@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from cotrain.storage import retrying
+from cotrain.storage import retry as retrying
 
 
 class _Connection:

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from cotrain.errors import DataFault
-from cotrain.formats.opening import open_dataset
-from cotrain.storage import file
-from cotrain.storage.changes import Changed
+from cotrain.formats.detect import open_dataset
+from cotrain.storage import base as file
+from cotrain.storage.base import Changed
 from tests.reading.editing import V3_TABLE, edit_table, table_path, video_path
 from tests.reading.expecting import assert_episodes, assert_window
 

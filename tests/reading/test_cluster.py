@@ -11,10 +11,10 @@ import pytest
 
 from cotrain import CotrainError, CotrainStream, cache
 from cotrain.demo.writing import write_dataset
-from cotrain.formats import portions
+from cotrain.formats import reader as portions
 from cotrain.formats.lerobot.format import LeRobot
 from cotrain.formats.rlds import shard
-from cotrain.loader.opening import map_in_workers
+from cotrain.loader.set_up import map_in_workers
 from cotrain.parallel import current_map, spread
 from cotrain.statistics.summary import QUANTILES, summarize
 from scripts.benchmarks.proxy import s3_error

@@ -10,10 +10,10 @@ import pytest
 
 from cotrain import CotrainError
 from cotrain.errors import DataFault
-from cotrain.media.footage import EpisodeRows, Track
-from cotrain.media.video import Video
-from cotrain.storage.folder import local_file
-from cotrain.tools.check.running import check
+from cotrain.storage.local import local_file
+from cotrain.tools.check.run import check
+from cotrain.video.decode import Video
+from cotrain.video.frames import EpisodeRows, Track
 from tests.painted import painted_dataset
 from tests.reading.editing import edit_info, encode, pictures, remux, video_path
 from tests.reading.expecting import assert_window
@@ -29,9 +29,9 @@ import os, resource, sys
 from pathlib import Path
 import numpy as np, psutil
 from cotrain.errors import DataFault
-from cotrain.media.footage import EpisodeRows
-from cotrain.media.video import Video
-from cotrain.storage.folder import local_file
+from cotrain.video.frames import EpisodeRows
+from cotrain.video.decode import Video
+from cotrain.storage.local import local_file
 
 for spare_kib in [*range(0, 12_000, 500), 500_000]:
     if os.fork():

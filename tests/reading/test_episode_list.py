@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from cotrain import CotrainError
-from cotrain.formats.opening import open_dataset
+from cotrain.formats.detect import open_dataset
 from tests.reading.editing import (
     FRONT,
     V3_EPISODES,

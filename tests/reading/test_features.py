@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from cotrain import CotrainError
-from cotrain.formats.opening import open_dataset
+from cotrain.formats.detect import open_dataset
 from tests.painted import paint
 from tests.reading.editing import FRONT, edit_info, edit_tables, encode, pictures, video_path
 from tests.reading.expecting import assert_episodes, painted_in, warnings_with

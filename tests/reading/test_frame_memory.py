@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from cotrain.media.memory import allocate_frames
-from cotrain.storage.folder import Folder
+from cotrain.storage.local import Folder
+from cotrain.video.frames import allocate_frames
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere NumPy allocates")

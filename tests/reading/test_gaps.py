@@ -5,10 +5,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from cotrain import CotrainError
-from cotrain.media.footage import EpisodeRows, Track
-from cotrain.media.video import Video
-from cotrain.storage.folder import local_file
-from cotrain.tools.check.running import check
+from cotrain.storage.local import local_file
+from cotrain.tools.check.run import check
+from cotrain.video.decode import Video
+from cotrain.video.frames import EpisodeRows, Track
 from tests.painted import read_paint
 from tests.pixels import to_rgb
 from tests.reading.editing import (

@@ -14,9 +14,10 @@ from huggingface_hub import constants, file_download, scan_cache_dir
 from cotrain import CotrainError, CotrainStream, cache
 from cotrain.cli.stats import stats
 from cotrain.errors import Outage
-from cotrain.formats.opening import matching_datasets, open_dataset
-from cotrain.storage import hub_requests, retrying
-from cotrain.storage.hub_commits import Place
+from cotrain.formats.detect import matching_datasets, open_dataset
+from cotrain.storage import hub_requests
+from cotrain.storage import retry as retrying
+from cotrain.storage.hub import Place
 from tests.formats.clip_files import write_files
 from tests.formats.hdf5_files import film, numbers, write_episode
 from tests.formats.rlds_writing import simple_episode, write_rlds

@@ -9,8 +9,8 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from cotrain import CotrainError
-from cotrain.media.pictures import read_pictures
-from cotrain.storage.changes import Changed
+from cotrain.storage.base import Changed
+from cotrain.video.images import read_pictures
 from tests.painted import paint
 from tests.pixels import to_rgb
 from tests.reading.editing import FRONT, edit_info, edit_tables

@@ -6,9 +6,9 @@ import av
 import numpy as np
 import pytest
 
-from cotrain.media.footage import EpisodeRows
-from cotrain.media.video import Video
-from cotrain.storage.folder import local_file
+from cotrain.storage.local import local_file
+from cotrain.video.decode import Video
+from cotrain.video.frames import EpisodeRows
 from tests.painted import read_paint
 from tests.pixels import to_rgb
 from tests.reading.editing import encode_turned, pictures

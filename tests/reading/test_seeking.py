@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from cotrain.errors import DataFault
-from cotrain.media.alignment import Alignment
-from cotrain.media.decoding import read_frames
-from cotrain.storage.folder import local_file
+from cotrain.storage.local import local_file
+from cotrain.video.align import Alignment
+from cotrain.video.decode import read_frames
 from tests.reading.editing import encode, remux
 
 X265 = "log-level=none:pools=none:frame-threads=1:scenecut=0:b-adapt=0:bframes=3"

@@ -77,7 +77,7 @@ def test_a_c_locale(text_files):
     program = """
 import json, sys
 import numpy as np
-from cotrain.formats.opening import open_dataset
+from cotrain.formats.detect import open_dataset
 from cotrain.recipe.loading import load_mixture
 dataset = open_dataset(load_mixture(sys.argv[1]).datasets[0].path)
 reader = dataset.reader(cameras=[], columns=[], texts=["task_index"])

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from cotrain import CotrainError
-from cotrain.formats.spans import span_starts
+from cotrain.formats.episode_index import span_starts
 from cotrain.text.instructions import is_label
 from tests.reading.editing import V3_EPISODES, edit_table, edit_tables, read_lines, table_path, write_lines
 from tests.reading.expecting import painted_in, prompt_of, warnings_with

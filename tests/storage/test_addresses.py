@@ -13,7 +13,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from cotrain.errors import CotrainError, Outage
-from cotrain.formats.opening import open_dataset
+from cotrain.formats.detect import open_dataset
 from cotrain.recipe.loading import load_mixture
 from cotrain.storage.addresses import delete_file, storage_at, write_file
 from scripts.benchmarks.proxy import s3_error

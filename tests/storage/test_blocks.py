@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 
 from cotrain.errors import CotrainError
-from cotrain.storage.blocks import BLOCK_BYTES, BlockCache, block_cache
-from cotrain.storage.connection import Connection
+from cotrain.storage.block_cache import BLOCK_BYTES, BlockCache, Connection, block_cache
 
 CONTENT = np.random.default_rng(0).bytes(300 * BLOCK_BYTES + 17)
 LIMIT = 9_000_000  # two sets
@@ -22,7 +21,7 @@ LIMIT = 9_000_000  # two sets
 WRITER = """
 import hashlib, itertools, sys
 from pathlib import Path
-from cotrain.storage.blocks import BlockCache
+from cotrain.storage.block_cache import BlockCache
 cache = BlockCache(Path(sys.argv[1]), int(sys.argv[2]))
 for step in itertools.count():
     key = hashlib.md5(b"%d" % (step * int(sys.argv[3]) % 401)).digest()

@@ -18,11 +18,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from cotrain import CotrainDataset, CotrainStream
+from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, Outage
-from cotrain.formats.opening import matching_datasets, open_dataset
-from cotrain.lazy import cached_property
-from cotrain.media.encoding import Encoding, write_video
+from cotrain.formats.detect import matching_datasets, open_dataset
 from cotrain.storage.addresses import storage_at
+from cotrain.video.encode import Encoding, write_video
 from tests.fetching import wait_for_fetching
 from tests.formats.clip_files import clip_bytes, write_files, write_tar
 from tests.formats.hdf5_files import film, numbers, write_episode
@@ -135,11 +135,11 @@ def test_failing_requests_and_an_absent_server_change_nothing(disk, bucket, stre
 
     expected = taken(stream(*entries(disk)), 6)
     s3.proxy.fault_share, s3.proxy.away_until = 0.5, math.inf
-    monkeypatch.setattr("cotrain.storage.retrying.log.warning", come_back)
+    monkeypatch.setattr("cotrain.storage.retry.log.warning", come_back)
     remote = stream(*entries(bucket))
     assert taken(remote, 6) == expected
     assert set(s3.proxy.faults) == {"away", "error", "throttled", "cut", "dropped"}
-    assert remote.tally.skips == 0
+    assert remote.metrics.skips == 0
     assert "broke off the connection" in str(warnings[0])
 
 
@@ -261,7 +261,7 @@ def test_an_object_that_changes_under_a_run_is_named(long_video, stream, s3, cha
     change(s3, f"{address}/a.mp4", (long_video / "a.mp4").read_bytes())
     with pytest.raises(Outage, match=f"{address}/a.mp4: .*{message}"):
         taken(remote, 8)
-    assert remote.tally.skips == 0
+    assert remote.metrics.skips == 0
 
 
 def test_a_picture_file_that_goes_under_a_run_costs_no_sample(tmp_path, stream, s3):

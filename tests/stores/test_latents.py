@@ -208,7 +208,7 @@ def test_a_bad_videos_windows_are_replaced_until_it_is_mended(recipe, caplog):
     assert "arm, episode 1: skipping bad samples" in caplog.text
     stream = CotrainStream(recipe, batch_size=1)
     assert 1 not in samples_of(stream, len(STARTS))["episode_index"]
-    assert stream.tally.skips == 5
+    assert stream.metrics.skips == 5
 
     video.write_bytes(sound)
     assert precompute_latents(recipe).new_entries == 5

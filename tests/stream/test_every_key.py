@@ -12,8 +12,7 @@ import tokenizers
 import torch
 
 from cotrain import CotrainError
-from cotrain.demo.tokenizer import build_tokenizer
-from cotrain.demo.writing import write_dataset
+from cotrain.demo.writing import build_tokenizer, write_dataset
 from cotrain.loader.stream import CotrainStream
 from cotrain.mixture.fingerprint import differences, fingerprint
 from cotrain.precompute import precompute_latents, precompute_text

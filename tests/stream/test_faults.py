@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from cotrain import CotrainError
-from cotrain.media import decoding
 from cotrain.samples import build
+from cotrain.video import decode as decoding
 from tests.painted import RAW, grid_views, painted_dataset, read_paint
 from tests.stream.damage import cut, set_action, table_of, video_of
 from tests.stream.recording import batches_of, digests, stream_of

@@ -10,8 +10,8 @@ import torch
 
 from cotrain import CotrainError
 from cotrain.loader.stream import CotrainStream
-from cotrain.recipe.robot import stable_id
-from cotrain.steps.normalizer import RARE_RANGE
+from cotrain.recipe.embodiment import stable_id
+from cotrain.steps.normalize import RARE_RANGE
 from tests.model_inputs.generated import arm, dataset_of, motion_columns
 
 RELATIVE = [{"step": "relative_action", "parts": ["arm"]}]

@@ -12,9 +12,9 @@ import pytest
 from cotrain import CotrainError, CotrainStream
 from cotrain.errors import DataFault, Outage
 from cotrain.recipe.loading import load_mixture
-from cotrain.storage import folder
-from cotrain.storage.patterns import matching_folders
-from cotrain.tools.check.running import check
+from cotrain.storage import local as folder
+from cotrain.storage.addresses import matching_folders
+from cotrain.tools.check.run import check
 from tests.painted import painted_dataset
 from tests.reading.failing import failing, now_and_then
 from tests.stream.damage import table_of, video_of
@@ -103,7 +103,7 @@ def test_a_worker_gives_up_when_the_recipe_says(root, recipe, tmp_path):
         (root / "videos").rename(tmp_path / "away")
         with pytest.raises(Outage, match=r"\.mp4: reading keeps failing \(its whole folder has gone\), after 0 s"):
             next(stream)
-        assert stream.tally.skips == 0
+        assert stream.metrics.skips == 0
 
 
 def fail_first(monkeypatch, module, name, errors):

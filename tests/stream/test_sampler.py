@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cotrain.formats.index import EpisodeIndex, IndexBuilder, ScannedEpisode
+from cotrain.formats.episode_index import EpisodeIndex, IndexBuilder, ScannedEpisode
 from cotrain.loader.validation import evaluation_batches
 from cotrain.recipe.mixture import Window
 from cotrain.sampling.sampler import Phase, Sampler
-from cotrain.sampling.windows import Starts, WindowShape
+from cotrain.sampling.windows import WindowIndex, WindowShape
 
 WINDOW = Window(blocks=2, block_steps=6, frame_stride=3)
 SAMPLES = 2500
@@ -22,7 +22,7 @@ def index_of(*episodes):
 
 
 def starts_of(index, window=WINDOW):
-    return Starts.of(index, np.ones(len(index.ids), bool), WindowShape.of(window))
+    return WindowIndex.of(index, np.ones(len(index.ids), bool), WindowShape.of(window))
 
 
 def sampler_of(weights, starts=None, seed=42):

@@ -18,8 +18,8 @@ import psutil
 import pytest
 
 from cotrain import CotrainError, CotrainStream, register_transform
+from cotrain.loader.distributed import frame_cache_bytes, worker_count
 from cotrain.loader.pool import Pool
-from cotrain.loader.resources import frame_cache_bytes, worker_count
 from cotrain.recipe.loading import load_mixture
 from cotrain.render.memory import Buffers
 from tests.painted import RAW, paint, painted_dataset
@@ -180,7 +180,7 @@ def test_bad_samples_keep_no_canvas(tmp_path, small_recipe, canvases, num_worker
     recipe = small_recipe({"path": root, "embodiment": RAW}, on_error={"max_skip_fraction": 1})
     with CotrainStream(recipe, batch_size=8, num_workers=num_workers) as stream:
         deque(islice(stream, 20), maxlen=0)
-        assert stream.tally.skips > 40
+        assert stream.metrics.skips > 40
         assert len(canvases) <= 3
 
 
@@ -309,5 +309,5 @@ def test_a_rank_takes_its_share_of_the_cores(mixed, monkeypatch, variables, own_
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(own_cores if pid == os.getpid() else launchers_cores))
     monkeypatch.setattr("psutil.virtual_memory", lambda: machine)
-    monkeypatch.setattr("cotrain.loader.resources._cgroups", lambda *_: ())
+    monkeypatch.setattr("cotrain.loader.distributed._cgroups", lambda *_: ())
     assert CotrainStream(recipe, rank=3, world_size=20).num_workers == expected

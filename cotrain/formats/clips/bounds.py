@@ -1,16 +1,26 @@
-"""Which columns of a list say where each clip starts and stops."""
+"""Where in its video each row of a list starts and stops."""
 
 import math
 import re
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cotrain.errors import CotrainError, listing
-from cotrain.formats.clips.options import ClipOptions
-from cotrain.formats.clips.sheet import Sheet, column_like, named_column, squashed
-from cotrain.formats.words import words_of
+from cotrain.formats.clips.clip_list import Cut
+from cotrain.formats.clips.table import (
+    GROUPED,
+    ClipOptions,
+    ClipTable,
+    column_like,
+    decimal_mark,
+    named_column,
+    squashed,
+)
+from cotrain.formats.names import words_of
 
 PAIR_NAMES = ("(time)?(segment|span|interval|range|window)s?", "timestamps?")  # of [start, stop], in seconds
 
@@ -31,6 +41,10 @@ _SPAN = "(time)?(segment|span|interval|range|window|stamp)s?|times?|cuts?|trim"
 _TIME = r"\d{1,6}([.,]\d+)?|\d{1,2}(:\d\d){1,2}([.,]\d+)?"
 _TWO_TIMES = r"(?!\d{4}-\d\d-)\W*\d[\d:.]*\W*([-,;\u2013] *|to )\W*\d.*"  # not a date
 _NAME_THEM = "Set the options `start_column`, `stop_column` and `unit`, or `start_column: false` for whole videos."
+
+_NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+_CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):([0-5]?\d(?:[.,]\d+)?)")
+_FARTHEST = 1e12
 
 
 class Bounds(NamedTuple):
@@ -54,7 +68,7 @@ def is_bound(name: str) -> bool:
     return is_start(name) or is_stop(name) or column_like([name], PAIR_NAMES) is not None
 
 
-def bounds_of(sheet: Sheet, options: ClipOptions) -> Bounds:
+def bounds_of(sheet: ClipTable, options: ClipOptions) -> Bounds:
     """A guess that is wrong would give every caption the wrong frames, so a list that leaves a doubt is refused."""
     if options.start_column is False:
         return Bounds()
@@ -89,7 +103,7 @@ def bounds_of(sheet: Sheet, options: ClipOptions) -> Bounds:
     return Bounds(start, stop, length, unit, length_unit)
 
 
-def refuse_unnamed_bounds(sheet: Sheet, videos: Sequence[str | None]) -> None:
+def refuse_unnamed_bounds(sheet: ClipTable, videos: Sequence[str | None]) -> None:
     """Two columns of rising numbers may be bounds, if they are named like t0 or differ between one video's rows."""
     count = len(set(videos))
     for pair in pairwise(sheet.columns):
@@ -122,7 +136,7 @@ def _named_unit(column: str) -> str | None:
     return "seconds" if last and last[0] in ("s", "sec", "secs", "seconds") else None
 
 
-def _refuse_rival_starts(sheet: Sheet) -> None:
+def _refuse_rival_starts(sheet: ClipTable) -> None:
     """`clip_start` may count from a clip that `video_start` places in its video."""
     by_subject = {
         found[1]: column
@@ -134,7 +148,7 @@ def _refuse_rival_starts(sheet: Sheet) -> None:
         raise CotrainError(cause, _NAME_THEM, file=sheet.file)
 
 
-def _refuse_unknown_bounds(sheet: Sheet, start: str | None, stop: str | None) -> None:
+def _refuse_unknown_bounds(sheet: ClipTable, start: str | None, stop: str | None) -> None:
     def holds_times(column: str) -> bool:
         name, cell = squashed(column), str(sheet.rows[0].get(column))[:200] if sheet.rows else ""
         if re.fullmatch(_TIME, cell):
@@ -153,3 +167,67 @@ def _refuse_unknown_bounds(sheet: Sheet, start: str | None, stop: str | None) ->
             "the next start.",
             file=sheet.file,
         )
+
+
+def read_cuts(sheet: ClipTable, videos: Sequence[str | None], options: ClipOptions) -> list[Cut]:
+    """For each row. Where only starts are listed, a clip lasts until the next start in its video."""
+    start, stop, length, unit, length_unit = bounds_of(sheet, options)
+    if not (columns := [column for column in (start, stop, length) if column]):
+        if options.start_column is not False:
+            refuse_unnamed_bounds(sheet, videos)
+        return [Cut()] * len(sheet.rows)
+    numbers = _Numbers(sheet, columns, unit)
+    starts = [value or 0.0 for value in numbers.of(start)]
+    if length:
+        lengths = _Numbers(sheet, columns, length_unit).of(length)
+        stops = [None if one is None else first + one for first, one in zip(starts, lengths, strict=True)]
+    elif stop:
+        is_last = options.stop_is_last_frame
+        past = unit == "frames" and ("last" in squashed(stop) if is_last is None else is_last)
+        stops = [None if one is None else one + past for one in numbers.of(stop)]
+    else:
+        stops = _next_starts(videos, starts)
+    return [Cut(*pair, "frames" if unit == "frames" else "seconds") for pair in zip(starts, stops, strict=True)]
+
+
+def _next_starts(videos: Sequence[str | None], starts: Sequence[float]) -> list[float | None]:
+    by_video = defaultdict(list)
+    for start, video in sorted(zip(starts, videos, strict=True), key=lambda pair: pair[0]):
+        by_video[video].append(start)
+    later = (
+        (by_video[video], bisect_right(by_video[video], start)) for video, start in zip(videos, starts, strict=True)
+    )
+    return [others[at] if at < len(others) else None for others, at in later]
+
+
+class _Numbers:
+    """Cells as seconds or frames, whichever way their decimals are written."""
+
+    def __init__(self, sheet: ClipTable, columns: Sequence[str], unit: str) -> None:
+        self._sheet, self._unit = sheet, unit
+        cells = (row.get(column) for row in sheet.rows for column in columns)
+        texts = [cell for cell in cells if isinstance(cell, str)]
+        usual = "," if sheet.separator == ";" and any("," in text for text in texts) else "."
+        self._decimal_mark = decimal_mark(texts) or (usual if unit == "seconds" else None)
+
+    def of(self, column: str | None) -> list[float | None]:
+        return [self._cell(at, column, row.get(column or "\0")) for at, row in enumerate(self._sheet.rows)]
+
+    def _cell(self, row: int, column: str | None, cell: Any) -> float | None:
+        if cell is None or cell == "" or (isinstance(cell, float) and math.isnan(cell)):
+            return None
+        text = str(cell).strip()
+        if self._unit != "frames" and ":" in text and (clock := _CLOCK.fullmatch(text)):
+            return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
+        if isinstance(cell, str) and (grouped := GROUPED.fullmatch(text)):
+            is_decimal = grouped[1] == self._decimal_mark and not grouped[2]
+            if not is_decimal or self._unit == "frames":
+                cause = f"{column} is {text!r}, which may be a fraction or thousands."
+                raise self._sheet.error(row, cause, "Write it without a separator of thousands, or with more decimals.")
+        if "," in text and "." in text:  # the last marks the decimals
+            text = text.replace("," if text.rfind(".") > text.rfind(",") else ".", "")
+        value = float(text) if len(text) < 40 and _NUMBER.fullmatch(text := text.replace(",", ".")) else math.inf
+        if value > _FARTHEST or (self._unit == "frames" and value % 1):
+            wanted = "a whole number of frames" if self._unit == "frames" else f"{self._unit} or HH:MM:SS.ss"
+            raise self._sheet.error(row, f"{column} is {repr(cell)[:60]}.", f"Write {wanted}, from 0 on.")
+        return value / 1000 if self._unit == "milliseconds" else value

@@ -12,14 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from cotrain.cache import cached, digest, from_array, to_array
+from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError
-from cotrain.formats.glancing import is_visible, walk
-from cotrain.lazy import cached_property
+from cotrain.formats.walk import is_visible, walk
 from cotrain.parallel import map_ahead
 from cotrain.progress import tracked
-from cotrain.storage.changes import Identity
-from cotrain.storage.file import File, Storage
-from cotrain.storage.folder import Folder
+from cotrain.storage.base import File, FileInfo, Storage
+from cotrain.storage.local import Folder
 from cotrain.storage.tar import TarMember, list_members
 
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
@@ -50,7 +49,7 @@ class Files:
         self.storage, self._only = storage, only
         self.location = str(File(storage, only)) if only else storage.location
         self.is_remote = "://" in storage.location
-        self._tars: dict[str, Identity | None] = {}  # as they were when the folder was walked
+        self._tars: dict[str, FileInfo | None] = {}  # as they were when the folder was walked
         self._members: dict[str, dict[str, list[int]]] = {}
         self._loose: list[str] | None = None
 
@@ -64,7 +63,7 @@ class Files:
         if self._loose is None:
             self._loose = [self._only] if self._only else walk(self.storage)
             self.storage.fetch(tars := [name for name in self._loose if name[-4:].lower() == ".tar"])
-            self._tars = {tar: self.storage.file(tar).identity() for tar in tars}
+            self._tars = {tar: self.storage.file(tar).info() for tar in tars}
         return self._loose
 
     def listing_key(self) -> str:
@@ -106,7 +105,7 @@ class Files:
         if type(self.storage) is not Folder:
             self.storage.fetch(holders)
             return digest([self._tars.get(name) or self._identity(name) for name in holders])
-        # This is most of a warm set-up, and `File.identity` would treble it.
+        # This is most of a warm set-up, and `File.info` would treble it.
         root, numbers, others = self.storage.root, array("q"), []
         for at, name in enumerate(holders):
             try:
@@ -116,10 +115,10 @@ class Files:
                 others.append((at, self._identity(name)))
         return digest(np.frombuffer(numbers, np.int64), others)
 
-    def _identity(self, name: str) -> Identity | None:
+    def _identity(self, name: str) -> FileInfo | None:
         if self._loose is not None and name[0] != "/" and name not in self._loose_set and is_visible(name):
             return None  # a list may name a million videos that were never downloaded
-        return self.file(name).identity()
+        return self.file(name).info()
 
     def videos_called(self, name: str) -> list[str]:
         """Those whose path, or if `name` has no folder whose own name, is `name` but for case and suffix."""

@@ -10,21 +10,19 @@ import numpy as np
 
 from cotrain import limits
 from cotrain.cache import digest
+from cotrain.cached_property import cached_property
 from cotrain.errors import DataFault, listing
-from cotrain.formats.clips.collection import Collection
+from cotrain.formats.base import Format, Listing, Schema, Settings, Table, recording_key
+from cotrain.formats.clips.collection import Clips, are_clips
+from cotrain.formats.clips.durations import measure
 from cotrain.formats.clips.files import COMPRESSED_TARS
-from cotrain.formats.clips.finding import are_clips
 from cotrain.formats.clips.lists import TABLE_SUFFIXES
-from cotrain.formats.clips.measuring import measure
-from cotrain.formats.clips.options import ClipOptions
-from cotrain.formats.glancing import glance
-from cotrain.formats.protocol import Format, Listing, Settings, Table, recording_key
-from cotrain.formats.schema import Schema
-from cotrain.lazy import cached_property
-from cotrain.media.footage import Footage
-from cotrain.media.video import TIE_S, VideoRange
+from cotrain.formats.clips.table import ClipOptions
+from cotrain.formats.walk import first_names
 from cotrain.parallel import map_ahead
-from cotrain.storage.file import RESTORE, Storage
+from cotrain.storage.base import RESTORE, Storage
+from cotrain.video.decode import TIE_S, VideoRange
+from cotrain.video.frames import Footage
 
 _CAMERA = "video"
 _SAME_RATE = 0.002  # 29.97 is 30
@@ -42,11 +40,11 @@ class Videos(Format):
 
     def __init__(self, storage: Storage, settings: Settings) -> None:
         super().__init__(storage, settings)
-        self._clips = Collection(storage, settings.file, settings.options)
+        self._clips = Clips(storage, settings.file, settings.options)
 
     @classmethod
     def recognises(cls, storage: Storage) -> bool:
-        names = glance(storage)
+        names = first_names(storage)
         return are_clips(names) or any(name.lower().endswith((".tar", *COMPRESSED_TARS)) for name in names)
 
     @classmethod

@@ -12,14 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cotrain.errors import DataFault
-from cotrain.formats.hdf5.isolation import OpenFile, with_file
-from cotrain.media.clip import Clip
-from cotrain.media.footage import EpisodeRows, Footage, Frames
-from cotrain.media.memory import allocate_frames
-from cotrain.media.pictures import decode_jpegs, decode_pictures
-from cotrain.media.video_files import check_frame_size
-from cotrain.storage.fetching import fetch_ranges
-from cotrain.storage.file import RESTORE, Missing
+from cotrain.formats.hdf5.sandbox import OpenFile, with_file
+from cotrain.storage.base import RESTORE, Missing
+from cotrain.storage.prefetch import fetch_ranges
+from cotrain.video.container import check_frame_size
+from cotrain.video.frames import Clip, EpisodeRows, Footage, Frames, allocate_frames
+from cotrain.video.images import decode_jpegs, decode_pictures
 
 _JPEG, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 SIGNATURES = (_JPEG, b"\x89PNG", b"RIFF")

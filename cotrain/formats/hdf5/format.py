@@ -12,34 +12,32 @@ from typing import Any
 
 import numpy as np
 
+from cotrain.arrays import evenly
 from cotrain.cache import Arrays, cached, digest, from_array, to_array
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.formats.cameras import named_only, why_not_colour
-from cotrain.formats.hdf5.catalogue import PROBES, SUFFIXES, Episode, in_parallel, read_catalogue, top_folders
-from cotrain.formats.hdf5.columns import read_columns, stored_rows
-from cotrain.formats.hdf5.footage import Pictures, holds_pixels
-from cotrain.formats.hdf5.isolation import OpenFile, with_file
-from cotrain.formats.hdf5.layout import CUSTOM, Layout
-from cotrain.formats.hdf5.probing import Probe, camera_keys, declared_parts, probe, unusable_cameras, usual_columns
-from cotrain.formats.hdf5.sources import Recording, read_recording, read_wordings, side_files
-from cotrain.formats.hdf5.templates import filled
-from cotrain.formats.protocol import (
+from cotrain.formats.base import (
     Columns,
     Format,
     Listing,
     NeedsOptions,
+    Schema,
     Settings,
     Table,
+    is_evaluation_split,
     recording_key,
     whole_recordings,
 )
-from cotrain.formats.schema import Schema, is_evaluation_split
-from cotrain.formats.stamps import Stamps
-from cotrain.media.footage import Footage
-from cotrain.media.video import Video
+from cotrain.formats.hdf5.episodes import PROBES, SUFFIXES, EpisodeGroup, in_parallel, read_catalogue, top_folders
+from cotrain.formats.hdf5.footage import Pictures, holds_pixels
+from cotrain.formats.hdf5.layout import CUSTOM, Layout, filled
+from cotrain.formats.hdf5.sandbox import OpenFile, with_file
+from cotrain.formats.hdf5.schema import Probe, camera_keys, declared_parts, probe, unusable_cameras, usual_columns
+from cotrain.formats.hdf5.tables import Recording, read_columns, read_recording, read_wordings, side_files, stored_rows
+from cotrain.formats.names import named_only, why_not_colour
 from cotrain.progress import tracked
-from cotrain.spacing import evenly
-from cotrain.storage.file import RESTORE, Storage
+from cotrain.storage.base import RESTORE, Stamps, Storage
+from cotrain.video.decode import Video
+from cotrain.video.frames import Footage
 
 _MASK, _SUCCESS = "mask.", "success"
 _RECORDING = re.compile(r"((?:.*/)?(?:traj|trajectory|episode|ep|demo|trial|rollout|take)_?)\d+/", re.IGNORECASE)
@@ -198,7 +196,7 @@ class Hdf5(Format):
         attributes = [name for name in names if name not in fields]
         return fields | (self._attributes(episodes, attributes) if attributes else {})
 
-    def _attributes(self, episodes: Sequence[Episode], names: list[str]) -> dict[str, list]:
+    def _attributes(self, episodes: Sequence[EpisodeGroup], names: list[str]) -> dict[str, list]:
         def compute() -> Arrays:
             read = in_parallel(partial(_fields, names), episodes)
             found = list(tracked(read, f"Reading the attributes of {self.location}", len(episodes)))
@@ -210,7 +208,7 @@ class Hdf5(Format):
         )
         return from_array(cached("hdf5-attributes", key, compute)["values"])
 
-    def _table(self, episode: Episode, columns: Sequence[str], texts: Sequence[str], opened: OpenFile) -> Table:
+    def _table(self, episode: EpisodeGroup, columns: Sequence[str], texts: Sequence[str], opened: OpenFile) -> Table:
         opened.ask("links", episode.group)  # which refuses those to other files
         if cause := self._unlike_the_rest(read_recording(opened, episode)):
             raise DataFault(cause, "Leave it out with `exclude_episodes`.", file=episode.file)
@@ -359,7 +357,7 @@ def _uneven(example: Probe, layout: Layout) -> str | None:
     )
 
 
-def _fields(names: list[str], episode: Episode) -> dict[str, Any]:
+def _fields(names: list[str], episode: EpisodeGroup) -> dict[str, Any]:
     """Its attributes, and whether it succeeded. An episode that cannot be read has none."""
     found = _ask_if_readable(episode, "attributes", names)
     if isinstance(found.get(_SUCCESS), list):  # one for each step
@@ -372,7 +370,7 @@ def _fields(names: list[str], episode: Episode) -> dict[str, Any]:
     return found
 
 
-def _ask_if_readable(episode: Episode, question: str, *arguments: object) -> Any:
+def _ask_if_readable(episode: EpisodeGroup, question: str, *arguments: object) -> Any:
     """An episode that cannot be read has no attributes."""
     try:
         return with_file(episode.file, lambda opened: opened.ask(question, episode.group, *arguments))

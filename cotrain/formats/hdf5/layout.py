@@ -1,5 +1,7 @@
 """Where things are in a dataset's HDF5 files. A family's file and a recipe's `options` have the same keys."""
 
+import re
+from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -7,9 +9,10 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 
 from cotrain.errors import listing
 from cotrain.recipe.embodiment import ColumnSlice, Rotation
-from cotrain.recipe.loading import CONFIGS
+from cotrain.recipe.loading import CONFIGS, read_yaml
 from cotrain.recipe.section import Section
-from cotrain.recipe.yaml_files import read_yaml
+
+_PART = re.compile(r"\{([A-Za-z_]\w*)\}")
 
 CUSTOM = "custom"  # the family beneath all others
 
@@ -18,6 +21,24 @@ Several = Annotated[
     tuple[Item, ...], BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
 ]
 Colours = Literal["rgb", "bgr"]
+
+
+def parts_of(template: str, text: str) -> dict[str, str] | None:
+    """What each name stands for, or None if the text does not fit."""
+    match = _pattern(template).fullmatch(text)
+    return match and dict(zip(_PART.findall(template), match.groups(), strict=True))
+
+
+def filled(template: str, parts: Mapping[str, str]) -> str | None:
+    """None if a part is not known."""
+    if any(name not in parts for name in _PART.findall(template)):
+        return None
+    return _PART.sub(lambda match: parts[match[1]], template)
+
+
+@cache
+def _pattern(template: str) -> re.Pattern[str]:
+    return re.compile("([^/]+?)".join(map(re.escape, _PART.split(template)[::2])))
 
 
 class Spans(Section):
@@ -77,7 +98,7 @@ def _as_part(given: Any) -> Any:
     return {"column": given} if isinstance(given, str) else given
 
 
-Parts = dict[str, Several[Annotated[DeclaredPart, BeforeValidator(_as_part)]]]
+DeclaredParts = dict[str, Several[Annotated[DeclaredPart, BeforeValidator(_as_part)]]]
 
 
 class Layout(Section):
@@ -124,8 +145,8 @@ class Layout(Section):
     columns: dict[str, Derived] = Field(default_factory=dict)
     sparse: dict[str, Several[str]] = Field(default_factory=dict)
     """By glob of arrays that may hold only some rows: the arrays that may list those rows, from the same group."""
-    state: Parts = Field(default_factory=dict)
-    action: Parts = Field(default_factory=dict)
+    state: DeclaredParts = Field(default_factory=dict)
+    action: DeclaredParts = Field(default_factory=dict)
     texts: dict[str, Several[Source]] = Field(default_factory=dict)
     """By name. Each row takes the first source that has a text for it."""
 

@@ -8,13 +8,11 @@ import numpy as np
 
 from cotrain.errors import DataFault
 from cotrain.formats.parquet import column_of, is_list, numbers_of, read_rows, row_batches, with_table
-from cotrain.media.clip import Clip
-from cotrain.media.decoding import allocate_frames
-from cotrain.media.footage import EpisodeRows, Footage, Frames
-from cotrain.media.pictures import read_pictures
-from cotrain.storage.changes import Seal
-from cotrain.storage.file import RESTORE, File, Missing
-from cotrain.storage.folder import stays_inside
+from cotrain.storage.base import RESTORE, File, Missing, Seal
+from cotrain.storage.local import stays_inside
+from cotrain.video.decode import allocate_frames
+from cotrain.video.frames import Clip, EpisodeRows, Footage, Frames
+from cotrain.video.images import read_pictures
 
 CLOCKS = ("timestamp", "frame_index")
 _BATCH_ROWS = 32

@@ -8,22 +8,18 @@ import numpy as np
 
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.formats.lerobot.catalogue import STEP_FILTER, read_barred_starts, read_catalogue
+from cotrain.formats.base import Columns, Format, Listing, Schema, Table
 from cotrain.formats.lerobot.footage import CLOCKS, ArrayPictures, TablePictures, Timestamps, Unlocated
+from cotrain.formats.lerobot.locations import STEP_FILTER, read_barred_starts, read_catalogue, reconciled
 from cotrain.formats.lerobot.metadata import INFO, VERSIONS, read_info, read_modality
-from cotrain.formats.lerobot.probing import probe
-from cotrain.formats.lerobot.reconciling import reconciled
-from cotrain.formats.lerobot.tables import read_tables
-from cotrain.formats.lerobot.texts import TextSource, text_files
+from cotrain.formats.lerobot.schema import probe
+from cotrain.formats.lerobot.tables import TextSource, read_tables, text_files
 from cotrain.formats.parquet import numbers_of, read_rows
-from cotrain.formats.protocol import Columns, Format, Listing, Table
-from cotrain.formats.schema import Schema
-from cotrain.formats.stamps import Stamps
-from cotrain.media.footage import Footage
-from cotrain.media.video import Video
 from cotrain.parallel import map_ahead
-from cotrain.storage.file import File, Storage
-from cotrain.storage.json_files import read_json
+from cotrain.storage.base import File, Stamps, Storage
+from cotrain.storage.text_files import read_json
+from cotrain.video.decode import Video
+from cotrain.video.frames import Footage
 
 _STATS = "meta/stats.json"
 _TABLES_AHEAD = 2  # network storage is slow to answer

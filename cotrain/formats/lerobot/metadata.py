@@ -1,20 +1,29 @@
 """meta/info.json and meta/modality.json, read leniently: only what is needed has to be right."""
 
 import re
-from typing import Annotated, Any, Self
+import string
+from dataclasses import dataclass
+from itertools import product
+from typing import Annotated, Any, NoReturn, Self
 
+import numpy as np
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
+from cotrain import limits
 from cotrain.errors import CotrainError, listing
-from cotrain.formats.words import words_of
+from cotrain.formats.names import words_of
 from cotrain.recipe.section import Section
-from cotrain.storage.file import Storage
-from cotrain.storage.json_files import read_json
+from cotrain.storage.base import Storage
+from cotrain.storage.local import stays_inside
+from cotrain.storage.text_files import read_json
 
 INFO = "meta/info.json"
 MODALITY = "meta/modality.json"
 VERSIONS = ("2.0", "2.1", "3.0")
 _EVALUATION_WORDS = {"test", "testing", "val", "valid", "validation", "eval", "evaluation", "dev", "holdout", "heldout"}
+
+# Writers name the fields in many ways. The first pattern that a name matches says what it means.
+_MEANINGS = {"chunk": "chunk", "episode": "^ep|traj", "file": "file", "camera": "key|cam|video|image|view"}
 
 
 class _Lenient(Section):
@@ -26,7 +35,7 @@ class _Lenient(Section):
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
-class Feature(_Lenient):
+class DeclaredFeature(_Lenient):
     dtype: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)] = ""
     shape: Any = None
     names: Any = None
@@ -68,7 +77,7 @@ def _flat_names(names: Any) -> list[str]:
 class Info(_Lenient):
     codebase_version: str
     fps: Annotated[float, Field(ge=0.001, le=100_000)]
-    features: dict[str, Feature]
+    features: dict[str, DeclaredFeature]
     data_path: str
     video_path: str | None = None
     chunks_size: Annotated[int, Field(ge=1, lt=2**62)] = 1000
@@ -162,3 +171,70 @@ def _spelt(episodes: object) -> str:
 def _version(declared: object) -> str:
     match = re.fullmatch(r"v?(\d)(\.\d+)?(\.\d+)?", str(declared).strip().lower())
     return f"{match[1]}{match[2] or '.0'}" if match else ""
+
+
+@dataclass(frozen=True)
+class PathTemplate:
+    text: str  # with the fields renamed to their meanings
+    per_episode: bool
+    per_file: bool
+    origin: str  # where it is written, and how
+
+    @classmethod
+    def parse(cls, template: str, origin: str, cameras: list[str]) -> Self:
+        """`cameras` are the keys that will be put into it; none for the tables' template."""
+        quoted = f"{origin} {template[:200]!r}"
+
+        def refuse(cause: str) -> NoReturn:
+            raise CotrainError(f"{quoted} {cause}.", "Fix the template.")
+
+        try:
+            pieces = list(string.Formatter().parse(template))
+        except ValueError as error:
+            refuse(f"is not a valid template ({error})")
+        text, meanings = "", set()
+        for literal, name, spec, _ in pieces:
+            text += literal.replace("{", "{{").replace("}", "}}").replace("\\", "/")
+            if name is None:
+                continue
+            meaning = next((meaning for meaning, words in _MEANINGS.items() if re.search(words, name)), None)
+            allowed = "s?" if meaning == "camera" else r"(0[>=]?)?\d{0,2}d?"
+            if not meaning or not name.isidentifier() or not re.fullmatch(allowed, spec or ""):
+                refuse(f"has the field {name!r}, which is no plain episode_index, chunk_index, file_index or video_key")
+            text += f"{{{meaning}:{spec}}}"
+            meanings.add(meaning)
+        if len(cameras) > 1 and "camera" not in meanings:
+            refuse("has no {video_key}, so every camera would show the same video")
+        parsed = cls(text.removeprefix("./"), "episode" in meanings, "file" in meanings, quoted)
+        for camera in cameras or [""]:
+            example = parsed.name(episode=0, chunk=0, file=0, camera=camera)
+            if len(example) > limits.PATH_CHARACTERS:
+                refuse(f"gives a path past the limit of {limits.PATH_CHARACTERS} characters")
+            if not stays_inside(example):
+                refuse(f"gives {example[:200]!r}, which is not a path inside the dataset's folder")
+        return parsed
+
+    def check_tells_apart(self, pairs: np.ndarray) -> None:
+        """`pairs` is int64 [N, 2], chunks and files. Two of them under one name would show the wrong episode."""
+        if self.per_episode or self.per_file:
+            return
+        distinct = np.unique(pairs[(pairs >= 0).all(axis=1)], axis=0).tolist()
+        if len({self.name(episode=0, chunk=chunk, file=file) for chunk, file in distinct}) < len(distinct):
+            raise CotrainError(
+                f"{self.origin} has no episode_index or file_index, so it names one file where there must be several.",
+                "Fix the template.",
+            )
+
+    def name(self, *, episode: int, chunk: int, file: int, camera: str = "") -> str:
+        return self.text.format(episode=episode, chunk=chunk, file=file, camera=camera)
+
+    def shared_files(self, storage: Storage) -> dict[str, tuple[int, int]]:
+        """By name, the chunk and file numbers of all files that this template can name. Others are strays."""
+        found = {}
+        for name in storage.names(self.text.partition("{")[0].rpartition("/")[0]):
+            numbers = [0, *map(int, re.findall(r"\d{1,15}", name)[-4:])]
+            for chunk, file in product(numbers, repeat=2):
+                if self.name(episode=0, chunk=chunk, file=file) == name:
+                    found[name] = chunk, file
+                    break
+        return found

@@ -12,21 +12,27 @@ import numpy as np
 
 from cotrain.cache import Arrays, cached, digest, from_array, shared_cache, to_array
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.formats.protocol import Columns, Format, Listing, Settings, Table, recording_key, whole_recordings
-from cotrain.formats.rlds import roles, values
-from cotrain.formats.rlds.features import FEATURES, read_features
-from cotrain.formats.rlds.footage import RecordPictures
-from cotrain.formats.rlds.options import RldsOptions, published
-from cotrain.formats.rlds.protobuf import Malformed
-from cotrain.formats.rlds.shard import Shard
-from cotrain.formats.rlds.splits import INFO, read_splits
+from cotrain.formats.base import (
+    Columns,
+    Format,
+    Listing,
+    Schema,
+    Settings,
+    Table,
+    is_evaluation_split,
+    recording_key,
+    whole_recordings,
+)
+from cotrain.formats.rlds import values
+from cotrain.formats.rlds.features import FEATURES, episode_fields, read_features, schema_of, varying
+from cotrain.formats.rlds.metadata import INFO, RldsOptions, published, read_splits
+from cotrain.formats.rlds.records import Malformed
+from cotrain.formats.rlds.shard import RecordPictures, Shard
 from cotrain.formats.rlds.values import Feature, Record
-from cotrain.formats.schema import Schema, is_evaluation_split
-from cotrain.formats.stamps import Stamps
-from cotrain.media.footage import Footage
 from cotrain.parallel import map_ahead
 from cotrain.progress import tracked
-from cotrain.storage.file import LfsPointer, Storage
+from cotrain.storage.base import LfsPointer, Stamps, Storage
+from cotrain.video.frames import Footage
 
 Result = TypeVar("Result")
 
@@ -68,7 +74,7 @@ class Rlds(Format):
         hint = f" (the public dataset of this name is said to have {rate:g} steps a second)" if rate else ""
         fps = self.frame_rate(why=f"RLDS stores no frame rate{hint}")
         try:
-            schema = self._schema = roles.schema_of(self._features, fps, self._options.widths)
+            schema = self._schema = schema_of(self._features, fps, self._options.widths)
             self._counter, self._bgr = _counter(self._features.values()), _swapped(schema, self._options.bgr)
         except CotrainError as error:
             raise error.within(self.location, file=self.location) from None
@@ -158,7 +164,7 @@ class Rlds(Format):
         return self._shard(episode).file.name
 
     def episode_field_names(self) -> list[str]:
-        return roles.episode_fields(self._features)
+        return episode_fields(self._features)
 
     def extents(self, episodes: np.ndarray) -> np.ndarray:
         keys = [
@@ -269,7 +275,7 @@ class Rlds(Format):
                 f"{len(absent)} shard(s) are missing, the first being {absent[0].file.name}. Download them, or add "
                 f"{json.dumps(_spans([shard.episodes for shard in absent]))} to `exclude_episodes`."
             )
-        if left_out := [name for name in roles.varying(self._features) if name not in self._options.widths]:
+        if left_out := [name for name in varying(self._features) if name not in self._options.widths]:
             yield f"The size of {listing(left_out)} varies. To use one as a column, set `options: {{widths: ...}}`."
         if self._unread:
             yield f"These features are of kinds that are not read: {listing(self._unread)}."

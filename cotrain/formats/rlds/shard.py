@@ -1,4 +1,4 @@
-"""One shard and its index. Each part of the index is cached when it is done, so that indexing can be resumed."""
+"""One shard, with its index and its pictures. Each part of the index is cached when it is done."""
 
 import io
 import os
@@ -12,12 +12,23 @@ import numpy as np
 from cotrain import limits
 from cotrain.cache import Arrays, cached, digest, from_array, to_array
 from cotrain.errors import DataFault
-from cotrain.formats.rlds.protobuf import Malformed
-from cotrain.formats.rlds.ranges import ReadAhead, read_ranges
-from cotrain.formats.rlds.records import Extent, extents, picture_edges, records, verify
-from cotrain.formats.rlds.values import Feature, Record, Stored
-from cotrain.storage.changes import Identity, changed
-from cotrain.storage.file import RESTORE, File, Missing, refuse_pointer
+from cotrain.formats.rlds.records import (
+    Extent,
+    ListKind,
+    Malformed,
+    ReadAhead,
+    extents,
+    header,
+    picture_edges,
+    read_ranges,
+    records,
+    varints,
+    verify,
+)
+from cotrain.formats.rlds.values import Feature, Record, Stored, decoded
+from cotrain.storage.base import RESTORE, File, FileInfo, Missing, changed, refuse_pointer
+from cotrain.video.frames import Clip, EpisodeRows, Footage, Frames, allocate_frames
+from cotrain.video.images import decode_jpegs, decode_pictures
 
 Compute = Callable[[io.RawIOBase], Arrays]
 
@@ -26,12 +37,15 @@ _NEARBY_BYTES = 64 << 10  # reading so much costs about what another request doe
 _PICTURE_BYTES = 8 * limits.MIB  # a request, while pictures are located
 _MOST_KEPT_BYTES = 64 * limits.MIB  # of one shard's numbers or texts
 
+_GAP_BYTES = 256 << 10  # the pictures between two that are wanted are read too, up to this size
+_WALKED_BYTES = 8 << 20  # a request, where the index has no edges
+
 
 @dataclass(frozen=True)
 class _Layout:
     """Of one version of a shard, in which R records were found."""
 
-    identity: Identity
+    identity: FileInfo
     starts: np.ndarray  # int64 [R]: of the payloads
     extents: np.ndarray  # uint32 [R, keys, 3]: each key's `Extent`, counted from the payload's start
     faults: dict[str, str]  # why a record cannot be read, by its place; under "rest", why no more were found
@@ -165,7 +179,7 @@ class Shard:
             raise changed(self.file, "it was cut while it was indexed") from None
         return {"deflated": np.frombuffer(zlib.compress(b"".join(parts), 1), np.uint8)}
 
-    def _cached(self, part: str, subject: object, identity: Identity, compute: Compute) -> Arrays:
+    def _cached(self, part: str, subject: object, identity: FileInfo, compute: Compute) -> Arrays:
         def of_that_version() -> Arrays:
             arrays = self.file.read_with(compute)
             if self._identity() != identity:
@@ -175,9 +189,64 @@ class Shard:
         key = digest(_VERSION, str(self.file), identity, len(self.episodes), self._keys, self._verifies, subject)
         return cached(f"rlds-{part}", key, of_that_version)
 
-    def _identity(self) -> Identity:
-        if (identity := self.file.identity()) is None:
+    def _identity(self) -> FileInfo:
+        if (identity := self.file.info()) is None:
             span = f"{self.episodes.start}:{self.episodes.stop}"
             advice = f'Download it, or add "{span}" to `exclude_episodes`.'
             raise Missing("the file is missing.", advice, file=self.file)
         return identity
+
+
+@dataclass(frozen=True)
+class RecordPictures(Footage):
+    number: int  # the episode's
+    camera: Feature
+    extent: Extent
+    edges: bytes = field(repr=False)  # `picture_edges` as uint32; without them, the pictures are walked at each read
+    is_bgr: bool = False
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        return self.extent.start, self.extent.stop, self.is_bgr
+
+    def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
+        where = f"{self.file}, episode {self.number}, {self.camera.name}"
+        try:
+            stored = self.file.read_with(lambda content: self._stored(content, rows, episode.length))
+            if self.camera.encoding == "image":
+                pictures = [(f"{where}, step {row}", content) for row, content in zip(rows, stored, strict=True)]
+                in_yuv = None if self.is_bgr else decode_jpegs(self.file, pictures)
+                clip = in_yuv or decode_pictures(self.file, pictures, len(rows))
+            else:
+                clip = self._from_tensors(stored)
+        except Malformed as error:
+            raise DataFault(f"{error}.", RESTORE, file=where).about(file=str(self.file)) from None
+        if self.is_bgr:
+            for picture in clip.pixels.reshape(len(rows), -1, 3):
+                picture[:, 0], picture[:, 2] = picture[:, 2], picture[:, 0].copy()
+        return Frames(clip, np.ones(len(rows), bool))
+
+    def fetch(self, rows: np.ndarray, episode: EpisodeRows) -> None:
+        self.file.read_with(lambda content: self._stored(content, rows, episode.length))
+
+    def _stored(self, content: io.RawIOBase, rows: np.ndarray, steps: int) -> list[bytes]:
+        edges = np.frombuffer(self.edges, np.uint32)
+        if not len(edges):
+            read = ReadAhead(content, _WALKED_BYTES, self.extent.stop)
+            edges = picture_edges(read, self.extent, self.camera.size or 0)
+        if len(edges) - 1 != steps:
+            raise Malformed(f"there are {len(edges) - 1} picture(s) for {steps} step(s)")
+        ranges = np.stack([edges[rows], edges[rows + 1]], axis=1).astype(np.int64) + self.extent.start
+        stored = read_ranges(content, ranges.tolist(), _GAP_BYTES)
+        return [one[header(one)[1] :] for one in stored] if self.extent.kind == ListKind.STRINGS else stored
+
+    def _from_tensors(self, stored: list[bytes]) -> Clip:
+        height, width, channels = self.camera.shape
+        size = height * width * channels
+        clip = Clip(allocate_frames(self.file, len(stored), height * width * 3), height, width, np.arange(len(stored)))
+        for target, content in zip(clip.pixels, stored, strict=True):
+            values = varints(content) if self.camera.encoding == "none" else decoded(self.camera, content, size)
+            if len(values) != size or not 0 <= values.min() <= values.max() <= 255:
+                raise Malformed(f"a picture is not {height}×{width}×{channels} bytes")
+            target.reshape(-1, 3)[:] = values.reshape(-1, channels)[:, :3]
+        return clip

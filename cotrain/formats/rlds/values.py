@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from cotrain.formats.rlds.protobuf import MOST_FIELDS, Malformed, strings, varints
-from cotrain.formats.rlds.records import Extent, Kind
+from cotrain.formats.rlds.records import MOST_FIELDS, Extent, ListKind, Malformed, strings, varints
 
 MOST_VALUES = 2**27  # of one column in one read, which is 1 GiB as float64
 TEXT = "string"
@@ -67,7 +66,7 @@ Record = Mapping[str, Stored]  # by key
 def step_count(feature: Feature, record: Record) -> int:
     """By a feature that has one string a step, or a fixed count of numbers. The count itself is stored nowhere."""
     kind, content = record[feature.keys[0]]
-    found = len(strings(content)) if kind == Kind.STRINGS else len(_plain(feature, record))
+    found = len(strings(content)) if kind == ListKind.STRINGS else len(_plain(feature, record))
     count = found // (feature.size or 1) if feature.encoding == "none" else found
     if count > MOST_FIELDS:
         raise Malformed(f"its steps are past the limit of {MOST_FIELDS:,}")
@@ -99,7 +98,7 @@ def numbers(feature: Feature, record: Record, steps: int, width: int, rows: rang
 
 def is_large_and_even(feature: Feature, extent: Extent) -> bool:
     """Whether some of its rows can be read by themselves, and that is worth a request."""
-    is_even = extent.kind == Kind.FLOATS and feature.encoding == "none" and not feature.sequences
+    is_even = extent.kind == ListKind.FLOATS and feature.encoding == "none" and not feature.sequences
     return is_even and extent.stop - extent.start > _LARGE_BYTES
 
 
@@ -189,7 +188,7 @@ def _step_edges(feature: Feature, record: Record, steps: int, items: int) -> lis
     """[steps + 1]: where each step's own begin, among so many plain numbers or strings."""
     edges = np.arange(steps + 1)
     for key in feature.keys[1:]:
-        lengths = varints(_content(feature, record[key], Kind.INTEGERS))
+        lengths = varints(_content(feature, record[key], ListKind.INTEGERS))
         if len(lengths) != edges[-1] or ((lengths < 0) | (lengths > MOST_VALUES)).any():
             raise Malformed(f"the lengths of {feature.name} do not fit its steps")
         edges = np.append(0, np.cumsum(lengths))[edges]
@@ -202,22 +201,22 @@ def _plain(feature: Feature, record: Record) -> np.ndarray:
     """All steps' numbers, flat. Whatever is declared, a float is stored as float32 and an integer as int64."""
     stored = record[feature.keys[0]]
     if "float" not in feature.dtype:
-        values = varints(_content(feature, stored, Kind.INTEGERS))
+        values = varints(_content(feature, stored, ListKind.INTEGERS))
         return values.view(np.uint64) if feature.dtype == "uint64" else values
-    if len(content := _content(feature, stored, Kind.FLOATS)) % 4:
+    if len(content := _content(feature, stored, ListKind.FLOATS)) % 4:
         raise Malformed(f"{feature.name} is not whole floats")
     return np.frombuffer(content, "<f4")
 
 
 def _strings(feature: Feature, record: Record) -> list[bytes]:
-    return strings(_content(feature, record[feature.keys[0]], Kind.STRINGS))
+    return strings(_content(feature, record[feature.keys[0]], ListKind.STRINGS))
 
 
-def _content(feature: Feature, stored: Stored, kind: Kind) -> bytes:
-    if stored.kind == Kind.ABSENT:
+def _content(feature: Feature, stored: Stored, kind: ListKind) -> bytes:
+    if stored.kind == ListKind.ABSENT:
         raise Malformed(f"it has no {feature.name}")
     if stored.content and stored.kind != kind:
-        raise Malformed(f"{feature.name} is stored as {Kind(stored.kind).name.lower()}, not as {kind.name.lower()}")
+        raise Malformed(f"{feature.name} is stored as {ListKind(stored.kind).name.lower()}, not as {kind.name.lower()}")
     return stored.content
 
 

@@ -1,8 +1,10 @@
-"""DreamZero's own frozen encoders, for `cotrain precompute`."""
+"""DreamZero's own frozen encoders: for `cotrain precompute`, and left out of a model that trains from stores."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -10,18 +12,41 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from cotrain.integrations.dreamzero.absent import leaving_out
+from cotrain.cached_property import cached_property
 from cotrain.integrations.dreamzero.checkout import config_folder
 from cotrain.integrations.dreamzero.fixes import clip_features
 from cotrain.integrations.dreamzero.settings import encoded_size
-from cotrain.lazy import cached_property
-from cotrain.stores.contents import file_digest
-from cotrain.stores.manifest import Kind
+from cotrain.stores.staleness import file_digest
+from cotrain.stores.store import StoreKind
 
 _UMT5_WIDTH = 4096
 _NO_TRANSFORMER_WEIGHTS = "++action_head_cfg.config.skip_component_loading=true"
 # By store, the parts of the head whose work it holds.
-PARTS: dict[Kind, tuple[str, ...]] = {"text": ("text_encoder",), "latents": ("image_encoder", "vae")}
+PARTS: dict[StoreKind, tuple[str, ...]] = {"text": ("text_encoder",), "latents": ("image_encoder", "vae")}
+
+
+class Absent(torch.nn.Module):
+    """Stands where a part would be. The head loads each encoder from a file, so this one names an empty file."""
+
+    def __init__(self, no_weights: str) -> None:
+        super().__init__()
+        self.model = torch.nn.Module()
+        self.text_encoder_pretrained_path = self.image_encoder_pretrained_path = self.vae_pretrained_path = no_weights
+
+
+@contextmanager
+def leaving_out(parts: Iterable[str], head_config: Any) -> Iterator[None]:
+    """For as long as this lasts, the config has `Absent` for each part, such as `vae`."""
+    own = {f"{part}_cfg": head_config[f"{part}_cfg"] for part in parts}
+    with TemporaryDirectory() as folder:
+        torch.save({}, no_weights := Path(folder, "empty.pth"))
+        for key in own:
+            head_config[key] = {"_target_": f"{__name__}.{Absent.__name__}", "no_weights": str(no_weights)}
+        try:
+            yield
+        finally:
+            for key, config in own.items():
+                head_config[key] = config
 
 
 class Encoders:
@@ -97,7 +122,7 @@ class VideoEncoder:
         return encoded
 
 
-def facts_of(store: Kind, head_config: Any) -> dict[str, str]:
+def facts_of(store: StoreKind, head_config: Any) -> dict[str, str]:
     """What decides a store's tensors. Weights count only if the launch line names a file that is here."""
     facts = {}
     for part in PARTS[store]:
@@ -110,7 +135,7 @@ def facts_of(store: Kind, head_config: Any) -> dict[str, str]:
     return facts
 
 
-def _head_for(store: Kind, config: Any, device: torch.device | str) -> Any:
+def _head_for(store: StoreKind, config: Any, device: torch.device | str) -> Any:
     """An action head with nothing but that store's encoders."""
     from hydra.utils import instantiate
 

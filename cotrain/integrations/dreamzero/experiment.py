@@ -10,17 +10,16 @@ from omegaconf import OmegaConf, open_dict
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from cotrain.errors import CotrainError
-from cotrain.integrations.dreamzero.absent import leaving_out
 from cotrain.integrations.dreamzero.checkout import dreamzero_module
-from cotrain.integrations.dreamzero.encoders import PARTS, facts_of
+from cotrain.integrations.dreamzero.encoders import PARTS, facts_of, leaving_out
 from cotrain.integrations.dreamzero.fixes import Fixes, apply_fixes
 from cotrain.integrations.dreamzero.metadata import METADATA_FILE, common_metadata, metadata_by_group
 from cotrain.integrations.dreamzero.settings import recipe_of, refuse_contradictions, settings_of
 from cotrain.integrations.transformers import CotrainTrainerMixin
 from cotrain.output import write_text
 from cotrain.recipe.mixture import Mixture
-from cotrain.samples.collator import Batch
-from cotrain.stores.contents import check_facts
+from cotrain.samples.collate import Batch
+from cotrain.stores.staleness import check_facts
 from cotrain.stores.store import Store
 
 upstream: Any = dreamzero_module("experiment.experiment")

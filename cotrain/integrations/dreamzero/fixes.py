@@ -1,18 +1,103 @@
 """Fixes of DreamZero's model. Each wraps its own code, so its weights, its config and its files stay as they are."""
 
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from einops import reduce
+from torch import Tensor, cat
 
 from cotrain.errors import CotrainError
 from cotrain.integrations.dreamzero.checkout import COMMIT, source_digest
-from cotrain.integrations.dreamzero.losses import Velocities, masked_losses
-from cotrain.integrations.dreamzero.stored import from_stores
 from cotrain.recipe.section import Section
+
+FRAMES_PER_LATENT = 4
+
+_OUR_ENCODERS = "cotrain.integrations.dreamzero.encoders"
+
+
+class Velocities(NamedTuple):
+    """Of video, [B, latent frames, C, H, W]; or of actions, [B, A, width]."""
+
+    predicted: Tensor
+    target: Tensor
+    weights: Tensor  # [B, latent frames] or [B, A]: by noise level
+
+
+def masked_losses(video: Velocities, action: Velocities | None, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`losses` [B] has each sample's own, and `loss` is their mean, so it is the same however a step is cut up.
+
+    `dynamics_loss` and `action_loss` are for the logs. The second is over the samples with actions, if there are any.
+    """
+    video_losses = _means(video, real_latents(batch["frame_mask"]))
+    losses, logged = video_losses, {"dynamics_loss": video_losses.mean()}
+    if action:
+        real = batch["action_mask"].bool() & batch["has_real_action"].bool().reshape(-1, 1, 1)
+        action_losses, has_actions = _means(action, real), real.flatten(1).any(dim=1)
+        losses = losses + action_losses
+        if has_actions.any():
+            logged["action_loss"] = action_losses[has_actions].mean()
+    return {"loss": losses.mean(), "losses": losses, **logged}
+
+
+def real_latents(frame_mask: Tensor) -> Tensor:
+    """bool [B, T] to [B, latent frames]. The first frame has a latent to itself; any other needs all its frames."""
+    later = reduce(frame_mask[:, 1:], "b (latent frame) -> b latent", "all", frame=FRAMES_PER_LATENT)
+    return cat([frame_mask[:, :1], later], dim=1)
+
+
+def _means(velocities: Velocities, real: Tensor) -> Tensor:
+    """[B]: the weighted squared error, over the real entries."""
+    errors = (velocities.predicted.float() - velocities.target.float()).square().flatten(2)
+    real = real.reshape(*errors.shape[:2], -1).expand_as(errors)
+    weighted = errors.masked_fill(~real, 0).sum(dim=2) * velocities.weights.to(errors.device)
+    return weighted.sum(dim=1) / real.sum(dim=(1, 2)).clamp_min(1)
+
+
+def from_stores(batch: Any, transformer: Any) -> tuple[Any, dict[str, Callable[..., Any]]]:
+    """The batch as the action head can take it, and by name what stands in for the head's methods."""
+    stand_ins: dict[str, Callable[..., Any]] = {}
+    # The model has cast every float to the dtype of its weights, but its encoders give bfloat16.
+    if "text_embedding" in batch:
+        _check_text(batch["text_embedding"], transformer)
+        stand_ins["encode_prompt"] = lambda *_: batch["text_embedding"].bfloat16()
+    if "latents" not in batch:
+        return batch, stand_ins
+    _check_latents(batch, transformer)
+    latents = batch["latents"].bfloat16()
+    first_frame = batch.get("latents.first_frame", latents[:0])
+    stand_ins["encode_video"] = lambda *_: latents
+    stand_ins["encode_image"] = lambda *_: (batch["latents.clip_features"], first_frame, None)
+    one_pixel = latents.new_zeros(1, 1, 1, 1, 3)  # for the head to prepare, and then to pass to the stand-ins
+    return type(batch)({**batch, "images": one_pixel}), stand_ins
+
+
+def _check_text(embedding: Tensor, transformer: Any) -> None:
+    if embedding.shape[-1] != transformer.text_dim:
+        raise CotrainError(
+            f"The stored text embeddings are {embedding.shape[-1]} wide, and the model takes {transformer.text_dim}.",
+            f"Make a new store with `--encoder {_OUR_ENCODERS}:text`.",
+        )
+
+
+def _check_latents(batch: Any, transformer: Any) -> None:
+    _, channels, _, height, width = batch["latents"].shape
+    needed = ["latents.clip_features", *(["latents.first_frame"] if transformer.concat_first_frame_latent else [])]
+    tokens = (height // 2) * (width // 2)
+    if (channels, tokens) != (transformer.out_dim, transformer.frame_seqlen):
+        cause = (
+            f"The stored latents have {channels} channels and {tokens} tokens a frame, and the model takes "
+            f"{transformer.out_dim} and {transformer.frame_seqlen}."
+        )
+    elif lacking := [key for key in needed if key not in batch]:
+        cause = f"The store of latents lacks {' and '.join(lacking)}, which tell the model of the first frame."
+    else:
+        return
+    encoder = "latents_14b" if transformer.concat_first_frame_latent else "latents_5b"
+    raise CotrainError(cause, f"Make a new store with `--encoder {_OUR_ENCODERS}:{encoder}`.")
 
 
 class Fixes(Section):

@@ -12,7 +12,7 @@ import yaml
 
 from cotrain.errors import CotrainError
 from cotrain.integrations.dreamzero.checkout import dreamzero_module
-from cotrain.integrations.dreamzero.losses import FRAMES_PER_LATENT
+from cotrain.integrations.dreamzero.fixes import FRAMES_PER_LATENT
 from cotrain.serving.processor import Processor
 
 # Its sampler is compiled anew for each step and shape, and fails at torch's own limits.

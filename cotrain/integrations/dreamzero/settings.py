@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cotrain.errors import CotrainError
-from cotrain.integrations.dreamzero.losses import FRAMES_PER_LATENT
+from cotrain.integrations.dreamzero.fixes import FRAMES_PER_LATENT
 from cotrain.recipe.loading import load_embodiment, load_mixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.text.prompts import NEGATIVE_PROMPT

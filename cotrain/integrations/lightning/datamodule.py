@@ -19,13 +19,13 @@ from cotrain.integrations.lightning.loader import (
     fingerprint_and_place,
     most_accumulation,
 )
-from cotrain.loader.distributed import Consumer, Ranks
+from cotrain.loader.distributed import DistributedConfig, Ranks
 from cotrain.loader.stream import CotrainStream, pins
 from cotrain.loader.validation import EvaluationLoader, nothing_held_out, validation_groups
-from cotrain.mixture.overview import overview
+from cotrain.mixture.mixture import overview
 from cotrain.recipe.loading import load_mixture
 from cotrain.recipe.mixture import Mixture
-from cotrain.samples.collator import Batch
+from cotrain.samples.collate import Batch
 
 if TYPE_CHECKING:
     from cotrain.serving.processor import Processor
@@ -236,13 +236,13 @@ class CotrainDataModule(LightningDataModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _loaders=weakref.WeakSet())
 
-    def _consumer(self, rank: int | None = None, world_size: int | None = None) -> Consumer:
+    def _consumer(self, rank: int | None = None, world_size: int | None = None) -> DistributedConfig:
         if (trainer := self.trainer) is None:
             ranks = Ranks.of_process(rank, world_size)
-            return Consumer(ranks, pinned=pins(self.recipe))
+            return DistributedConfig(ranks, pinned=pins(self.recipe))
         # The strategy's own view, in which ranks that hold parts of one model count as one.
         shards = trainer.distributed_sampler_kwargs or {}
         rank = shards.get("rank", 0) if rank is None else rank
         ranks = Ranks(rank, world_size or shards.get("num_replicas", 1), trainer.num_devices)
         pinned = pins(self.recipe, on_cuda=trainer.strategy.root_device.type == "cuda")
-        return Consumer(ranks, most_accumulation(trainer), pinned)
+        return DistributedConfig(ranks, most_accumulation(trainer), pinned)

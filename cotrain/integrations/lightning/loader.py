@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from cotrain.errors import CotrainError
 from cotrain.loader.stream import CotrainStream
-from cotrain.samples.collator import Batch
+from cotrain.samples.collate import Batch
 
 log = logging.getLogger(__name__)
 

@@ -7,18 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from cotrain import limits
+from cotrain.arrays import evenly
 from cotrain.errors import DataFault
-from cotrain.media.alignment import WRONG_TOTAL
-from cotrain.media.clip import Clip
-from cotrain.media.footage import Track
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.parallel import map_ahead
 from cotrain.progress import tracked
 from cotrain.render.canvas import Placement, paint_clip
-from cotrain.samples.scene import Augmentation, Box
-from cotrain.spacing import evenly
-from cotrain.storage.file import Missing
+from cotrain.samples.canvas_spec import Augmentation, Box
+from cotrain.storage.base import Missing
 from cotrain.tools.check.findings import EXCLUDE, Finding, Severity
+from cotrain.video.align import WRONG_TOTAL
+from cotrain.video.frames import Clip, Track
 
 _EPISODES_LOOKED_AT = 64  # without --deep
 _FRAMES_LOOKED_AT = 7

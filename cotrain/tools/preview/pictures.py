@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from cotrain.media.encoding import Encoding, write_video
+from cotrain.video.encode import Encoding, write_video
 
 _COLUMNS, _CELL_WIDTH, _CAPTION_HEIGHT, _GAP = 5, 256, 22, 4
 

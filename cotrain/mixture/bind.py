@@ -1,0 +1,397 @@
+"""Find an embodiment's views, parts, instructions and extras in a dataset's schema, or infer them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, get_args
+
+import numpy as np
+
+from cotrain.cache import Arrays, cached, digest
+from cotrain.errors import CotrainError, DataFault, listing, nearest
+from cotrain.formats.base import Schema
+from cotrain.formats.reader import Dataset
+from cotrain.progress import tracked
+from cotrain.recipe.embodiment import (
+    PSEUDO_ACTION_COLUMNS,
+    ColumnSlice,
+    Embodiment,
+    FoundViews,
+    Lookup,
+    Normalization,
+    Part,
+    Piece,
+    Robot,
+    Rotation,
+    View,
+)
+from cotrain.steps.rotations import rotation_width
+from cotrain.steps.space import KINDS, Kind
+from cotrain.text.instructions import is_label
+from cotrain.text.prompts import template_of
+
+_CHANGE_WORDS = re.compile(r"(?<![a-z])(vel|veloc\w*|deltas?|speed|twist)(?![a-z])", re.IGNORECASE)
+# Sources of instructions, from the likeliest. Numbered copies of the first match are drawn among.
+_INSTRUCTION_NAMES = (
+    r"(.*\.)?(language_)?instruction",
+    r".*(task_description|action_text)",
+    r"(.*\.)?tasks?",
+    r".*(coarse_action|description|caption|prompt)",
+    r"task_index",
+    r"(.*\.)?(language|text|fine_action)",
+    r"episode_tasks",
+)
+
+# A column that holds the whole vector, and else the prefixes of columns that each hold a part.
+_WHOLE = {"state": ("observation.state", "state", "observations.state"), "action": ("action", "actions")}
+_PREFIXES = {
+    "state": ("observation.state.", "state.", "observation.", "observations."),
+    "action": ("action.", "actions."),
+}
+# Failing those, the columns whose names end so.
+_USUAL = {
+    "state": re.compile(
+        r"(?!.*(action|command|target|next))(.*[./])?(states?|qpos|joints|joint_pos(itions?)?|proprio|agent_pos)"
+    ),
+    "action": re.compile(r"(?!.*(obs|last|prev))(.*[./])?(actions?|ctrl)"),
+}
+_BOOKKEEPING = re.compile(
+    r"(.*[./_])?(index|id|time|timestamps?|rewards?|discount|dones?|success|first|last|terminal|terminated|truncated)"
+)
+
+RAW_STATE = "raw_state"
+
+
+def bind(embodiment: Embodiment, schema: Schema, steps_per_second: float) -> tuple[Robot, list[str]]:
+    """The robot as this dataset holds it, and notes on what was left out or assumed."""
+    notes: list[str] = []
+    if isinstance(embodiment.views, FoundViews):
+        embodiment = embodiment.with_changes(views=found_views(embodiment.views, len(embodiment.slots), schema, notes))
+    cameras = tuple(_camera(view, schema) for view in embodiment.listed_views)
+    views = tuple(_upright(view, key, schema) for view, key in zip(embodiment.listed_views, cameras, strict=True))
+    embodiment = embodiment.with_changes(views=views)
+    absent = [view.name for view, camera in zip(embodiment.listed_views, cameras, strict=True) if camera is None]
+    if len(absent) == len(cameras):
+        raise CotrainError(
+            "none of its views is in the dataset.", f"Use some of these cameras: {listing(schema.cameras)}."
+        )
+    notes += [
+        f"The optional view {name!r} is not in the dataset; it is black, with view_mask false." for name in absent
+    ]
+
+    if embodiment.instance in PSEUDO_ACTION_COLUMNS:
+        embodiment = _without_absent_motion(embodiment, schema)
+    pieces = {
+        kind: {part.name: _pieces(part, kind, schema, notes) for part in getattr(embodiment, kind)} for kind in KINDS
+    }
+    described = {
+        kind: tuple(_described(part, kind, pieces[kind][part.name], schema) for part in getattr(embodiment, kind))
+        for kind in KINDS
+    }
+    used = {piece.column for parts in pieces.values() for found in parts.values() for piece in found}
+    if not (instructions := _instructions(embodiment.instructions, schema)):
+        notes.append(
+            "No instructions were found, so every sample has the default one. "
+            f"Sources that `instructions` can name: {listing(schema.texts)}."
+        )
+    robot = Robot(
+        embodiment=embodiment.with_changes(prompt=template_of(embodiment, absent), **described),
+        cameras=cameras,
+        instructions=instructions,
+        state=pieces["state"],
+        action=pieces["action"],
+        column_widths={name: column.width for name, column in schema.columns.items() if name in used},
+        steps_per_second=steps_per_second,
+        bgr_cameras=tuple(camera for camera in cameras if camera and camera in schema.bgr_cameras),
+    )
+    return robot, list(dict.fromkeys(notes))
+
+
+def found_views(wanted: FoundViews, slots: int, schema: Schema, notes: list[str]) -> tuple[View, ...]:
+    names = sorted(schema.colour_cameras, key=lambda name: any(word in name.lower() for word in wanted.last))
+    kept = names[: min(wanted.first, slots)]
+    notes += [f"The camera {key} is left out: {why}." for key, why in schema.left_out_cameras.items()]
+    if len(kept) < len(names):
+        notes.append(f"Only {len(kept)} camera(s) are kept; left out: {listing(names[len(kept) :])}.")
+    return tuple(View(name=name) for name in kept)
+
+
+def found_instructions(schema: Schema) -> list[str]:
+    """The names of the likeliest sources of instructions; none if the dataset has no text."""
+    names = [name for name in schema.texts if not is_label(name) and name not in schema.named_only_texts]
+    for pattern in _INSTRUCTION_NAMES:
+        if first := next((name for name in names if re.fullmatch(pattern, name)), None):
+            return [name for name in names if re.fullmatch(rf"{re.escape(first)}(_\d+)?", name)]
+    return []
+
+
+def holds_changes(name: str, pieces: tuple[Piece, ...], schema: Schema) -> bool:
+    """Whether the declared parts or the names say that these action dimensions are deltas or velocities."""
+    words = [name]
+    for column, start, stop in pieces:
+        words += [column, *(schema.columns[column].dimension_names or ())[start:stop]]
+        for declared, part in schema.action_parts.items():
+            if part.piece.column == column and part.piece.start < stop and start < part.piece.stop:
+                words.append(declared if part.absolute else "delta")
+    return any(map(_CHANGE_WORDS.search, words))
+
+
+def _camera(view: View, schema: Schema) -> str | None:
+    names = (view.name, *view.aliases)
+    for name in names:
+        if name in schema.cameras or name in schema.cameras.values():
+            return schema.cameras.get(name, name)
+        if len(keys := [key for key in schema.cameras.values() if key.endswith((f".{name}", f"/{name}"))]) == 1:
+            return keys[0]
+    if view.optional:
+        return None
+    causes = [f"{key}: {why}" for key, why in schema.unusable_cameras.items() if key.endswith(names)]
+    raise CotrainError(
+        f"the dataset has no usable camera {' or '.join(map(repr, names))}"
+        f"{f' ({listing(causes)})' if causes else ''}. "
+        f"Its cameras: {listing(schema.cameras.values())}.",
+        "Name one of those, or mark the view `optional: true`.",
+    )
+
+
+def _upright(view: View, camera: str | None, schema: Schema) -> View:
+    """The flip belongs to the view, so that serving makes it too. A view that says how to turn is left alone."""
+    if camera in schema.bottom_up_cameras and not (view.flip or view.rotate):
+        return view.with_changes(flip="vertical")
+    return view
+
+
+def _instructions(wanted: tuple[Lookup, ...], schema: Schema) -> tuple[str, ...]:
+    known = {**{source: source for source in schema.texts.values()}, **schema.texts}
+    sources = [] if wanted else [known[name] for name in found_instructions(schema)]
+    for lookup in wanted:
+        names = (lookup.name, *lookup.aliases)
+        sources += [known[name] for name in names if name in known][:1]
+        if not lookup.optional and not known.keys() & names:
+            raise CotrainError(
+                f"the dataset has no instructions {lookup.name!r}.", f"Name one of: {listing(schema.texts)}."
+            )
+    return tuple(dict.fromkeys(sources))
+
+
+def _without_absent_motion(embodiment: Embodiment, schema: Schema) -> Embodiment:
+    """LAPA and DREAM samples replace state and action, so their datasets often have neither."""
+    absent = [kind for kind in KINDS if not any(_find(part, kind, schema) for part in getattr(embodiment, kind))]
+    if not absent:
+        return embodiment
+    defaults = {key: Embodiment.model_fields[key].default for key in ("steps", "normalize", *absent)}
+    return embodiment.with_changes(**defaults)
+
+
+def _find(part: Part, kind: Kind, schema: Schema) -> tuple[tuple[Piece, ...], bool] | None:
+    """The part's pieces, and whether they were recognised by their column's width alone."""
+    first = part.name if part.column is None else ColumnSlice(column=part.column, slice=part.slice)
+    for candidate in (first, *part.aliases):
+        sources = candidate if isinstance(candidate, tuple) else (candidate,)
+        pieces = tuple(piece for source in sources if (piece := _piece(source, kind, schema)))
+        if pieces and len(pieces) == len(sources):
+            return pieces, any(isinstance(source, ColumnSlice) and source.column_width for source in sources)
+    return None
+
+
+def _piece(source: str | ColumnSlice, kind: Kind, schema: Schema) -> Piece | None:
+    if isinstance(source, str):
+        if source in schema.parts(kind):
+            return schema.parts(kind)[source].piece
+        prefixes = (
+            ("observation.state.", "state.", "observation.", "") if kind == "state" else ("action.", "actions.", "")
+        )
+        name = next((prefix + source for prefix in prefixes if prefix + source in schema.columns), None)
+        return Piece(name, 0, schema.columns[name].width) if name else None
+    column = schema.columns.get(source.column)
+    if column is None or (source.column_width and (source.column_width != column.width or schema.parts(kind))):
+        return None
+    return Piece(source.column, *(source.slice or (0, column.width)))
+
+
+def _pieces(part: Part, kind: Kind, schema: Schema, notes: list[str]) -> tuple[Piece, ...]:
+    columns = listing(f"{name} [{column.width}]" for name, column in schema.columns.items())
+    if (found := _find(part, kind, schema)) is None:
+        sought = (
+            f"column {part.column!r} for the {kind} part {part.name!r}" if part.column else f"{kind} part {part.name!r}"
+        )
+        raise CotrainError(
+            f"the dataset has no {sought}. Its {schema.parts_file} names: {listing(schema.parts(kind))}. Its "
+            f"columns: {columns}.",
+            "Name one of those, or give the part a `column` and a `slice`.",
+        )
+    pieces, is_assumed = found
+    for column, start, stop in pieces:
+        if column not in schema.columns or not start < stop <= schema.columns[column].width:
+            raise CotrainError(
+                f"the {kind} part {part.name!r} is {column}[{start}:{stop}], which the dataset lacks. Its "
+                f"columns: {columns}.",
+                f"Fix the slice, in the recipe or in its {schema.parts_file}.",
+            )
+    if is_assumed:
+        notes.append(
+            f"There is no {schema.parts_file}, so the parts are taken from the slices that this embodiment usually has."
+        )
+    return pieces
+
+
+def _described(part: Part, kind: Kind, pieces: tuple[Piece, ...], schema: Schema) -> Part:
+    width = sum(piece.width for piece in pieces)
+    if part.width not in (None, width):
+        found = listing(f"{column}[{start}:{stop}]" for column, start, stop in pieces)
+        raise CotrainError(
+            f"the {kind} part {part.name!r} should be {part.width} wide, but {found} is {width}.",
+            "Use another embodiment, or write one with `cotrain init`.",
+        )
+    declared = next((named.rotation for named in schema.parts(kind).values() if (named.piece,) == pieces), None)
+    if declared not in get_args(Rotation) or rotation_width(declared or "") != width:
+        declared = None
+    absolute = part.absolute
+    if absolute is None:
+        absolute = kind == "state" or not holds_changes(part.name, pieces, schema)
+    return part.with_changes(width=width, rotation=part.rotation or declared, absolute=absolute)
+
+
+def infer_embodiment(dataset: Dataset, max_widths: Mapping[Kind, int]) -> tuple[Embodiment, list[str]]:
+    """The embodiment, and notes on what it leaves out."""
+    schema = dataset.schema
+    notes: list[str] = []
+    parts = {}
+    for kind in KINDS:
+        pieces = _inferred_pieces(schema, kind, notes)
+        if (width := sum(piece.width for piece in pieces.values())) > max_widths[kind]:
+            moves = _moving_dimensions(dataset, sorted({piece.column for piece in pieces.values()}))
+            still = [name for name, (column, start, stop) in pieces.items() if not moves[column][start:stop].any()]
+            if 0 < len(still) < len(pieces):
+                pieces = {name: piece for name, piece in pieces.items() if name not in still}
+                notes.append(
+                    f"The {kind} is {width} wide, over max_{kind}_dim, so the parts that never move are left out: "
+                    f"{listing(still)}."
+                )
+        parts[kind] = tuple(
+            Part(name=name) if name in schema.parts(kind) else Part(name=name, column=piece.column)
+            for name, piece in pieces.items()
+        )
+    name, normalize = schema.robot_type or "inferred", Normalization(full_reach=True)
+    return Embodiment(name=name, state=parts["state"], action=parts["action"], normalize=normalize), notes
+
+
+def unused_columns(embodiment: Embodiment, schema: Schema) -> list[str]:
+    """Those that an inferred embodiment leaves out, and that may be a robot's numbers."""
+    used = {
+        part.column or schema.parts(kind)[part.name].piece.column
+        for kind in KINDS
+        for part in getattr(embodiment, kind)
+    }
+    pictures = {*schema.cameras.values(), *schema.unusable_cameras}
+    others = {*used, *pictures, *schema.texts.values(), *schema.named_only_columns, *PSEUDO_ACTION_COLUMNS.values()}
+    return [name for name in schema.columns if name not in others and not _BOOKKEEPING.fullmatch(name)]
+
+
+def refuse_unused_numbers(embodiment: Embodiment, dataset: Dataset) -> None:
+    """A robot whose numbers have unknown names would be trained on as plain video."""
+    if (
+        embodiment.state
+        or embodiment.action
+        or not dataset.schema.columns.keys().isdisjoint(PSEUDO_ACTION_COLUMNS.values())
+    ):
+        return
+    if unused := unused_columns(embodiment, dataset.schema):
+        raise CotrainError(
+            f"none of its columns is known as a state or an action: {listing(unused, 20)}.",
+            "Name them in an `embodiment`, which `cotrain init` drafts. To use only its pictures, set "
+            "`instance: cotrain`.",
+            file=dataset.location,
+        )
+
+
+def _inferred_pieces(schema: Schema, kind: Kind, notes: list[str]) -> dict[str, Piece]:
+    declared = {name: part.piece for name, part in schema.parts(kind).items()}
+    present = {name: piece for name, piece in declared.items() if piece.column in schema.columns}
+    if len(present) < len(declared):
+        notes.append(
+            f"{schema.parts_file} names {kind} parts that have no column: {listing(sorted(declared.keys() - present))}."
+        )
+    if present:
+        return present
+    pictures = {*schema.cameras.values(), *schema.unusable_cameras} - schema.named_only_cameras.keys()
+    numeric = [name for name in schema.columns if name not in pictures and name not in schema.named_only_columns]
+    whole = next((name for name in _WHOLE[kind] if name in schema.columns), None)
+    families = (
+        {name.removeprefix(prefix): name for name in numeric if name.startswith(prefix)} for prefix in _PREFIXES[kind]
+    )
+    columns = {kind: whole} if whole else next(filter(None, families), {})
+    columns = columns or {name: name for name in numeric if _USUAL[kind].fullmatch(name)}
+    if unused := [name for name in numeric if name.startswith(_PREFIXES[kind]) and name not in columns.values()]:
+        notes.append(
+            f"These columns are not used as {kind}: {listing(unused)}. List them in an embodiment recipe to use them."
+        )
+    if not columns and schema.columns:  # nobody expects numbers in a folder of videos
+        notes.append(f"No {kind} column was found, so the {kind} is zero with a false mask.")
+    return {name: Piece(column, 0, schema.columns[column].width) for name, column in columns.items()}
+
+
+def _moving_dimensions(dataset: Dataset, columns: Sequence[str]) -> Arrays:
+    """By column, bool [width]: whether a dimension ever takes two values."""
+    reader = dataset.reader()
+
+    def compute() -> Arrays:
+        extremes = {name: np.full((2, dataset.schema.columns[name].width), np.nan) for name in columns}
+        episodes = np.flatnonzero(reader.index.lengths)
+        for _, numbers in tracked(reader.whole_episodes(episodes, columns), "Finding still parts", len(episodes)):
+            for name, values in {} if isinstance(numbers, DataFault) else numbers.items():  # reported when indexing
+                seen = np.concatenate([extremes[name], np.where(np.isfinite(values), values, np.nan)])
+                extremes[name] = np.stack([np.fmin.reduce(seen), np.fmax.reduce(seen)])
+        return {str(index): extremes[name][0] < extremes[name][1] for index, name in enumerate(columns)}
+
+    stored = cached("moving", digest(reader.index.files_digest, columns), compute)
+    return {name: stored[str(index)] for index, name in enumerate(columns)}
+
+
+class Extra(NamedTuple):
+    shape: tuple[int, ...]  # of one step
+    dtype: np.dtype
+
+
+def extra_columns(names: Sequence[str], renamed: Mapping[str, str], schema: Schema) -> dict[str, str]:
+    """By name, for those that the dataset has: the column of that name, or the only one that ends in it."""
+    for name, column in renamed.items():
+        if name not in names:
+            raise CotrainError(f"`extra_columns` names {name!r}, which is not in `extras`.", "List it there.")
+        if column not in schema.columns:
+            raise CotrainError(f"the dataset has no column {column!r}.", f"Name one of: {listing(schema.columns)}.")
+    found = dict(renamed)
+    for name in (name for name in names if name != RAW_STATE and name not in renamed):
+        endings = [column for column in schema.columns if column.endswith((f".{name}", f"/{name}"))]
+        columns = [name] if name in schema.columns else endings
+        if len(columns) > 1:
+            raise CotrainError(
+                f"the extra {name!r} could be {listing(columns)}.",
+                f"Give its whole name, or say which under the dataset's `extra_columns: {{{name}: COLUMN}}`.",
+            )
+        found |= dict(zip([name], columns, strict=False))
+    return found
+
+
+def batch_extras(names: Sequence[str], datasets: Mapping[str, tuple[Schema, Mapping[str, str]]]) -> dict[str, Extra]:
+    """`datasets` gives, by name, each one's schema and its `extra_columns`."""
+    extras = {}
+    for name in (name for name in names if name != RAW_STATE):
+        columns = {key: schema.columns[found[name]] for key, (schema, found) in datasets.items() if name in found}
+        if not columns:
+            known = dict.fromkeys(column for schema, _ in datasets.values() for column in schema.columns)
+            raise CotrainError(
+                f"extras: no dataset has a column of numbers called {name!r}.",
+                f"Did you mean {nearest(name, known)!r}? There are: {listing(known)}.",
+            )
+        (one, first), *others = columns.items()
+        for other, column in others:
+            if column.width != first.width:
+                raise CotrainError(
+                    f"extras: {name!r} is {first.width} wide in {one}, and {column.width} in {other}.",
+                    "Give them two names in `extras`, and say which column is which with `extra_columns`.",
+                )
+        dtype = np.result_type(*(column.dtype for column in columns.values()))
+        is_unsigned = dtype.kind == "u" and dtype.itemsize > 1  # which torch can hardly compute with
+        shape = (first.width,) if first.shape is None else first.shape
+        extras[name] = Extra(shape, np.dtype(np.int64) if is_unsigned else dtype)
+    return extras
