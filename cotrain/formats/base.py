@@ -34,6 +34,11 @@ class NamedPart:
     absolute: bool = True
     rotation: str | None = None
 
+    @classmethod
+    def of(cls, column: str, start: int, stop: int, *, absolute: bool = True, rotation: str | None = None) -> Self:
+        """Some dimensions of a column. `absolute` is false for deltas, and `rotation` is as in an embodiment."""
+        return cls(Piece(column, start, stop), absolute, rotation)
+
 
 @dataclass(frozen=True)
 class NumericColumn:
@@ -67,11 +72,19 @@ class Schema:
 
     @classmethod
     def of(
-        cls, *, fps: float, cameras: Iterable[str], columns: Mapping[str, int] | None = None, texts: Iterable[str] = ()
+        cls,
+        *,
+        fps: float,
+        cameras: Iterable[str],
+        columns: Mapping[str, int] | None = None,
+        texts: Iterable[str] = (),
+        state: Mapping[str, NamedPart] | None = None,
+        action: Mapping[str, NamedPart] | None = None,
     ) -> Self:
-        """From plain names. `columns` gives each numeric column's width."""
+        """From plain names. `columns` gives each numeric column's width, and `state` and `action` any parts."""
         numeric = {name: NumericColumn(width) for name, width in (columns or {}).items()}
-        return cls(fps, None, numeric, {name: name for name in cameras}, {}, {}, {}, {name: name for name in texts})
+        views, sources = {name: name for name in cameras}, {name: name for name in texts}
+        return cls(fps, None, numeric, views, {}, state or {}, action or {}, sources)
 
     @property
     def colour_cameras(self) -> list[str]:

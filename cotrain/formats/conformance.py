@@ -62,7 +62,7 @@ def check_format(
             _check_damaged(opener, copy, breaches)
     if breaches:
         listed = "".join(f"\n  {breach}" for breach in dict.fromkeys(breaches))
-        raise CotrainError(f"its reader breaks these rules:{listed}\n", "See docs/formats.md.", file=source)
+        raise CotrainError(f"its reader breaks these rules:{listed}\n", "See docs/extending.md.", file=source)
 
 
 def _check_sound(opener: Callable[[], Format], breaches: list[str]) -> None:

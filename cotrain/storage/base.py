@@ -134,6 +134,12 @@ class Storage(ABC):
     def file(self, name: str) -> "File":
         return File(self, name)
 
+    def as_file_system(self) -> Any:
+        """A read-only fsspec file system whose root is this storage's, to hand to a library such as zarr."""
+        from cotrain.storage.fsspec_view import StorageFileSystem  # slow to import
+
+        return StorageFileSystem(self)
+
     def fetch(self, names: Iterable[str]) -> None:  # noqa: B027
         """Get ready to read those of these files that exist."""
 

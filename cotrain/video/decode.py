@@ -23,12 +23,9 @@ from cotrain.video.frames import (
     Frames,
     Orientation,
     allocate_frames,
-    converted_to_rgb,
-    copy_planes,
-    orientation_of,
-    yuv_matrix,
 )
 from cotrain.video.nal_units import NalUnits
+from cotrain.video.pixel_formats import converted_to_rgb, copy_planes, orientation_of, yuv_matrix
 
 _NO_FIRST_KEYFRAME = "the file is cut, or does not start with a keyframe."
 _CHANGES_MIDWAY = "its frames change size or colour format midway."

@@ -1,8 +1,9 @@
-"""Footage stored as one encoded picture a row."""
+"""Footage that is stored as one picture a row: as arrays of pixels, or encoded."""
 
 import io
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import av
 import numpy as np
@@ -16,17 +17,47 @@ from cotrain.video.container import check_frame_size
 from cotrain.video.frames import (
     EXIF_ORIENTATIONS,
     Clip,
+    EpisodeRows,
+    Footage,
     Frames,
     Orientation,
     allocate_frames,
     check_memory,
-    copy_planes,
-    yuv_matrix,
 )
+from cotrain.video.pixel_formats import copy_planes, yuv_matrix
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
 _START, _END = b"\xff\xd8\xff", b"\xff\xd9"
 _OPTIONS = {"threads": "1", "max_pixels": str(limits.FRAME_PIXELS), "err_detect": "explode"}
+
+
+@dataclass(frozen=True)
+class ArrayFootage(Footage):
+    """Pictures that a reader has as pixels. `load(file, rows)` gives uint8 [len(rows), H, W, 3] in RGB."""
+
+    load: Callable[[File, np.ndarray], np.ndarray]
+
+    def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
+        pixels = np.asarray(self.load(self.file, rows))
+        if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[::3] != (len(rows), 3) or not pixels.size:
+            cause = f"{len(rows)} of its pictures are {pixels.dtype} {list(pixels.shape)}, and not uint8 [N, H, W, 3]."
+            raise DataFault(cause, RESTORE, file=self.file)
+        check_frame_size(self.file, *pixels.shape[1:3])
+        return Frames(Clip.from_rgb(pixels), np.ones(len(rows), bool))
+
+
+@dataclass(frozen=True)
+class EncodedFootage(Footage):
+    """Pictures in JPEG, PNG, WebP, BMP or TIFF. `load(file, rows)` gives the bytes of each row's."""
+
+    load: Callable[[File, np.ndarray], Iterable[bytes]]
+
+    def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
+        contents = list(self.load(self.file, rows))
+        if len(contents) != len(rows):
+            raise DataFault(f"it has {len(contents)} pictures for {len(rows)} rows.", RESTORE, file=self.file)
+        names = (f"{self.file}, row {row}" for row in rows)
+        return read_pictures(self.file, zip(names, contents, strict=True), len(rows))
 
 
 def read_pictures(file: File, pictures: Iterable[tuple[str, bytes]], count: int) -> Frames:

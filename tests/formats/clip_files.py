@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cotrain.video.encode import write_video
+from cotrain.testing import write_video
 from tests.painted import FAST, paint
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainDataModule, CotrainError
-from cotrain.demo.writing import Episode, write_clips, write_dataset
 from cotrain.formats import check_format
+from cotrain.testing import Episode, write_clips, write_dataset
 from tests.formats.clip_files import write_tar
 from tests.formats.hdf5_files import film, read_film, write_episode
 from tests.formats.rlds_writing import simple_episode, write_rlds

@@ -15,8 +15,8 @@ from PIL import Image
 from cotrain import CotrainError, Processor
 from cotrain.formats.detect import open_dataset, open_format
 from cotrain.formats.hdf5.layout import Layout, Source, family_names
+from cotrain.testing import write_video
 from cotrain.tools.check.data import check_tables
-from cotrain.video.encode import write_video
 from tests.formats.hdf5_files import encoded, film, numbers, padded, ragged, read_film, write_episode, write_hdf5
 from tests.painted import FAST, grid_views
 from tests.pixels import to_rgb

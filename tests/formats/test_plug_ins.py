@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError
-from cotrain.errors import DataFault
-from cotrain.formats import Listing, Table, check_format, register_format, registry
+from cotrain.formats import DataFault, Listing, Table, check_format, detect, register_format
 from cotrain.formats.detect import detect_format, open_format
 from cotrain.storage.local import Folder
 from tests.formats.clip_files import write_files
@@ -18,10 +17,10 @@ from tests.takes_format import Takes, write_take
 
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_REGISTERED", {})
-    registry._register_installed.cache_clear()
+    monkeypatch.setattr(detect, "_REGISTERED", {})
+    detect._register_installed.cache_clear()
     yield
-    registry._register_installed.cache_clear()
+    detect._register_installed.cache_clear()
 
 
 @pytest.fixture(scope="module")

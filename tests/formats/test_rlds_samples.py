@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cotrain.errors import CotrainError
+from cotrain import CotrainError
 from cotrain.formats.detect import open_dataset
 from tests.formats.rlds_reference import read_shards
 from tests.formats.test_rlds import as_rgb

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError
-from cotrain.errors import DataFault
+from cotrain.formats import DataFault
 from cotrain.formats.detect import open_dataset
 from cotrain.storage.base import Changed
 from cotrain.storage.local import Folder
-from cotrain.video.encode import Encoding, write_video
+from cotrain.testing import Encoding, write_video
 from tests.formats.clip_files import clip_bytes, write_files, write_tar
 from tests.painted import FAST, paint, read_paint
 from tests.reading.expecting import assert_episodes, painted_in, prompt_of

@@ -57,14 +57,15 @@ class ClipOptions(Section):
     captions: str | None = None
     """The file whose lines go with those of a list such as videos.txt."""
     video_folder: str | None = None
-    """Where the list's paths start. By default that is the list's own folder."""
+    """Where the list's paths start; by default its own folder. It may lie outside the dataset."""
     strip_prefix: str | None = None
     """What to take off the front of the list's paths, such as the dataset's folder on another machine."""
     allow_outside: bool = False
     """Let the list name files outside the dataset."""
     path_column: str | None = None
+    """The column that names the videos; by default found by its name."""
     text_column: str | Literal[False] | None = None
-    """With false, the clips have no captions."""
+    """Likewise for captions, or a key of the JSON sidecars. With false, there are none."""
     caption_from: Literal["folder", "file"] | None = None
     """Take each caption from the name of the video's folder, or of the video."""
     start_column: str | Literal[False] | None = None

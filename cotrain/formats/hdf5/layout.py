@@ -45,9 +45,11 @@ class Spans(Section):
     """The keys of a record that gives a text for some rows."""
 
     start: str
+    """The key of the record's first row."""
     stop: str
-    """One past the last row."""
+    """The key of one past its last row."""
     text: str
+    """The key of its text."""
 
 
 class Source(Section):
@@ -56,8 +58,9 @@ class Source(Section):
     attribute: str | None = None
     """Of the episode's group, or of the nearest group above it. GROUP/NAME is that of a group below it."""
     array: str | None = None
+    """An array in the episode."""
     file: Several[str] = ()
-    """A JSON or CSV file, from the HDF5 file's folder. The first that exists is read."""
+    """Templates for a JSON, CSV or .txt file, from the HDF5 file's folder. The first that exists is read."""
     name: str | None = None
     """A template of parts of the path. Underscores become spaces."""
     value: str | PositiveFloat | None = None
@@ -83,6 +86,7 @@ class Derived(Section):
     """A column made of arrays, side by side."""
 
     arrays: Annotated[Several[str], Field(min_length=1)]
+    """The arrays to put side by side."""
     ahead: NonNegativeInt = 0
     """Row t holds the arrays' row t + `ahead`. Episodes lose that many rows at their end."""
     from_range: tuple[float, float] | None = None
@@ -105,7 +109,7 @@ class Layout(Section):
     """In a template, `{NAME}` stands for a part of a path. Arrays are named from the episode's group."""
 
     family: str | None = None
-    """Whose keys apply where these are silent; by default recognised from the files."""
+    """Whose keys apply where these are silent; by default recognised from the files. `custom` is none."""
     files: Several[str] = ("*",)
     """Globs, from the dataset's folder, of the HDF5 files to use."""
     path: Several[str] = ()
@@ -119,8 +123,9 @@ class Layout(Section):
     final_observation: bool = False
     """Whether arrays may have one row more than that, for what followed the last action. It is not used."""
     ignore: Several[str] = ()
-    """Globs of arrays."""
+    """Globs of arrays to leave out."""
     fps: Several[Source] = ()
+    """Sources of the frame rate. The entry's own `fps` overrules them."""
     step_seconds: Several[Source] = ()
     """In place of `fps`: numbers whose product is the time from one row to the next."""
     control: Several[Source] = ()
@@ -132,8 +137,9 @@ class Layout(Section):
     videos: dict[str, str] = Field(default_factory=dict)
     """By camera, a template for its video, from the HDF5 file's folder."""
     raw_colours: Colours = "rgb"
+    """The order of the colours in arrays of pixels."""
     encoded_colours: Colours = "rgb"
-    """As an ordinary decoder shows them."""
+    """The order in encoded pictures, as an ordinary decoder shows them."""
     opencv_colours: str | None = None
     """In place of `encoded_colours`: a template for the array that says in which order OpenCV was given the frames."""
     rgb_marker: str | None = None
@@ -143,12 +149,15 @@ class Layout(Section):
     bottom_up: bool | dict[Literal["unless"], dict[str, str]] = False
     """Whether the bottom row is stored first; or that it is, `unless` attributes have these values."""
     columns: dict[str, Derived] = Field(default_factory=dict)
+    """New columns, by name."""
     sparse: dict[str, Several[str]] = Field(default_factory=dict)
     """By glob of arrays that may hold only some rows: the arrays that may list those rows, from the same group."""
     state: DeclaredParts = Field(default_factory=dict)
+    """By name: a column, a mapping with a part's `column`, `slice`, `absolute` and `rotation`, or a list to try."""
     action: DeclaredParts = Field(default_factory=dict)
+    """Likewise."""
     texts: dict[str, Several[Source]] = Field(default_factory=dict)
-    """By name. Each row takes the first source that has a text for it."""
+    """Lists of sources, by name. Each row takes the first that has a text for it."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -115,7 +115,7 @@ def _shard_name(file: File, info: _Info, split: _Split, index: int) -> str:
 
 class RldsOptions(Section):
     split: _Names = ()
-    """One or several, or `all`; by default `train`, or the only one."""
+    """One or several, or `all`; by default `train`, or the only one. Those beside `train` are held out."""
     bgr: _Names | bool | None = None
     """The cameras whose red and blue are swapped, or true for all."""
     widths: dict[str, Annotated[int, Field(ge=1, le=limits.COLUMN_WIDTH)]] = Field(default_factory=dict)
