@@ -1,16 +1,30 @@
 import gc
 import os
+import re
 from pathlib import Path
 
 import pytest
 
-from cotrain.demo.writing import build_tokenizer
 from cotrain.recipe.loading import builtin_embodiments, load_embodiment, load_mixture
+from cotrain.testing import build_tokenizer
 from cotrain.text.prompts import NEGATIVE_PROMPT
 from tests.fetching import wait_for_fetching
 from tests.painted import SMALL
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--expected-skips", metavar="PATTERN", help="Fail a test that skips for any other reason.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    expected = item.config.getoption("--expected-skips")
+    if expected and report.skipped and not re.search(expected, report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"This skip was not expected. {report.longrepr[2]}"
+    return report
 
 
 def pytest_configure():

@@ -1,4 +1,3 @@
-import os
 import shutil
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from cotrain.demo.writing import write_dataset
+from cotrain.testing import write_dataset
 from tests.painted import FAST, grid_views, painted_dataset, painted_episode, read_paint
 
 MARKUP = "<script>document.title = 'ran'</script><img src=x onerror=alert(1)>"
@@ -23,7 +22,7 @@ NO_BACKGROUND_TRAFFIC = [
 @pytest.fixture(scope="module")
 def browser():
     path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if path is None and not os.environ.get("CI"):
+    if path is None:
         pytest.skip("needs chromium on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=NO_BACKGROUND_TRAFFIC)
