@@ -27,7 +27,7 @@ class Meter:
         sizes = [len(stream.dataset_names), len(INSTANCE_FLAGS), 1, 1]
         datasets, instances, skips, _ = (totals - self._at_start).split(sizes)
         recent, _, _, waited = (totals - self._at_last_reading).split(sizes)
-        copies, seconds = self._processes / stream.consumer.ranks.world_size, now - self._time
+        copies, seconds = self._processes / stream.distributed.ranks.world_size, now - self._time
         figures = {
             "samples_per_second": recent.sum() / copies / seconds,
             "waiting_seconds": waited / 1e6 / self._processes,

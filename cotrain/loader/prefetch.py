@@ -45,13 +45,15 @@ class Prefetcher:
     def lock(self) -> threading.RLock:
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
-    def deliveries(self, batches: Iterable[Sequence[SampleIndex]], consumer: DistributedConfig) -> Iterator[Delivery]:
+    def deliveries(
+        self, batches: Iterable[Sequence[SampleIndex]], distributed: DistributedConfig
+    ) -> Iterator[Delivery]:
         """A deque of futures, a few batches long."""
         coming, waiting = iter(batches), deque[list[Future]]()
-        pool = self._running_pool(consumer)
+        pool = self._running_pool(distributed)
         while True:
             if pool is not self._pool:  # it was closed between two batches
-                pool = self._running_pool(consumer)
+                pool = self._running_pool(distributed)
                 queued = [[future.call.arguments[0] for future in futures] for futures in waiting]
                 coming, waiting = chain(queued, coming), deque()
             pool.collect()
@@ -63,7 +65,7 @@ class Prefetcher:
             if not waiting:
                 return
             try:
-                yield self._delivery(pool, waiting.popleft(), waiting[0] if waiting else [], consumer)
+                yield self._delivery(pool, waiting.popleft(), waiting[0] if waiting else [], distributed)
             except BaseException:  # an error, or the caller has moved on
                 for future in chain.from_iterable(waiting):
                     future.is_dropped = True
@@ -80,8 +82,8 @@ class Prefetcher:
         """Another process starts workers of its own."""
         return vars(self) | {"_pool": None, "_locks": {}}
 
-    def _running_pool(self, consumer: DistributedConfig) -> Pool:
-        self._pool = self._pool or pool_for(self.loader, consumer.ranks, self.loader.mixture.mean_shares)
+    def _running_pool(self, distributed: DistributedConfig) -> Pool:
+        self._pool = self._pool or pool_for(self.loader, distributed.ranks, self.loader.mixture.mean_shares)
         return self._pool
 
     def _submitted(self, pool: Pool, indices: Sequence[SampleIndex]) -> list[Future]:
@@ -91,7 +93,7 @@ class Prefetcher:
         return [pool.submit(load_row, lease, index, row, early=early) for row, index in enumerate(indices)]
 
     def _delivery(
-        self, pool: Pool, futures: list[Future], following: list[Future], consumer: DistributedConfig
+        self, pool: Pool, futures: list[Future], following: list[Future], distributed: DistributedConfig
     ) -> Delivery:
         memory, recipe = futures[0].memory, self.loader.mixture.recipe
         results = [self._result(future) for future in futures]
@@ -104,7 +106,7 @@ class Prefetcher:
         ]
         is_crowded = bool(pool.workers) and len(pool.buffers.alive) > _MOST_HELD + samples_ahead(pool)
         # Pinning would initialise CUDA, which a look at the loader before training must not.
-        pins = consumer.pinned and (recipe.pin_memory is True or torch.cuda.is_initialized())
+        pins = distributed.pinned and (recipe.pin_memory is True or torch.cuda.is_initialized())
         copies = not is_stacked or (is_crowded and not pins)
         images = split_memory(memory, recipe.window.frames)[0]
         batch = self._collator(samples, images=None if copies else torch.from_numpy(images))

@@ -77,7 +77,7 @@ class CotrainStream(Iterator[Batch]):
             )
         self.recipe: Mixture = load_mixture(recipe, overrides)
         ranks = Ranks.of_process(rank, world_size)
-        self.consumer = DistributedConfig(ranks, accumulation, pins(self.recipe))
+        self._distributed = DistributedConfig(ranks, accumulation, pins(self.recipe))
         # Streams are compared where they meet. One that is meant to be alone meets none.
         self._meeting = None if together is False else "streams"
         if together is None:
@@ -104,7 +104,7 @@ class CotrainStream(Iterator[Batch]):
             deliveries = ahead[1] if ahead and ahead[0] == self._whereabouts() else self._deliveries()
             del ahead  # which drops what was queued for another position or other weights
             delivery = next(deliveries)
-            self.position += self.batch_size * self.consumer.ranks.world_size
+            self.position += self.batch_size * self._distributed.ranks.world_size
             self._ahead = self._whereabouts(), deliveries
         self.metrics.count(delivery.samples)
         self.metrics.skips += delivery.replaced
@@ -125,9 +125,20 @@ class CotrainStream(Iterator[Batch]):
         return {name: taken / max(starts.steps, 1) for name, taken, starts in progress}
 
     @property
+    def distributed(self) -> DistributedConfig:
+        """The rank that takes the batches, and how it does."""
+        return self._distributed
+
+    def configure(self, distributed: DistributedConfig | None = None, *, batch_size: int | None = None) -> None:
+        """For a trainer that settles these late. They hold from the next batch, and change no sample."""
+        self._distributed = distributed or self._distributed
+        if batch_size not in (None, self.recipe.batch_size):
+            self.recipe = load_mixture(self.recipe, {"batch_size": batch_size})
+
+    @property
     def batch_size(self) -> int:
         """For this rank."""
-        return self.recipe.rank_batch_size(self.consumer.ranks.world_size)
+        return self.recipe.rank_batch_size(self._distributed.ranks.world_size)
 
     @property
     def batches_per_epoch(self) -> int:
@@ -136,12 +147,12 @@ class CotrainStream(Iterator[Batch]):
             return self.recipe.batches_per_epoch
         weighted = zip(self.mixture.training_starts, self.mixture.mean_shares, strict=True)
         samples = self.recipe.passes_per_epoch * sum(starts.steps for starts, share in weighted if share)
-        samples_per_step = self.batch_size * self.consumer.ranks.world_size * self.consumer.accumulation
-        return math.ceil(samples / samples_per_step) * self.consumer.accumulation
+        samples_per_step = self.batch_size * self._distributed.ranks.world_size * self._distributed.accumulation
+        return math.ceil(samples / samples_per_step) * self._distributed.accumulation
 
     @property
     def num_workers(self) -> int:
-        return worker_count(self.recipe, self.consumer.ranks.on_this_machine)
+        return worker_count(self.recipe, self._distributed.ranks.on_this_machine)
 
     def set_weights(self, weights: Mapping[str, SupportsFloat]) -> None:
         """Give datasets other weights, by name, from the next batch on. Every rank must make the same call.
@@ -171,10 +182,10 @@ class CotrainStream(Iterator[Batch]):
                 self._sampler = self._sampler.reweighted(position, latest.weights)
             self.position = position
 
-    def validation_loaders(self, consumer: DistributedConfig | None = None) -> list[EvaluationLoader]:
+    def validation_loaders(self, distributed: DistributedConfig | None = None) -> list[EvaluationLoader]:
         """An iterable of this rank's batches for each dataset, or each entry, that has held-out episodes."""
         return [
-            EvaluationLoader(self.mixture, self._prefetcher, consumer or self.consumer, name, datasets)
+            EvaluationLoader(self.mixture, self._prefetcher, distributed or self._distributed, name, datasets)
             for name, datasets in validation_groups(self.mixture).items()
         ]
 
@@ -308,16 +319,16 @@ class CotrainStream(Iterator[Batch]):
         recipe = self.recipe
         settings = {
             "batch_size": None if recipe.global_batch_size else recipe.batch_size or 1,
-            "accumulation": self.consumer.accumulation,
+            "accumulation": self._distributed.accumulation,
             **recipe.model_dump(include={"global_batch_size", "batches_per_epoch", "passes_per_epoch", "validation"}),
         }
         return self._fingerprint | {key: str(value) for key, value in flattened(settings).items()}
 
     def _whereabouts(self) -> object:
-        return self.position, self._sampler, self.consumer, self.batch_size, os.getpid()
+        return self.position, self._sampler, self._distributed, self.batch_size, os.getpid()
 
     def _deliveries(self) -> Iterator[Delivery]:
-        sampler, ranks, size = self._sampler, self.consumer.ranks, self.batch_size
+        sampler, ranks, size = self._sampler, self._distributed.ranks, self.batch_size
         ranks.check_current()
         if self._meeting and ranks.world_size > 1 and not self._is_compared and self._process == os.getpid():
             progress = {
@@ -330,7 +341,7 @@ class CotrainStream(Iterator[Batch]):
             self._is_compared = True
         firsts = count(self.position + ranks.rank * size, size * ranks.world_size)
         batches = ([sampler[position] for position in range(first, first + size)] for first in firsts)
-        return self._prefetcher.deliveries(batches, self.consumer)
+        return self._prefetcher.deliveries(batches, self._distributed)
 
 
 def _positions(given: SupportsIndex | Iterable[SupportsIndex]) -> list[int]:

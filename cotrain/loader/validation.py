@@ -29,13 +29,13 @@ class EvaluationLoader:
         self,
         mixture: BoundMixture,
         prefetcher: Prefetcher,
-        consumer: DistributedConfig,
+        distributed: DistributedConfig,
         name: str,
         datasets: Sequence[int],
         batch_size: int | None = None,
     ) -> None:
-        recipe, ranks = mixture.recipe, consumer.ranks
-        self._mixture, self._prefetcher, self._consumer, self._datasets = mixture, prefetcher, consumer, datasets
+        recipe, ranks = mixture.recipe, distributed.ranks
+        self._mixture, self._prefetcher, self._distributed, self._datasets = mixture, prefetcher, distributed, datasets
         self.name, self.dataset_index = name, datasets[0]
         self.batch_size = batch_size or recipe.rank_batch_size(ranks.world_size)
         self.num_workers = worker_count(recipe, ranks.on_this_machine)
@@ -50,8 +50,8 @@ class EvaluationLoader:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Batch]:
-        self._consumer.ranks.check_current()
-        deliveries = self._prefetcher.deliveries(self._batches, self._consumer)
+        self._distributed.ranks.check_current()
+        deliveries = self._prefetcher.deliveries(self._batches, self._distributed)
 
         def following() -> Delivery | None:
             with self._prefetcher.lock():
@@ -60,7 +60,7 @@ class EvaluationLoader:
         return (delivery.batch for delivery in iter(following, None))
 
     def in_batches_of(self, size: int) -> "EvaluationLoader":
-        return EvaluationLoader(self._mixture, self._prefetcher, self._consumer, self.name, self._datasets, size)
+        return EvaluationLoader(self._mixture, self._prefetcher, self._distributed, self.name, self._datasets, size)
 
     def close(self) -> None:
         """End the worker processes. They start again if more is asked for."""

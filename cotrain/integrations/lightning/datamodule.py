@@ -101,14 +101,14 @@ class CotrainDataModule(LightningDataModule):
         if self._stream is None:
             self._stream = CotrainStream(self.recipe, together=False)
         if not self._has_loader:  # a Trainer may have been attached since
-            self._stream.consumer = self._consumer()
+            self._stream.configure(self._distributed())
         return self._stream
 
     @property
     def batch_size(self) -> int:
         """For each rank. Setting it takes effect with the next batch, as Lightning's batch-size finder needs."""
         return self.recipe.rank_batch_size(
-            (self._stream.consumer if self._stream else self._consumer()).ranks.world_size
+            (self._stream.distributed if self._stream else self._distributed()).ranks.world_size
         )
 
     @batch_size.setter
@@ -118,7 +118,7 @@ class CotrainDataModule(LightningDataModule):
         elif size not in (None, self.recipe.batch_size):
             self.recipe = load_mixture(self.recipe, {"batch_size": size})
             if self._stream:
-                self._stream.recipe = self.recipe
+                self._stream.configure(batch_size=size)
 
     def setup(self, stage: str | None = None) -> None:
         """Open the datasets. In a process group every rank must call this: rank 0 computes the statistics for all."""
@@ -138,9 +138,10 @@ class CotrainDataModule(LightningDataModule):
     ) -> TrainLoader | TrainLoaderShell:
         """Continues from `position`. `rank` and `world_size` are for data parallelism that no Trainer knows of."""
         stream = self.stream
-        stream.consumer, self._has_loader = self._consumer(rank, world_size), True
+        stream.configure(self._distributed(rank, world_size))
+        self._has_loader = True
         self._loaders.add(loader := TrainLoader(self, stream, self._progress))
-        ranks = stream.consumer.ranks
+        ranks = stream.distributed.ranks
         log.info(
             "Rank %d of %d starts at position %d: global batch %d, %d workers.",
             *(ranks.rank, ranks.world_size, stream.position, loader.batch_size * ranks.world_size, loader.num_workers),
@@ -149,9 +150,9 @@ class CotrainDataModule(LightningDataModule):
 
     def val_dataloader(self, *, rank: int | None = None, world_size: int | None = None) -> EvaluationLoaders:
         """One loader for each of `validation_names`."""
-        consumer = self._consumer(rank, world_size)
-        size = self.recipe.rank_batch_size(consumer.ranks.world_size)
-        loaders = [loader.in_batches_of(size) for loader in self.stream.validation_loaders(consumer)]
+        distributed = self._distributed(rank, world_size)
+        size = self.recipe.rank_batch_size(distributed.ranks.world_size)
+        loaders = [loader.in_batches_of(size) for loader in self.stream.validation_loaders(distributed)]
         if not loaders and self.trainer and self.trainer.state.fn not in (None, TrainerFn.FITTING):
             raise nothing_held_out()
         return [loader if self.trainer else LoaderShell(loader) for loader in loaders]
@@ -198,7 +199,7 @@ class CotrainDataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         """Where the stream stands, and every dataset's processor. Plain values, the same on every rank."""
         stream = self.stream
-        samples = self.recipe.samples_per_batch(stream.consumer.ranks.world_size)
+        samples = self.recipe.samples_per_batch(stream.distributed.ranks.world_size)
         return stream.state_dict() | {"position": self._progress.position_to_save(stream, samples, self.trainer)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -236,7 +237,7 @@ class CotrainDataModule(LightningDataModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _loaders=weakref.WeakSet())
 
-    def _consumer(self, rank: int | None = None, world_size: int | None = None) -> DistributedConfig:
+    def _distributed(self, rank: int | None = None, world_size: int | None = None) -> DistributedConfig:
         if (trainer := self.trainer) is None:
             ranks = Ranks.of_process(rank, world_size)
             return DistributedConfig(ranks, pinned=pins(self.recipe))

@@ -91,10 +91,10 @@ class TrainLoader:
     """Each iteration gives the next epoch's batches of one endless stream."""
 
     def __init__(self, data: LightningDataModule, stream: CotrainStream, progress: Progress) -> None:
-        self._data, self._stream, self._progress, self._consumer = data, stream, progress, stream.consumer
+        self._data, self._stream, self._progress, self._distributed = data, stream, progress, stream.distributed
         self.batch_size, self.num_workers = stream.batch_size, stream.num_workers
         # An epoch that the user did not choose may as well be whole optimizer steps.
-        unit = 1 if "batches_per_epoch" in stream.recipe.model_fields_set else self._consumer.accumulation
+        unit = 1 if "batches_per_epoch" in stream.recipe.model_fields_set else self._distributed.accumulation
         self._length = stream.batches_per_epoch + -stream.batches_per_epoch % unit
         self._fitter: Trainer | None = None  # a Trainer that was given this loader without its data module
         self._has_warned = False
@@ -103,9 +103,9 @@ class TrainLoader:
         return self._length
 
     def __iter__(self) -> Iterator[Batch]:
-        self._consumer.ranks.check_current()
+        self._distributed.ranks.check_current()
         if self._data.trainer is None and (fitter := _calling_trainer()):
-            self._fitter, self._consumer = fitter, replace(self._consumer, accumulation=most_accumulation(fitter))
+            self._fitter, self._distributed = fitter, replace(self._distributed, accumulation=most_accumulation(fitter))
         return self._batches(iteration=object())
 
     def state_dict(self) -> dict[str, Any]:
@@ -130,7 +130,7 @@ class TrainLoader:
         return self._data.trainer or self._fitter
 
     def _samples_per_batch(self) -> int:
-        return self._stream.recipe.samples_per_batch(self._consumer.ranks.world_size)
+        return self._stream.recipe.samples_per_batch(self._distributed.ranks.world_size)
 
     def _batches(self, iteration: object) -> Iterator[Batch]:
         for _ in range(self._length):
@@ -143,7 +143,7 @@ class TrainLoader:
                 self._stream.seek(
                     self._stream.position % (int(trainer.num_training_batches) * self._samples_per_batch())
                 )
-            self._stream.consumer = self._consumer
+            self._stream.configure(self._distributed)
             yield next(self._stream)
 
     def _finish_resuming(self, trainer: Trainer) -> None:

@@ -68,7 +68,7 @@ def epoch_loader(stream: CotrainStream) -> DataLoader[Batch]:
 
     An epoch is rounded up to whole optimizer steps, as the Trainer would cut the last one short.
     """
-    accumulation, world_size = stream.consumer.accumulation, stream.consumer.ranks.world_size
+    accumulation, world_size = stream.distributed.accumulation, stream.distributed.ranks.world_size
     samples = math.ceil(stream.batches_per_epoch / accumulation) * accumulation * stream.batch_size
     return DataLoader(
         _Epoch(stream, samples * world_size),
@@ -153,13 +153,13 @@ class CotrainTrainerMixin(_Base):  # type: ignore[valid-type, misc]
         """This rank's stream. Asking for it opens the datasets, which every rank must do together."""
         args, stream = self.args, self._stream
         size, accumulation = self._train_batch_size, args.gradient_accumulation_steps
-        if stream is None or (stream.batch_size, stream.consumer.accumulation) != (size, accumulation):
+        if stream is None or (stream.batch_size, stream.distributed.accumulation) != (size, accumulation):
             if stream:  # `auto_find_batch_size` tries another
                 stream.close()
             seed: dict[str, Any] = {} if args.data_seed is None else {"seed": args.data_seed}
             ranks: dict[str, Any] = {"rank": args.process_index, "world_size": args.world_size, "together": True}
             stream = CotrainStream(self.recipe, accumulation=accumulation, batch_size=size, **ranks, **seed)
-            stream.consumer = replace(stream.consumer, pinned=pins(self.recipe, on_cuda=args.device.type == "cuda"))
+            stream.configure(replace(stream.distributed, pinned=pins(self.recipe, on_cuda=args.device.type == "cuda")))
             self._stream, self._beginning, self._origin = stream, stream.state_dict(), None
             if self._resumed:
                 stream.load_state_dict(self._resumed)
