@@ -7,6 +7,9 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
@@ -15,17 +18,19 @@ _LINE_EVERY_S = 60
 _terminal = threading.Lock()  # datasets are opened side by side, and two bars would overwrite each other
 
 
+def progress_bar() -> Progress:
+    """It shows on a terminal's standard error, and nowhere else."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not _is_on_terminal())
+
+
 def tracked(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
-    """With a bar on a terminal's standard error, and nowhere else."""
     if not _is_on_terminal() or not _terminal.acquire(blocking=False):
         yield from items
         return
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import track
-
     try:
-        yield from track(items, escape(description), total=total, console=Console(stderr=True), transient=True)
+        with progress_bar() as bar:
+            yield from bar.track(items, total, description=description)
     finally:
         _terminal.release()
 

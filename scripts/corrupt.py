@@ -29,8 +29,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from cotrain.demo.writing import Encoding, Episode, build_tokenizer, write_clips, write_dataset
 from cotrain.errors import CotrainError, Outage
+from cotrain.testing import Encoding, Episode, build_tokenizer, write_clips, write_dataset
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' writers
 

@@ -249,7 +249,7 @@ def hdf5_target(suffixes: tuple[str, ...], mutate: Callable[[bytes, random.Rando
 
 
 def write_videos(folder: Path) -> list[Path]:
-    from cotrain.video.encode import Encoding, write_video
+    from cotrain.testing import Encoding, write_video
 
     frames = [np.full((64, 64, 3), 20 * number, np.uint8) for number in range(12)]
     quiet = {"x265-params": "log-level=none:pools=none"}

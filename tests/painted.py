@@ -6,7 +6,7 @@ significant first. `state` is (frame, episode, sin, cos); `action` is (frame + 0
 
 import numpy as np
 
-from cotrain.demo.writing import Encoding, Episode, write_dataset
+from cotrain.testing import Encoding, Episode, write_dataset
 
 CAMERAS = ("front", "side", "wrist")
 FAST = Encoding(keyframe_interval=12, options={"preset": "veryfast"})

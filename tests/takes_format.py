@@ -28,7 +28,7 @@ class Takes(Format):
 
 
 def write_take(root, number, frames):
-    from cotrain.video.encode import Encoding, write_video
+    from cotrain.testing import Encoding, write_video
 
     (root / "takes.txt").touch()
     (root / f"{number}.json").write_text(json.dumps({"task": "wave", "action": [[row] for row in range(len(frames))]}))

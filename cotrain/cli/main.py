@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from cotrain import __version__
-from cotrain.cli import check, precompute, preview, stats, training, writing
+from cotrain.cli import check, init_export, precompute, preview, stats, training
 from cotrain.cli.arguments import say, show_logs
 from cotrain.errors import CotrainError
 
@@ -16,13 +16,13 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 for command in (
     training.demo,
-    writing.init,
+    init_export.init,
     check.check,
     preview.preview,
     stats.stats,
     training.fit,
     training.bench,
-    writing.export,
+    init_export.export,
 ):
     app.command()(command)
 app.add_typer(precompute.app, name="precompute")

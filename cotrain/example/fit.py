@@ -2,19 +2,19 @@
 
 import logging
 import pickle
-import sys
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger
 
 from cotrain import CotrainDataModule, MixtureMonitor, StepCheckpoint
 from cotrain.errors import CotrainError
 from cotrain.example.model import Batch, WorldActionModel
+from cotrain.progress import progress_bar
 from cotrain.recipe.mixture import Mixture
 
 CHECKPOINT = "last.ckpt"
@@ -65,6 +65,29 @@ def check_resumable(path: Path, recipe: Mixture, steps: int) -> None:
         raise CotrainError(f"has taken {done} steps already.", "Raise --steps, which counts them too.", file=path)
 
 
+class StepProgress(Callback):
+    """One bar for the whole run. Lightning's own count epochs, which mean little in an endless stream."""
+
+    def __init__(self) -> None:
+        self._bar = progress_bar()
+        self._task = self._bar.add_task("Training")
+
+    def on_train_start(self, trainer: Trainer, model: LightningModule) -> None:
+        self._bar.update(self._task, total=trainer.max_steps, completed=trainer.global_step)
+        if trainer.is_global_zero:
+            self._bar.start()
+
+    def on_train_batch_end(self, trainer: Trainer, model: LightningModule, outputs: Any, *_: object) -> None:
+        description = f"Training, loss {outputs['loss']:.3f}"
+        self._bar.update(self._task, completed=trainer.global_step, description=description)
+
+    def on_train_end(self, *_: object) -> None:
+        self._bar.stop()
+
+    def on_exception(self, *_: object) -> None:
+        self._bar.stop()
+
+
 @dataclass(frozen=True)
 class Outcome:
     steps: int
@@ -91,12 +114,12 @@ def fit(
         logger=CSVLogger(folder, name="logs"),
         callbacks=[
             monitor,
-            *([TQDMProgressBar()] if sys.stdout.isatty() else []),  # Rich's takes an endless run for "Epoch 0/-2"
+            StepProgress(),
             StepCheckpoint(folder, every_n_train_steps=50, save_last=True, save_top_k=0, enable_version_counter=False),
         ],
         log_every_n_steps=10,
         gradient_clip_val=1.0,
-        enable_progress_bar=sys.stdout.isatty(),
+        enable_progress_bar=False,
         enable_model_summary=False,
     )
     checkpoint = folder / CHECKPOINT

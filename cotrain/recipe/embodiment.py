@@ -1,4 +1,4 @@
-"""The embodiment recipe, which is all that is known about one robot, and `Robot`, which is one as a dataset holds it."""
+"""The embodiment recipe, which describes one robot, and `Robot`, which is an embodiment bound to a dataset."""
 
 import unicodedata
 import zlib
@@ -52,9 +52,13 @@ class Slot(Section):
     """A rectangle, in fractions of the canvas."""
 
     top: Fraction
+    """As a fraction of the canvas."""
     left: Fraction
+    """Likewise."""
     height: Annotated[float, Field(gt=0, le=1)]
+    """Likewise."""
     width: Annotated[float, Field(gt=0, le=1)]
+    """Likewise."""
     double_width: bool = False
     """Resize the view to half the slot's width, then repeat each pixel."""
 
@@ -86,11 +90,11 @@ class Lookup(Section):
     """Something to find in a dataset by name."""
 
     name: Annotated[str, Field(min_length=1)]
-    """A name that the dataset declares, or a column."""
+    """A name that the dataset declares, a column, or the end of a camera's key."""
     aliases: tuple[str, ...] = ()
     """Other names to try, in order."""
     optional: bool = False
-    """Whether a dataset may lack it."""
+    """Whether a dataset may lack it. Such a view is black, with `view_mask` false."""
 
 
 class View(Lookup):
@@ -101,7 +105,9 @@ class View(Lookup):
     exterior: bool = False
     """Whether `video.exterior_dropout` may black it out."""
     resize: ResizeMode = "stretch"
+    """How it fits its slot; `pad` adds black bars."""
     flip: Literal["horizontal", "vertical"] | None = None
+    """This or `rotate` replaces the turn that a video's metadata asks for."""
     rotate: Literal[0, 90, 180, 270] = 0
     """Degrees clockwise, after the flip."""
     slot: Slot | None = None
@@ -121,6 +127,7 @@ class ColumnSlice(Section):
     """Some of the numbers in one column."""
 
     column: str
+    """Its name in the dataset."""
     slice: tuple[NonNegativeInt, PositiveInt] | None = None
     """Start and end, the end excluded; by default the whole column."""
     column_width: PositiveInt | None = None
@@ -133,6 +140,7 @@ class Part(Section):
     name: Annotated[str, Field(min_length=1)]
     """Without `column`, also the name to find among the dataset's declared parts or its columns."""
     column: str | None = None
+    """Where it is."""
     slice: tuple[NonNegativeInt, PositiveInt] | None = None
     """Start and end in `column`, the end excluded; by default the whole column."""
     aliases: tuple[str | ColumnSlice | tuple[str | ColumnSlice, ...], ...] = ()
@@ -162,10 +170,13 @@ class Normalization(Section):
     """The last step. Under `state` and `action`, a part's name gives one mode, or a mode for each dimension."""
 
     default: NormalizationMode = "q99"
+    """The mode of every part that is not named below."""
     state: dict[str, NormalizationMode | tuple[NormalizationMode, ...]] = Field(default_factory=dict)
+    """By part, one mode, or a list with one for each dimension."""
     action: dict[str, NormalizationMode | tuple[NormalizationMode, ...]] = Field(default_factory=dict)
+    """Likewise."""
     full_reach: bool = False
-    """Compute statistics with which q99 scales absolute actions by their extremes, unless outliers dominate."""
+    """Let q99 scale absolute actions by their extremes, if those are within four times its own range."""
 
     @model_serializer(mode="wrap")
     def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -200,7 +211,7 @@ class Embodiment(Section):
     id: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     """The batch's `embodiment_id`; by default a stable number from 64 to 1023."""
     views: Annotated[ListedViews | Annotated[FoundViews, Tag("<found>")], Discriminator(_views_kind)] = FoundViews()
-    """In the order of the layout's slots."""
+    """A list, in the order of the layout's slots; by default the dataset's colour cameras."""
     layout: LayoutName = "auto"
     """`auto` is `single` for one view and `grid` for more."""
     prompt: str | None = None
@@ -208,9 +219,11 @@ class Embodiment(Section):
     instructions: tuple[Annotated[Lookup, _or_text(Lookup, "name")], ...] = ()
     """Where the text is; training draws among several. By default found in the dataset."""
     state: PartList = ()
+    """Parts, which are concatenated in order."""
     action: PartList = ()
+    """Likewise."""
     steps: tuple[Annotated[StepEntry, _or_text(StepEntry, "step")], ...] = ()
-    """Applied in order, before normalising."""
+    """Applied in order, before normalising. Each has its name under `step`, beside its settings."""
     normalize: Annotated[Normalization, _or_text(Normalization, "default")] = Normalization()
     instance: Instance = "ordinary"
     """What its samples are, unless their instruction holds a marker."""

@@ -40,9 +40,13 @@ class Condition(Section):
     model_config = ConfigDict(coerce_numbers_to_str=False)
 
     one_of: Values = None
+    """Values, of which it must equal one. A bare value or list stands for this key."""
     none_of: Values = None
+    """Values that it must not equal."""
     min: float | None = None
+    """The least number, which is included."""
     max: float | None = None
+    """The greatest number, which is included."""
     contains: Values = None
     """Text that it must hold, in any letter case; of a list, any one."""
     lacks: Values = None
@@ -120,10 +124,7 @@ class DatasetEntry(Section):
     """One dataset, or a group of them."""
 
     path: Annotated[str, Field(min_length=1)]
-    """A folder; a file such as a list of clips; a glob, whose matches share the weight by size.
-
-    It may be an address, such as s3://bucket/folder or hf://owner/name.
-    """
+    """A folder, a file such as a list of clips, or a glob. It may be an address, such as s3:// or hf://."""
     exclude_paths: tuple[str, ...] = ()
     """Leave out the matches of the glob whose path ends in one of these names or patterns."""
     name: str | None = None
@@ -133,7 +134,7 @@ class DatasetEntry(Section):
     stream: bool = False
     """Read a hub dataset's byte ranges as they are needed, in place of downloading its files at set-up."""
     format: str | None = None
-    """The name of its format; by default recognised from the files."""
+    """`lerobot`, `videos`, `hdf5`, `rlds` or a plug-in; by default recognised from the files."""
     fps: PositiveFloat | None = None
     """Rows a second, where the files do not say."""
     options: dict[str, Any] = Field(default_factory=dict)
@@ -194,6 +195,7 @@ class Window(Section):
     """The stretch of an episode that one sample shows."""
 
     blocks: PositiveInt = 4
+    """Blocks in a window. Each has one state."""
     block_steps: PositiveInt = 24
     """Actions in a block."""
     frame_stride: PositiveInt = 3
@@ -243,17 +245,22 @@ class Jitter(Section):
     """How far training changes the colours, either way. 0 turns one off."""
 
     brightness: Fraction = 0.3
+    """How far the factor may be from 1. With 0 it is off."""
     contrast: Fraction = 0.4
+    """Likewise."""
     saturation: Fraction = 0.5
+    """Likewise."""
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.08
-    """In turns of the colour wheel."""
+    """How far the hue may move, in turns of the colour wheel."""
 
 
 class Video(Section):
     """The canvas."""
 
     height: Annotated[int, Field(ge=2, le=limits.CANVAS_SIDE)] = 352
+    """Of the whole canvas, in pixels."""
     width: Annotated[int, Field(ge=2, le=limits.CANVAS_SIDE)] = 640
+    """Likewise."""
     crop: Annotated[float, Field(gt=0, le=1)] = 0.95
     """The share of each side of a view that is kept."""
     augment: bool = True
@@ -269,7 +276,7 @@ class Text(Section):
     default_instruction: str | None = None
     """For a sample that has none; by default DreamZero's."""
     negative_prompt: str | None = None
-    """By default DreamZero's."""
+    """What `text_negative` holds; by default DreamZero's."""
     length: Annotated[int, Field(ge=2, le=limits.TEXT_LENGTH)] = 512
     """Token ids in a prompt, padding included."""
     empty_prob: Fraction = 0.0
@@ -293,8 +300,9 @@ class Validation(Section):
     """Which episodes are held out, and how much of them is evaluated."""
 
     fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of each dataset's episodes that is held out."""
     max_windows: PositiveInt = 256
-    """For each dataset; more are thinned evenly."""
+    """The most windows in one loader; more are thinned evenly."""
     spread: bool = False
     """Hold out other episode numbers in each dataset, so that `fraction` is met over many small ones."""
     loaders: Literal["dataset", "entry"] = "dataset"
@@ -305,10 +313,11 @@ class StatisticsSettings(Section):
     """Where the normaliser's numbers come from."""
 
     share: Literal["embodiment", "dataset"] = "embodiment"
+    """Whether the datasets of an embodiment pool their statistics, or each has its own."""
     per_horizon: bool = False
     """Keep the statistics of relative actions apart for each step of a block."""
     file: str | None = None
-    """Pin them to a file from `cotrain stats -o`, a saved processor, or a DreamZero metadata.json."""
+    """Pin them to a file from `cotrain stats -o`, a saved processor or a checkpoint."""
     allow_mismatch: bool = False
     """Train although pooled or pinned statistics seem not to describe a dataset."""
     memory_mb: PositiveFloat = 512
@@ -341,21 +350,26 @@ class SampleFormat(Section):
     """The settings that decide what a sample looks like. Training and serving share them."""
 
     max_state_dim: Annotated[int, Field(ge=1, le=limits.VECTOR_WIDTH)] = 64
+    """The width to pad the state to. A wider one is an error."""
     max_action_dim: Annotated[int, Field(ge=1, le=limits.VECTOR_WIDTH)] = 32
+    """Likewise for the action."""
     window: Window = Window()
     video: Video = Video()
     language_dropout_prob: Fraction = 0.0
     """The probability of the default instruction in training."""
     always_use_default_instruction: bool = False
+    """Ignore the datasets' instructions."""
     formalize_language: bool = False
     """Remove punctuation from instructions."""
     lapa_embodiment_id: EmbodimentId = 27
+    """The `embodiment_id` of every LAPA sample."""
     dream_embodiment_id: EmbodimentId = 31
+    """Likewise of every DREAM sample."""
     text: Text = Text()
     transforms: tuple[
         Annotated[TransformEntry, BeforeValidator(_transform_or_name, json_schema_input_type=TransformEntry | str)], ...
     ] = ()
-    """Registered transforms, applied in order to each finished sample, in training and in serving."""
+    """Your own transforms, in order. Each is a name, or has its name under `transform` beside its settings."""
 
     @model_validator(mode="after")
     def _dropouts_fit(self) -> Self:
@@ -377,10 +391,11 @@ class Mixture(SampleFormat):
         tuple[Annotated[DatasetEntry, BeforeValidator(_entry_or_path, json_schema_input_type=DatasetEntry | str)], ...],
         Field(min_length=1),
     ]
+    """A list of entries, or of paths."""
     size_temperature: Annotated[float, Field(ge=0.01)] | None = None
     """Weigh datasets by steps ** (1 / temperature), in place of explicit weights. 1 is by size."""
     tokenizer: str = "google/umt5-xxl"
-    """A hub name or a folder."""
+    """A hub name, or a folder that holds a tokenizer.json."""
     extras: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Columns to pass through with each step of the window, and `raw_state`."""
     batch_size: Count | None = None
@@ -388,9 +403,11 @@ class Mixture(SampleFormat):
     global_batch_size: Count | None = None
     """In place of `batch_size`: over all ranks."""
     batches_per_epoch: Annotated[int, Field(gt=0, le=limits.EPOCH_BATCHES)] = 1000
+    """The stream is endless; this only cuts it into epochs."""
     passes_per_epoch: Annotated[float, Field(gt=0, le=limits.EPOCH_PASSES)] | None = None
     """In place of `batches_per_epoch`: an epoch has this many samples for each step of the datasets."""
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 42
+    """Decides the order and every random draw."""
     num_workers: Literal["auto"] | Annotated[int, Field(ge=0, le=1024)] = "auto"
     """Worker processes for each rank; 0 loads in the training thread. Never changes the stream."""
     frame_cache_mb: Literal["auto"] | NonNegativeFloat = "auto"

@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 
 from cotrain import CotrainStream
 from cotrain.artifacts.statistics import statistics_json
-from cotrain.demo.writing import Episode, build_tokenizer, write_dataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.statistics import owner_of
 from cotrain.recipe.loading import load_mixture
+from cotrain.testing import Episode, build_tokenizer, write_dataset
 
 ROWS = 120
 

@@ -20,9 +20,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cotrain.demo.writing import Episode, build_tokenizer, write_dataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import load_mixture
+from cotrain.testing import Episode, build_tokenizer, write_dataset
 from cotrain.text.tokenizer import load_tokenizer
 
 WIDTH = 16

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cotrain.demo.writing import Episode, write_dataset
+from cotrain.testing import Episode, write_dataset
 from cotrain.video.encode import Encoding, write_video
 
 FPS = 15

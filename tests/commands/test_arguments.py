@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from cotrain.cli.arguments import parse_overrides
-from cotrain.demo.writing import write_dataset
+from cotrain.testing import write_dataset
 from tests.painted import FAST, RAW, painted_dataset, painted_episode
 
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from cotrain.demo.writing import write_dataset
+from cotrain.testing import write_dataset
 from tests.model_inputs.generated import arm, dataset_of
 from tests.painted import FAST, RAW, painted_dataset, painted_episode
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import yaml
 
-from cotrain.demo.writing import Episode, write_dataset
 from cotrain.formats import NumericColumn, Schema
 from cotrain.recipe.embodiment import Part
 from cotrain.recipe.loading import load_embodiment
+from cotrain.testing import Episode, write_dataset
 from cotrain.tools.init.draft import draft_embodiment
 from cotrain.tools.init.guess import camera_role, split_by_names
 from tests.painted import FAST, painted_dataset, painted_episode

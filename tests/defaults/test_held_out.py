@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError, CotrainStream
-from cotrain.demo.writing import write_dataset
+from cotrain.testing import write_dataset
 from tests.formats.clip_files import clip_bytes, write_files
 from tests.formats.hdf5_files import film, numbers, write_episode
 from tests.formats.rlds_writing import simple_episode, write_rlds

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from cotrain.demo.writing import Episode, write_dataset
 from cotrain.recipe.loading import load_embodiment
 from cotrain.steps import Motion
 from cotrain.steps.base import Chain
+from cotrain.testing import Episode, write_dataset
 from tests.painted import FAST
 
 CAMERA = "observation.images.front"

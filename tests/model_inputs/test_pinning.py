@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from cotrain import CotrainError
+from cotrain import CotrainError, CotrainStream
 from cotrain.artifacts import episode_lists, statistics
 from cotrain.artifacts.state import STATE_FILE
-from cotrain.loader.stream import CotrainStream
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.statistics import owner_of
 from cotrain.recipe.loading import load_mixture

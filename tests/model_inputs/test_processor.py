@@ -277,6 +277,13 @@ def test_from_checkpoint(data, tmp_path):
         Processor.from_checkpoint(data.state_dict() | {"tokenizer": "damaged"})
 
 
+@pytest.mark.parametrize("name", ["meta.pt", "checkpoint/mp_rank_00_model_states.pt"], ids=["FSDP", "DeepSpeed"])
+def test_from_a_sharded_checkpoint(data, tmp_path, name):
+    (tmp_path / "checkpoint").mkdir()
+    torch.save({"CotrainDataModule": data.state_dict()}, tmp_path / name)
+    check_alike(Processor.from_checkpoint(tmp_path), data.processor())
+
+
 @pytest.mark.parametrize("content", [None, b"", b"not a checkpoint", {"state_dict": {}}, torch.zeros(1)])
 def test_a_bad_checkpoint_is_named(tmp_path, content):
     if isinstance(content, bytes):

@@ -5,8 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from cotrain import Processor
-from cotrain.loader.stream import CotrainStream
+from cotrain import CotrainStream, Processor
 from cotrain.steps.normalize import quantiles_in_effect
 from tests.model_inputs.generated import arm, dataset_of
 

@@ -76,7 +76,7 @@ def test_an_unfinished_step_is_refused():
 
 
 def test_a_built_in_step_cannot_be_replaced():
-    with pytest.raises(CotrainError, match=r"already cotrain\.steps\.parts\.Compose"):
+    with pytest.raises(CotrainError, match=r"already cotrain\.steps\."):
         register_step("compose")(type("Compose", (Step,), {"__module__": __name__}))
 
 

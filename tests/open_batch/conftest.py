@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainStream
-from cotrain.demo.writing import Episode, write_dataset
+from cotrain.testing import Episode, write_dataset
 from tests.painted import FAST, RAW, painted_episode
 
 

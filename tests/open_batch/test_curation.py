@@ -8,7 +8,7 @@ import pytest
 
 from cotrain import CotrainError
 from cotrain.cli.main import main
-from cotrain.demo.writing import write_dataset
+from cotrain.testing import write_dataset
 from cotrain.text.tokenizer import load_tokenizer
 from tests.open_batch.conftest import one_pass, windows_of
 from tests.painted import FAST, RAW, painted_episode, read_paint

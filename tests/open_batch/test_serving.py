@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from cotrain import CotrainCollator, CotrainError, Processor
-from cotrain.samples.transforms import register_transform
+from cotrain import CotrainCollator, CotrainError, Processor, register_transform
 from cotrain.video.frames import Track
 from tests.open_batch.test_extras import RELATIVE
 from tests.pixels import to_rgb

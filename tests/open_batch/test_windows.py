@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError
-from cotrain.demo.writing import write_dataset
+from cotrain.testing import write_dataset
 from tests.open_batch.conftest import one_pass, windows_of
 from tests.painted import FAST, RAW, grid_views, painted_dataset, painted_episode, read_paint
 from tests.stream.recording import digests

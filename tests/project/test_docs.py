@@ -16,16 +16,18 @@ from lightning.pytorch import Trainer
 
 from cotrain import CotrainDataModule
 from cotrain.cli.main import main
-from cotrain.demo.writing import Episode, write_dataset
 from cotrain.example.model import WorldActionModel
 from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.loading import CONFIGS, load_embodiment, load_mixture
 from cotrain.recipe.mixture import Mixture
-from cotrain.tools.schemas import recipe_schemas
+from cotrain.testing import Episode, write_dataset
+from scripts.reference import generated_files
 from tests.painted import FAST, painted_episode
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CANVAS = ["video.height=32", "video.width=48"]
+SMALLER = {"fit": CANVAS, "preview": CANVAS, "demo": ["--steps=2", "--tokenizer=google/umt5-xxl", "num_workers=0"]}
 
 
 def blocks(page, language):
@@ -71,26 +73,25 @@ def readers_folder(givens, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(givens, tmp_path / "here", symlinks=True))
 
 
-@pages_with("python")
-def test_python_examples_run(page, readers_folder, monkeypatch):
+def run_commands(block):
+    for line in block.splitlines():
+        program, *words = shlex.split(line, comments=True) or [""]
+        if program == "cotrain":
+            with pytest.raises(SystemExit) as stopped:
+                main([*words, *SMALLER.get(words[0], [])])
+            assert stopped.value.code == 0, line
+
+
+@pages_with("(?:python|sh)")
+def test_examples_and_commands_run(page, readers_folder, monkeypatch):
+    monkeypatch.setattr("cotrain.cli.main.show_logs", lambda: None)
     monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
     (names := vars(module))["model"] = WorldActionModel()
-    for block in blocks(page, "python"):
-        exec(compile(block, page.name, "exec"), names)
-
-
-@pages_with("sh")
-def test_commands_run(page, readers_folder, monkeypatch):
-    monkeypatch.setattr("cotrain.cli.main.show_logs", lambda: None)
-    for line in "".join(blocks(page, "sh")).splitlines():
-        program, *words = shlex.split(line, comments=True) or [""]
-        if program.startswith("scripts/"):
-            assert (ROOT / program).is_file()
-        elif program == "cotrain":
-            smaller = ["video.height=32", "video.width=48"] if words[0] in ("fit", "preview") else []
-            with pytest.raises(SystemExit) as stopped:
-                main([*words, *smaller])
-            assert stopped.value.code == 0, line
+    for language, block in blocks(page, "(python|sh)"):
+        if language == "sh":
+            run_commands(block)
+        else:
+            exec(compile(block, page.name, "exec"), names)
 
 
 def validate(keys):
@@ -115,15 +116,9 @@ def test_shipped_recipes_are_valid(path, monkeypatch):
     (load_mixture if kind == "mixture" else load_embodiment)(path)
 
 
-@pytest.mark.parametrize("name", recipe_schemas())
-def test_published_schemas_and_the_reference_have_every_key(name):
-    def keys(schema):
-        return {title: set(model.get("properties", ())) for title, model in {"": schema, **schema["$defs"]}.items()}
-
-    current = keys(recipe_schemas()[name])
-    assert keys(json.loads((CONFIGS / "schemas" / name).read_text())) == current, "run python -m cotrain.tools.schemas"
-    reference = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
-    assert [key for model in current.values() for key in model if not re.search(rf"[`.]{key}[`.]", reference)] == []
+def test_the_schemas_and_the_reference_are_those_of_the_models():
+    stale = [path.name for path, text in generated_files().items() if path.read_text(encoding="utf-8") != text]
+    assert stale == [], "run scripts/reference.py"
 
 
 def test_the_schema_refuses_an_unknown_key():
@@ -133,5 +128,9 @@ def test_the_schema_refuses_an_unknown_key():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https:|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

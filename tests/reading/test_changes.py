@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-from cotrain.errors import DataFault
+from cotrain.formats import DataFault
 from cotrain.formats.detect import open_dataset
 from cotrain.storage import base as file
 from cotrain.storage.base import Changed

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError, CotrainStream, cache
-from cotrain.demo.writing import write_dataset
 from cotrain.formats import reader as portions
 from cotrain.formats.lerobot.format import LeRobot
 from cotrain.formats.rlds import shard
 from cotrain.loader.set_up import map_in_workers
 from cotrain.parallel import current_map, spread
 from cotrain.statistics.summary import QUANTILES, summarize
+from cotrain.testing import write_dataset
 from scripts.benchmarks.proxy import s3_error
 from tests.formats.hdf5_files import film, numbers
 from tests.formats.rlds_writing import simple_episode, write_rlds

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError
-from cotrain.errors import DataFault
+from cotrain.formats import DataFault
 from cotrain.storage.local import local_file
 from cotrain.tools.check.run import check
 from cotrain.video.decode import Video
@@ -28,7 +28,7 @@ SHORT_OF_MEMORY = """
 import os, resource, sys
 from pathlib import Path
 import numpy as np, psutil
-from cotrain.errors import DataFault
+from cotrain.formats import DataFault
 from cotrain.video.frames import EpisodeRows
 from cotrain.video.decode import Video
 from cotrain.storage.local import local_file

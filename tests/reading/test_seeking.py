@@ -6,7 +6,7 @@ import av
 import numpy as np
 import pytest
 
-from cotrain.errors import DataFault
+from cotrain.formats import DataFault
 from cotrain.storage.local import local_file
 from cotrain.video.align import Alignment
 from cotrain.video.decode import read_frames

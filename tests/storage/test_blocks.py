@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from cotrain.errors import CotrainError
+from cotrain import CotrainError
 from cotrain.storage.block_cache import BLOCK_BYTES, BlockCache, Connection, block_cache
 
 CONTENT = np.random.default_rng(0).bytes(300 * BLOCK_BYTES + 17)

@@ -22,7 +22,7 @@ from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, Outage
 from cotrain.formats.detect import matching_datasets, open_dataset
 from cotrain.storage.addresses import storage_at
-from cotrain.video.encode import Encoding, write_video
+from cotrain.testing import Encoding, write_video
 from tests.fetching import wait_for_fetching
 from tests.formats.clip_files import clip_bytes, write_files, write_tar
 from tests.formats.hdf5_files import film, numbers, write_episode

@@ -1,7 +1,7 @@
 import pytest
 
-from cotrain.demo.writing import Episode, write_dataset
 from cotrain.stores.store import Store
+from cotrain.testing import Episode, write_dataset
 from tests.commands.conftest import cotrain, recipe_file  # noqa: F401
 from tests.painted import FAST, RAW, painted_episode
 from tests.stores import encoders

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from cotrain import CotrainDataset, CotrainError, CotrainStream, register_transform
-from cotrain.demo.writing import write_dataset
 from cotrain.precompute import precompute_latents
+from cotrain.testing import write_dataset
 from tests.painted import FAST, painted_episode
 from tests.reading.editing import edit_table
 from tests.stores.conftest import PICTURES, entries_of

@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 from transformers import T5EncoderModel, UMT5Config, UMT5EncoderModel
 
 from cotrain import CotrainDataset, CotrainError, CotrainStream, register_transform
-from cotrain.demo.writing import build_tokenizer
 from cotrain.precompute import precompute_text
+from cotrain.testing import build_tokenizer
 from cotrain.text.tokenizer import load_tokenizer
 from tests.stores.conftest import WORDS, entries_of
 

@@ -11,14 +11,12 @@ import pytest
 import tokenizers
 import torch
 
-from cotrain import CotrainError
-from cotrain.demo.writing import build_tokenizer, write_dataset
-from cotrain.loader.stream import CotrainStream
+from cotrain import CotrainError, CotrainStream, register_transform
 from cotrain.mixture.fingerprint import differences, fingerprint
 from cotrain.precompute import precompute_latents, precompute_text
 from cotrain.recipe.mixture import Mixture
 from cotrain.recipe.section import Section
-from cotrain.samples.transforms import register_transform
+from cotrain.testing import build_tokenizer, write_dataset
 from cotrain.text.tokenizer import load_tokenizer
 from tests.painted import FAST, SMALL, painted_episode
 from tests.stores.conftest import PICTURES, WORDS

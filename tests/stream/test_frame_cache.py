@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainDataset, CotrainStream
-from cotrain.video.encode import write_video
+from cotrain.testing import write_video
 from tests.formats.clip_files import write_files
 from tests.painted import FAST, paint, painted_dataset
 from tests.stream.recording import digests

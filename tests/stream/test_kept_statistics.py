@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from cotrain import CotrainError
-from cotrain.loader.stream import CotrainStream
+from cotrain import CotrainError, CotrainStream
 from cotrain.recipe.embodiment import stable_id
 from cotrain.steps.normalize import RARE_RANGE
 from tests.model_inputs.generated import arm, dataset_of, motion_columns

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cotrain import CotrainError
-from cotrain.demo.writing import Episode, write_dataset
+from cotrain.testing import Episode, write_dataset
 from tests.painted import CAMERAS, FAST, RAW, grid_views, paint, read_paint
 from tests.stream.recording import Recorder, batches_of, digests, stream_of, trainer_with
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cotrain import CotrainDataModule, CotrainError, Processor
-from cotrain.demo.writing import write_dataset
+from cotrain.testing import write_dataset
 from tests.painted import FAST, paint, painted_episode
 
 HERE = Path(__file__).parent
