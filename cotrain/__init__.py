@@ -6,6 +6,7 @@
 - `CotrainDataset`: its samples as a plain torch dataset.
 - `DreamTransform` and `CotrainCollator`: model inputs from bare arrays.
 - `Processor`: the same transforms for serving, forward and inverse.
+- `PolicyRunner`: the control loop round a processor and a model.
 - `MixtureMonitor` and `StepCheckpoint`: Lightning callbacks.
 - `register_transform`: a transform of your own, for recipes to name.
 - `CotrainError`: every error that a user can fix.
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from cotrain.samples.collate import CotrainCollator
     from cotrain.samples.transforms import register_transform
     from cotrain.serving.processor import Processor
+    from cotrain.serving.runner import PolicyRunner
     from cotrain.serving.transform import DreamTransform
 
 __version__ = "0.2.0"
@@ -43,6 +45,7 @@ __all__ = [
     "CotrainTrainerMixin",
     "DreamTransform",
     "MixtureMonitor",
+    "PolicyRunner",
     "Processor",
     "StepCheckpoint",
     "register_transform",
@@ -58,6 +61,7 @@ _HOMES = {
     "CotrainTrainerMixin": "integrations.transformers",
     "DreamTransform": "serving.transform",
     "MixtureMonitor": "integrations.lightning.monitor",
+    "PolicyRunner": "serving.runner",
     "Processor": "serving.processor",
     "StepCheckpoint": "integrations.lightning.checkpoints",
     "register_transform": "samples.transforms",

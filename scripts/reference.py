@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from cotrain.formats.clips.table import ClipOptions
-from cotrain.formats.hdf5.layout import Derived, Layout, Source
+from cotrain.formats.hdf5.options import Derived, Layout, Source
 from cotrain.formats.rlds.metadata import RldsOptions
 from cotrain.recipe.embodiment import ColumnSlice, Embodiment, FoundViews, Part, View
 from cotrain.recipe.loading import CONFIGS, builtin_embodiments, load_embodiment

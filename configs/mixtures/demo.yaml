@@ -1,10 +1,17 @@
 # What `cotrain demo` trains on. It renders these datasets beside its copy of this file.
+# The example model reads a prompt as a bag of words, so the robots' long built-in prompts are replaced.
 datasets:
-  - {path: data/one_arm, embodiment: oxe_droid, weight: 3}
-  - {path: data/two_arms, embodiment: yam, weight: 3}
-  - {path: data/human, embodiment: mecka_hands, weight: 2}
+  - path: data/one_arm
+    embodiment: {extends: oxe_droid, layout: grid, prompt: "{instruction}"}
+    weight: 8
+  - path: data/two_arms
+    embodiment: &two_arms {extends: yam, prompt: "{instruction}"}
+    weight: 9
+  - {path: data/human, embodiment: mecka_hands}
   - {path: data/lapa, embodiment: mecka_hands, instance: lapa}
-  - {path: data/dream, embodiment: yam, instance: dream}
-tokenizer: google/umt5-xxl
-batch_size: 8
-video: {height: 96, width: 160}
+  - {path: data/dream, embodiment: *two_arms, instance: dream}
+tokenizer: ./tokenizer
+text: {length: 32}
+batch_size: 16
+window: {blocks: 2, block_steps: 4, frame_stride: 2}
+video: {height: 48, width: 64}

@@ -77,6 +77,11 @@ class SavedProcessor(Section):
     view_count: int
     """The width of `view_mask`: the most views in the mixture."""
 
+    @classmethod
+    def read(cls, stored: Any, origin: object) -> Self:
+        check_version(stored, "cotrain.processor", origin)
+        return cls.parse(stored, origin)
+
 
 def check_state(state: Any, origin: object) -> dict[str, Any]:
     """Every version holds its processors, tokenizer and commits alike."""

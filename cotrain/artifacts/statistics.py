@@ -132,7 +132,7 @@ class StatisticsFile:
     """Read once, for all the datasets that pin it."""
 
     def __init__(self, given: str, retry_seconds: float) -> None:
-        path, stored = _read_remote(given, retry_seconds) if is_remote(given) else _read(Path(given))
+        path, stored = _read_remote(given, retry_seconds) if is_remote(given) else read_stored(Path(given))
         self.path = path
         self._only: StatisticsSet | None = None
         self._sets: StatisticsSets | None = None
@@ -196,7 +196,7 @@ def by_part_name(numbers: StoredStatistics, embodiment: Embodiment) -> Statistic
     return ByPart(*({**stored[kind], **_by_alias(stored[kind], getattr(embodiment, kind))} for kind in KINDS))
 
 
-def _read(path: Path) -> tuple[str, dict[str, Any]]:
+def read_stored(path: Path) -> tuple[str, dict[str, Any]]:
     """The file that a path stands for, and what it holds."""
     if path.is_dir():
         path = next((path / name for name in _IN_A_FOLDER if os.path.lexists(path / name)), path / PROCESSOR_FILE)

@@ -72,7 +72,8 @@ def show_logs() -> None:
 def recipe_from(
     source: str, overrides: list[str] | None, embodiment: str | None, tokenizer: str | None = None
 ) -> "Mixture":
-    from cotrain.recipe.loading import is_dataset_file, load_mixture, read_yaml
+    from cotrain.mixture.fine_tuning import load_recipe
+    from cotrain.recipe.loading import is_dataset_file, read_yaml
 
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     flags = {"datasets.0.embodiment": embodiment, "tokenizer": tokenizer}
@@ -82,7 +83,7 @@ def recipe_from(
     ]
     if "://" not in source and not os.path.exists(path):  # noqa: PTH110
         if glob.has_magic(source):
-            return load_mixture({"datasets": [{"path": source}]}, parse_overrides(words))
+            return load_recipe({"datasets": [{"path": source}]}, parse_overrides(words))
         raise CotrainError(
             f"{source}: no such file or folder.", "Give a mixture recipe, a dataset folder or hf://owner/name."
         )
@@ -96,7 +97,7 @@ def recipe_from(
             raise CotrainError(
                 "--embodiment is for a bare dataset.", f"In {source}, give each dataset its `embodiment`."
             )
-    return load_mixture(source, parse_overrides(words))
+    return load_recipe(source, parse_overrides(words))
 
 
 def parse_overrides(words: list[str]) -> dict[str, Any]:

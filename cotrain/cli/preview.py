@@ -1,6 +1,7 @@
 """`cotrain preview`."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -17,8 +18,11 @@ from cotrain.cli.arguments import (
 )
 from cotrain.errors import CotrainError
 from cotrain.output import write_text
+from cotrain.progress import tracked
 
 log = logging.getLogger(__name__)
+
+_MOST_POSITIONS = 1024
 
 
 def preview(
@@ -30,7 +34,11 @@ def preview(
         Path, typer.Option("--output", "-o", help="A page (.html), a contact sheet (.png) or a clip (.mp4).")
     ] = Path("look.html"),
     position: Annotated[
-        int | None, typer.Option(min=0, max=10**18, help="Show the training sample at this position.")
+        list[str] | None,
+        typer.Option(help="Show the training sample at this position, or those of START:STOP. It may be repeated."),
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="Show the samples as this run had them, with its weights and statistics.")
     ] = None,
     clips: Annotated[int, typer.Option(min=1, help="Clips for each dataset.")] = 3,
 ) -> None:
@@ -39,21 +47,24 @@ def preview(
 
     from cotrain.mixture.mixture import BoundMixture
     from cotrain.text.tokenizer import load_tokenizer
-    from cotrain.tools.preview.page import examples, frames_per_second, render_page, sample_at
+    from cotrain.tools.preview.page import as_in_checkpoint, examples, frames_per_second, render_page, samples_at
     from cotrain.tools.preview.pictures import contact_sheet, write_clip
 
     if (kind := output.suffix.lower()) not in (".html", ".png", ".mp4"):
         raise CotrainError("the ending says what to write.", "Use .html, .png or .mp4.", file=output)
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer)
     output_of(mixture, output)
-    if position is not None and mixture.precomputed.latents:
+    positions = _positions(position or [])
+    if positions and mixture.precomputed.latents:
         raise CotrainError(
             "The samples of a run from stored latents have no pictures to show.",
             "`data.sample_at(position)` gives the episode and the start, and `data.sample` the pictures of those.",
         )
     bound = BoundMixture.open(mixture.without_stores)
     bound.probe_cameras()
-    samples = examples(bound, clips) if position is None else iter([sample_at(bound, position)])
+    bound, sampler = as_in_checkpoint(bound, checkpoint) if checkpoint else (bound, bound.sampler())
+    samples = samples_at(bound, sampler, positions) if positions else examples(bound, clips)
+    samples = tracked(samples, "Rendering clips", len(positions) or clips * len(bound.datasets))
     if kind == ".png":
         contact_sheet(samples, [dataset.name for dataset in bound.datasets]).save(output)
     elif kind == ".mp4":
@@ -68,3 +79,16 @@ def preview(
             counter = None
         write_text(output, render_page(bound, samples, counter))
     say(f"Wrote {output}.")
+
+
+def _positions(words: list[str]) -> list[int]:
+    positions: list[int] = []
+    for word in words:
+        match = re.fullmatch(r"([0-9]{1,18})(?::([0-9]{1,18}))?", word)
+        run = range(int(match[1]), int(match[2] or int(match[1]) + 1)) if match else range(0)
+        if not 0 < len(run) <= _MOST_POSITIONS - len(positions):
+            raise typer.BadParameter(
+                f"--position {word}: give numbers or START:STOP, {_MOST_POSITIONS} at most in all."
+            )
+        positions += run
+    return positions

@@ -2,6 +2,9 @@
 
 import json
 import logging
+import statistics
+import subprocess
+import sys
 import warnings
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +19,6 @@ from cotrain.cli.arguments import (
     Recipe,
     TokenizerName,
     output_of,
-    parse_overrides,
     recipe_from,
     say,
     say_table,
@@ -25,6 +27,8 @@ from cotrain.cli.arguments import (
 if TYPE_CHECKING:
     from cotrain.recipe.mixture import Mixture
 
+_COMPILE_KERNEL = "from cotrain.render.canvas import compile_kernel; compile_kernel()"
+
 Steps = Annotated[int, typer.Option(min=1, help="Optimizer steps in all.")]
 OutputFolder = Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")]
 
@@ -32,15 +36,29 @@ OutputFolder = Annotated[Path, typer.Option("--output", "-o", help="The folder t
 def demo(
     overrides: Overrides = None,
     output: OutputFolder = Path("cotrain-demo"),
-    steps: Steps = 100,
+    steps: Steps = 400,
     tokenizer: TokenizerName = None,
+    seed: Annotated[int, typer.Option(min=0, help="Of the scenes, the stream and the model.")] = 0,
+    trials: Annotated[int, typer.Option(min=1, help="For each robot.")] = 50,
 ) -> None:
-    """Render five small datasets, mix them, and train on them."""
+    """Render five small datasets, train on their mixture, and drive its robots."""
     from cotrain.demo.datasets import prepare_demo
 
-    path = prepare_demo(output, needs_tokenizer=not tokenizer and "tokenizer" not in parse_overrides(overrides or []))
-    _train(recipe_from(str(path), overrides, None, tokenizer), steps, output)
-    say(f"Next: cotrain preview {path} -o look.html")
+    with subprocess.Popen([sys.executable, "-c", _COMPILE_KERNEL]):  # on a core that would stand idle
+        path = prepare_demo(output, seed)
+        import torch
+
+        from cotrain.demo.trials import close_the_loop
+
+    recipe = recipe_from(str(path), [f"seed={seed}", *(overrides or [])], None, tokenizer)
+    torch.set_num_threads(1)  # the model is too small to gain from more, and the workers need the cores
+    _train(recipe, steps, output)
+    rates = close_the_loop(output, seed, trials)
+    trained, random = (statistics.mean(column) for column in zip(*rates.values(), strict=True))
+    say(f"\nClosed loop: the trained policy succeeds in {trained:.0%} of its trials, and a random one in {random:.0%}.")
+    for name, (trained, random) in rates.items():
+        say(f"  {name}: {trained:.0%} against {random:.0%}, on {trials} unseen scenes")
+    say(f"Wrote {output / 'rollout.mp4'}. Next: cotrain preview {path} -o look.html")
 
 
 def fit(

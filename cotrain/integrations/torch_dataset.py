@@ -14,8 +14,9 @@ from cotrain.loader.metrics import FaultLog
 from cotrain.loader.prefetch import frame_cache_for
 from cotrain.loader.sample import SampleLoader
 from cotrain.loader.validation import held_out_samples, nothing_held_out
+from cotrain.mixture.fine_tuning import load_recipe
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.recipe.loading import MixtureLike, load_mixture
+from cotrain.recipe.loading import MixtureLike
 from cotrain.samples.assembly import Sample
 from cotrain.samples.collate import CotrainCollator
 from cotrain.sampling.sampler import SampleIndex
@@ -55,7 +56,7 @@ class CotrainDataset(Dataset[Sample]):
             raise CotrainError(f"There is no split {split!r}.", "Choose 'train' or 'validation'.")
         if split == "validation" and length is not None:
             raise CotrainError("`length` is for the training split.", "Set validation.max_windows instead.")
-        self.recipe = load_mixture(recipe, overrides)
+        self.recipe = load_recipe(recipe, overrides)
         self._mixture = mixture = BoundMixture.open(self.recipe)
         self._stores = Stores.open(mixture)
         if self._stores.text or self._stores.latents:

@@ -16,9 +16,9 @@ from cotrain.loader.frame_cache import FrameCache
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.assembly import Sample, context_keys, draw_scene, picture_keys
-from cotrain.samples.build import draft_sample, read_window
 from cotrain.samples.canvas_spec import Adjustment, CanvasSpec, RenderResult
 from cotrain.samples.transforms import Transforms
+from cotrain.samples.window import draft_sample, read_window
 from cotrain.sampling.sampler import SampleIndex
 from cotrain.storage.base import Missing
 from cotrain.storage.prefetch import FetchThreads

@@ -12,7 +12,7 @@ from uuid import uuid4
 
 import torch
 
-from cotrain.arrays import flattened
+from cotrain.arrays import as_finite, flattened
 from cotrain.artifacts.state import STATE_KEY, STATE_VERSION, pack_text, saved_commits
 from cotrain.cache import digest
 from cotrain.errors import CotrainError, DataFault
@@ -26,11 +26,12 @@ from cotrain.loader.distributed import (
 )
 from cotrain.loader.metrics import FaultLog, LoaderMetrics
 from cotrain.loader.prefetch import Delivery, Prefetcher
+from cotrain.loader.resume import ResumedState
 from cotrain.loader.sample import SampleLoader
 from cotrain.loader.set_up import SetUp
-from cotrain.loader.state import ResumedState
-from cotrain.loader.validation import EvaluationLoader, validation_groups
+from cotrain.loader.validation import EvaluationLoader, action_errors, validation_groups
 from cotrain.mixture.entries import setting_up
+from cotrain.mixture.fine_tuning import load_recipe
 from cotrain.mixture.mixture import changed_weights, overview
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.recipe.mixture import Mixture
@@ -75,7 +76,7 @@ class CotrainStream(Iterator[Batch]):
             raise CotrainError(
                 f"accumulation is {accumulation!r}.", "Give the batches in one optimizer step: 1 or more."
             )
-        self.recipe: Mixture = load_mixture(recipe, overrides)
+        self.recipe: Mixture = load_recipe(recipe, overrides)
         ranks = Ranks.of_process(rank, world_size)
         self._distributed = DistributedConfig(ranks, accumulation, pins(self.recipe))
         # Streams are compared where they meet. One that is meant to be alone meets none.
@@ -216,6 +217,19 @@ class CotrainStream(Iterator[Batch]):
             return self._opened.collator(
                 [faults.checked(load(self._sampler[position])) for position in _positions(positions)]
             )
+
+    def action_errors(self, predicted: torch.Tensor, batch: Batch) -> dict[str, torch.Tensor]:
+        """How far predicted actions, shaped as the batch's, are from the recorded ones in each robot's own units.
+
+        By part, float32 [B]: the mean absolute error, or for a rotation the mean angle in radians. It is NaN for a
+        sample that has no such part.
+        """
+        given = as_finite(predicted, "predicted")
+        if given.shape != batch["action"].shape:
+            raise CotrainError(f"predicted: shape {list(given.shape)}.", f"Pass {list(batch['action'].shape)}.")
+        with self._prefetcher.lock():
+            errors = action_errors(self.mixture, given, batch)
+        return {name: torch.from_numpy(values).to(batch["action"].device) for name, values in errors.items()}
 
     def processor(self, dataset: int | str = 0) -> "Processor":
         """For serving the robot of one dataset, chosen by its index in the mixture or by name."""

@@ -1,9 +1,11 @@
-"""The batches of held-out episodes."""
+"""The batches of held-out episodes, and a model's errors on them."""
 
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import PurePath
+
+import numpy as np
 
 from cotrain.arrays import evenly
 from cotrain.errors import CotrainError
@@ -11,7 +13,9 @@ from cotrain.loader.distributed import DistributedConfig, worker_count
 from cotrain.loader.prefetch import Delivery, Prefetcher
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.samples.collate import Batch
+from cotrain.samples.window import read_window
 from cotrain.sampling.sampler import SampleIndex
+from cotrain.steps.rotations import angles_between
 
 
 class EvaluationLoader:
@@ -105,3 +109,27 @@ def validation_groups(mixture: BoundMixture) -> dict[str, list[int]]:
         name = first.name if first.entry.path == entry.path else entry.name or folder
         groups[f"{name}-{number}" if name in groups else name] = members
     return groups
+
+
+def action_errors(mixture: BoundMixture, predicted: np.ndarray, batch: Batch) -> dict[str, np.ndarray]:
+    """By part, float32 [B]. All datasets of an entry give the same names, so that ranks can average them."""
+    numbers = batch["dataset_index"].tolist()
+    entries = {mixture.datasets[number].entry.group for number in numbers}
+    names = [name for dataset in mixture.datasets if dataset.entry.group in entries for name in dataset.robot.action]
+    errors = {name: np.full(len(numbers), np.nan, np.float32) for name in names}
+    is_own = batch["has_real_action"].reshape(-1) & ~batch["is_lapa_instance"] & ~batch["is_dream_instance"]
+    for row in is_own.nonzero().flatten().tolist():
+        dataset, codec = mixture.datasets[numbers[row]], mixture.codecs[numbers[row]]
+        episode = int(dataset.index.ids.searchsorted(int(batch["episode_index"][row])))
+        _, states, actions = read_window(
+            dataset, episode, dataset.window_rows(episode, int(batch["frame_index"][row, 0]))
+        )
+        steps, block_steps = predicted.shape[1], mixture.recipe.window.block_steps
+        blocks = predicted[row].reshape(-1, block_steps, predicted.shape[2])
+        decoded = codec.decode(blocks, {name: part[:steps:block_steps] for name, part in states.items()})
+        is_real = batch["action_mask"][row].any(dim=1).cpu().numpy()
+        for part in dataset.robot.embodiment.action:
+            ours, recorded = decoded[part.name].reshape(steps, -1)[is_real], actions[part.name][:steps][is_real]
+            distances = angles_between(ours, recorded, part.rotation) if part.rotation else np.abs(ours - recorded)
+            errors[part.name][row] = distances.mean()
+    return errors

@@ -4,6 +4,7 @@ It holds every recipe key but those listed here, and facts about the data. A key
 that a later release adds changes no stored fingerprint.
 """
 
+import ast
 import json
 import re
 import zlib
@@ -16,6 +17,7 @@ import numpy as np
 from cotrain.arrays import evenly, flattened
 from cotrain.cache import Arrays, cached, digest
 from cotrain.errors import DataFault
+from cotrain.mixture.bind import RAW_STATE
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.statistics import pinned_digest, pinned_file
@@ -33,7 +35,7 @@ _HARMLESS: dict[str, Any] = {
 }
 # These enter by what comes of them, so that files may move.
 _BY_RESULT: dict[str, Any] = {
-    **dict.fromkeys(("datasets", "tokenizer", "size_temperature", "has_real_action_as_column"), True),
+    **dict.fromkeys(("datasets", "tokenizer", "fine_tune_from", "size_temperature", "has_real_action_as_column"), True),
     "precomputed": True,
     "validation": {"fraction", "spread", "max_windows", "loaders"},
     "statistics": {"file", "memory_mb", "allow_mismatch"},
@@ -60,6 +62,7 @@ def fingerprint(mixture: BoundMixture, tokenizer: Tokenizer) -> dict[str, str]:
     facts: dict[str, Any] = {
         **recipe.model_dump(mode="json", exclude=_HARMLESS | _BY_RESULT, exclude_defaults=True),
         "has_real_action_as_column": recipe.has_real_action_as_column,
+        "extras": _extra_columns(list(recipe.extras)),
         "tokenizer": digest(tokenizer.encode(NEGATIVE_PROMPT)[0]),
         "number of datasets": len(mixture.datasets),
         **mixture.store_facts,
@@ -105,6 +108,7 @@ def choice_facts(dataset: BoundDataset, held_out: np.ndarray) -> dict[str, str]:
 def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> str:
     """A line for each; empty if there are none."""
     lines = []
+    saved = {**saved, "extras": str(_extra_columns(ast.literal_eval(saved.get("extras", "[]"))))}
     for key in {**saved, **current}:
         dataset = re.match(r"datasets\.\d+\.", key)
         if dataset and not all(f"{dataset[0]}episodes" in side for side in (saved, current)):
@@ -116,6 +120,11 @@ def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> str:
             lines.append(f"\n  {key}: {' -> '.join(_excerpts(then, now))}")
     rest = [f"\n  and {len(lines) - _MOST_DIFFERENCES} more"] if len(lines) > _MOST_DIFFERENCES else []
     return "".join([*lines[:_MOST_DIFFERENCES], *rest])
+
+
+def _extra_columns(extras: list[str]) -> list[str]:
+    """`raw_state` only shows what a sample holds already."""
+    return [name for name in extras if name != RAW_STATE]
 
 
 def _dataset_facts(dataset: BoundDataset) -> dict[str, Any]:

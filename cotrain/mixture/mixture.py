@@ -23,6 +23,8 @@ from cotrain.mixture.bind import Extra, batch_extras
 from cotrain.mixture.dataset import BoundDataset, held_out_by_number, held_out_together, with_ids
 from cotrain.mixture.diagnostics import ALLOW_MISMATCH, mismatches, own_mismatches
 from cotrain.mixture.entries import ResolvedEntry, for_each_dataset, resolve_entries, setting_up
+from cotrain.mixture.fine_tuning import EarlierRun
+from cotrain.mixture.kept_statistics import with_kept_statistics
 from cotrain.mixture.statistics import (
     codec_of,
     covering_rare_values,
@@ -103,10 +105,16 @@ class BoundMixture:
     holds_out_by_number: bool = False  # in a run or a store that was begun before episodes had names
 
     @classmethod
-    def open(cls, recipe: Mixture, *, videos: bool = True) -> Self:
+    def open(cls, recipe: Mixture, *, videos: bool = True) -> "BoundMixture":
         """Opens no video. Without `videos`, none is downloaded or indexed either."""
         with setting_up(recipe) as answers:
-            mixture = cls._opened(recipe, videos=videos)
+            mixture: BoundMixture = cls._opened(recipe, videos=videos)
+            if recipe.fine_tune_from:
+                earlier = EarlierRun.read(recipe.fine_tune_from)
+                earlier.refuse_other_robots(mixture.datasets)
+                mixture, notes = with_kept_statistics(mixture, earlier.statistics, may_have_changed=True)
+                for note in notes:
+                    log.warning("%s", note)
             return replace(mixture, commits={name: one for name, one in answers.of_kind("commit").items() if one})
 
     @classmethod

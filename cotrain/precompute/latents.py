@@ -17,9 +17,10 @@ from cotrain.loader.metrics import FaultLog
 from cotrain.loader.pool import Future, Pool
 from cotrain.loader.prefetch import pool_for, samples_ahead
 from cotrain.loader.sample import SampleLoader, fetch_row, memory_shape, render_row
+from cotrain.mixture.fine_tuning import load_recipe
 from cotrain.precompute.encoders import Encoder
 from cotrain.precompute.run import Entries, Run, Summary, ranks_together, size_of
-from cotrain.recipe.loading import MixtureLike, load_mixture
+from cotrain.recipe.loading import MixtureLike
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.canvas_spec import RenderResult
 from cotrain.sampling.sampler import SampleIndex
@@ -74,7 +75,7 @@ def precompute_latents(
             default as the store has it, or else 0.
         batch_size: Windows that are encoded at once. The rest are as for `precompute_text`.
     """
-    check_storable(loaded := load_mixture(recipe))
+    check_storable(loaded := load_recipe(recipe))
     with ranks_together():
         run = Run("latents", loaded, output, device)
         stored_set = _stored_set(run, loaded, every, augmentations)

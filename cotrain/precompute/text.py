@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from cotrain.errors import CotrainError
+from cotrain.mixture.fine_tuning import load_recipe
 from cotrain.precompute.encoders import Encoder
 from cotrain.precompute.run import Entries, Run, Summary, ranks_together
-from cotrain.recipe.loading import MixtureLike, load_mixture
+from cotrain.recipe.loading import MixtureLike
 from cotrain.samples.collate import collator_for
 from cotrain.stores.staleness import key_of
 from cotrain.stores.text import EMBEDDING, check_text_settings, prompts_of, text_facts
@@ -38,7 +39,7 @@ def precompute_text(
         dry_run: Only work out the `Summary`.
     """
     with ranks_together():
-        run = Run("text", loaded := load_mixture(recipe), output, device)
+        run = Run("text", loaded := load_recipe(recipe), output, device)
         tokenizer = collator_for(loaded).tokenizer
         model, store = run.open(os.fspath(encoder or ""), precision, text_facts(tokenizer))
         check_text_settings(store, tokenizer)

@@ -265,8 +265,9 @@ def _anchored(keys: dict[str, Any], base: Path) -> dict[str, Any]:
             for key, value in stores.items()
             if isinstance(value, str) and value
         }
-    if isinstance(shared := keys.get("shared_cache"), str) and shared:
-        keys["shared_cache"] = path_or_address(shared, base)
+    for key in ("shared_cache", "fine_tune_from"):
+        if isinstance(keys.get(key), str) and keys[key]:
+            keys[key] = path_or_address(keys[key], base)
     if isinstance(statistics := keys.get("statistics"), dict) and isinstance(statistics.get("file"), str):
         keys["statistics"] = {**statistics, "file": path_or_address(statistics["file"], base)}
     return keys

@@ -396,6 +396,8 @@ class Mixture(SampleFormat):
     """Weigh datasets by steps ** (1 / temperature), in place of explicit weights. 1 is by size."""
     tokenizer: str = "google/umt5-xxl"
     """A hub name, or a folder that holds a tokenizer.json."""
+    fine_tune_from: Annotated[str, Field(min_length=1)] | None = None
+    """A checkpoint or a saved processor, whose sample format, tokenizer, ids and statistics this run takes."""
     extras: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Columns to pass through with each step of the window, and `raw_state`."""
     batch_size: Count | None = None

@@ -102,6 +102,12 @@ def paint_clip(clip: Clip, placement: Placement, augmentation: Augmentation, can
     paint(pixels, order, source, resize, jitter, rows, target.top, target.left, placement.repeat)
 
 
+def compile_kernel() -> None:
+    """Or load it from numba's cache, which the first picture would otherwise wait for."""
+    whole, picture = Box(0, 0, 2, 2), np.zeros((1, 2, 2, 3), np.uint8)
+    paint_clip(Clip.from_rgb(picture), Placement(whole, whole), Augmentation(), np.empty_like(picture))
+
+
 def _layout_of(clip: Clip, crop: Box) -> FrameLayout:
     """A few columns more than the crop's cost less than the ragged end of a vectorised loop."""
     columns = min(clip.width, -(-(crop.width + 1) // _WHOLE_VECTORS) * _WHOLE_VECTORS)

@@ -118,12 +118,20 @@ def read_parts(given: dict[str, Any], robot: Robot, kind: Kind) -> dict[str, np.
     return parts
 
 
-def _action(given: dict[str, Any], robot: Robot, size: int, batched: bool) -> dict[str, np.ndarray]:
-    """A column that the state also uses does not show that an action is meant."""
+def action_keys(robot: Robot) -> set[str]:
+    """Those under which an observation may hold an action. A column that the state also uses is none."""
     action, state = (
         {piece.column for pieces in parts.values() for piece in pieces} for parts in (robot.action, robot.state)
     )
-    if all(given.get(key) is None for key in (*(action - state), *(f"action.{name}" for name in robot.action))):
+    return (action | {f"action.{name}" for name in robot.action}) - state
+
+
+def camera_keys(robot: Robot) -> list[str]:
+    return [*filter(None, robot.cameras), *(f"video.{view.name}" for view in robot.embodiment.listed_views)]
+
+
+def _action(given: dict[str, Any], robot: Robot, size: int, batched: bool) -> dict[str, np.ndarray]:
+    if all(given.get(key) is None for key in action_keys(robot)):
         return {}
     parts = {name: _with_axes(part, 3, batched) for name, part in read_parts(given, robot, "action").items()}
     shapes = {part.shape[:2] for part in parts.values()}

@@ -10,9 +10,10 @@ import numpy as np
 
 from cotrain.arrays import as_finite, as_numpy, flattened
 from cotrain.artifacts.checkpoint import stored_processor
-from cotrain.artifacts.state import PROCESSOR_FILE, SavedProcessor, check_version
+from cotrain.artifacts.state import PROCESSOR_FILE, SavedProcessor
 from cotrain.errors import CotrainError, listing
 from cotrain.output import write_text
+from cotrain.recipe.mixture import Window
 from cotrain.samples.canvas_spec import split_canvas
 from cotrain.samples.collate import Batch, CotrainCollator
 from cotrain.serving.observation import ObservationEncoder, read_parts
@@ -27,7 +28,7 @@ class Processor:
     """
 
     def __init__(self, saved: SavedProcessor, tokenizer: Tokenizer) -> None:
-        self._saved, self._robot, self._format = saved, saved.robot, saved.sample_format
+        self._saved, self.robot, self._format = saved, saved.robot, saved.sample_format
         text = self._format.text
         self._collator = CotrainCollator(tokenizer, text_length=text.length, pad_token=text.pad_token)
         self._codec = MotionCodec.bind(
@@ -38,10 +39,25 @@ class Processor:
     @property
     def steps_per_second(self) -> float:
         """The rate at which to carry out decoded actions."""
-        return self._robot.steps_per_second
+        return self.robot.steps_per_second
+
+    @property
+    def frames_per_second(self) -> float:
+        """The rate of the frames in a window."""
+        return self.steps_per_second / self.window.frame_stride
+
+    @property
+    def window(self) -> Window:
+        """The recipe's, with `blocks`, `block_steps`, `frame_stride`, `steps` and `frames`."""
+        return self._format.window
+
+    @property
+    def history_offsets(self) -> tuple[int, ...]:
+        """The steps before the present one that the model also sees, such as (-6, -3)."""
+        return self.window.history
 
     def __repr__(self) -> str:
-        robot = self._robot
+        robot = self.robot
         cameras, state, action = map(listing, (filter(None, robot.cameras), robot.state, robot.action))
         return f"Processor({robot.embodiment.name}; cameras: {cameras}; state: {state}; action: {action})"
 
@@ -62,9 +78,9 @@ class Processor:
         Relative actions need the observation's raw state: one for each block of the prediction. A batch with
         `raw_state` will do for an observation.
         """
-        if not self._robot.action:
-            raise CotrainError(f"The embodiment {self._robot.embodiment.name!r} has no action parts to decode.")
-        own_ids = self._robot.embodiment.id, self._format.dream_embodiment_id
+        if not self.robot.action:
+            raise CotrainError(f"The embodiment {self.robot.embodiment.name!r} has no action parts to decode.")
+        own_ids = self.robot.embodiment.id, self._format.dream_embodiment_id
         ids = as_numpy((observation or {}).get("embodiment_id", []), "embodiment_id").ravel().tolist()
         if others := sorted(set(ids).difference(own_ids)):
             raise CotrainError(
@@ -106,18 +122,18 @@ class Processor:
 
         What the model does not predict is `fill`: NaN unless told, as zero would be a command.
         """
-        if missing := self._robot.action.keys() - parts.keys():
+        if missing := self.robot.action.keys() - parts.keys():
             raise CotrainError(
                 f"flat_action: the part(s) {listing(sorted(missing))} are missing.", "Pass what `decode` gave."
             )
-        used = {piece.column for pieces in self._robot.action.values() for piece in pieces}
-        leading = np.shape(parts[next(iter(self._robot.action))])[:-1]
+        used = {piece.column for pieces in self.robot.action.values() for piece in pieces}
+        leading = np.shape(parts[next(iter(self.robot.action))])[:-1]
         columns = {
             name: np.full((*leading, width), float(fill))
-            for name, width in self._robot.column_widths.items()
+            for name, width in self.robot.column_widths.items()
             if name in used
         }
-        for name, pieces in self._robot.action.items():
+        for name, pieces in self.robot.action.items():
             values, ends = as_numpy(parts[name], name), np.cumsum([piece.width for piece in pieces]).tolist()
             if values.shape != (*leading, ends[-1]):
                 raise CotrainError(
@@ -145,7 +161,7 @@ class Processor:
                 f"canvas: in the shape {list(array.shape)}, either of two axes could be the colours.",
                 "Pass channel_axis=-3 for [T, 3, H, W], or channel_axis=-4 for [3, T, H, W].",
             )
-        return split_canvas(self._robot.embodiment, np.moveaxis(array, axes[0], -1))
+        return split_canvas(self.robot.embodiment, np.moveaxis(array, axes[0], -1))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write processor.json and tokenizer.json."""
@@ -173,8 +189,7 @@ class Processor:
 
     @classmethod
     def _restored(cls, stored: Any, tokenizer: Tokenizer, origin: object) -> Self:
-        check_version(stored, "cotrain.processor", origin)
-        saved = SavedProcessor.parse(stored, origin)
+        saved = SavedProcessor.read(stored, origin)
         try:
             return cls(saved, tokenizer)
         except CotrainError as error:
@@ -182,7 +197,7 @@ class Processor:
 
     def _raw_state(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
         if "raw_state" not in given:
-            return read_parts(given, self._robot, "state")
+            return read_parts(given, self.robot, "state")
         raw, space = as_finite(given["raw_state"], "raw_state"), self._codec.chain.spaces[0]
         if not 1 <= raw.ndim <= 3 or raw.shape[-1] < len(space.dimensions("state")):
             raise CotrainError(f"raw_state: shape {list(raw.shape)}.", "Pass that of a batch of this dataset.")

@@ -69,6 +69,12 @@ def from_matrices(matrices: np.ndarray, representation: str) -> np.ndarray:
     return values.reshape(*matrices.shape[:-2], width)
 
 
+def angles_between(one: np.ndarray, other: np.ndarray, representation: str) -> np.ndarray:
+    """Radians [...], from two rotations [..., width]."""
+    turn = to_matrices(one, representation).swapaxes(-1, -2) @ to_matrices(other, representation)
+    return np.linalg.norm(from_matrices(turn, "axis_angle"), axis=-1)
+
+
 def _euler_axes(representation: str) -> str:
     return "xyz" if representation == "fixed_angles_xyz" else representation[-3:].translate(_EULER_AXES)
 

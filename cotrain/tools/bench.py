@@ -15,7 +15,7 @@ from cotrain.loader.stream import CotrainStream
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.progress import tracked
 from cotrain.recipe.mixture import Mixture
-from cotrain.samples.build import draft_sample
+from cotrain.samples.window import draft_sample
 
 _SAMPLES_PROFILED = 32
 _WARM_UP_SAMPLES = 8  # for each worker

@@ -230,6 +230,10 @@ class Video(Footage):
     def place(self) -> tuple[object, ...]:
         return (self.segment.start_s, self.segment.stop_s) if self.segment else ()
 
+    def bounds(self, first: int, last: int, episode: EpisodeRows) -> str:
+        start_s = self.segment.start_s if self.segment else 0
+        return f"{start_s + first / episode.fps:.2f} to {start_s + last / episode.fps:.2f} s"
+
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
         return read_frames(self.file, partial(self._align, rows, episode))
 
@@ -274,6 +278,11 @@ class VideoRange(Footage):
     @property
     def place(self) -> tuple[object, ...]:
         return self.first, self.stop, self.row_s
+
+    def bounds(self, first: int, last: int, episode: EpisodeRows) -> str:
+        if self.row_s:
+            return f"{first * self.row_s:.2f} to {last * self.row_s:.2f} s after frame {self.first}"
+        return f"frames {self.first + first} to {self.first + last}"
 
     def read(self, rows: np.ndarray, episode: EpisodeRows) -> Frames:
         return read_frames(self.file, partial(self._align, rows))

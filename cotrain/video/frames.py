@@ -213,6 +213,10 @@ class Footage(ABC):
         """
         return None
 
+    def bounds(self, first: int, last: int, episode: EpisodeRows) -> str:
+        """Where in the file the frames of these two rows are, for people."""
+        return f"rows {first} to {last}"
+
     def examine(self, episode: EpisodeRows) -> str | None:
         """Check cheaply that the frames are there to the episode's end. Returns any `Frames.adjustment`."""
         return self.read(np.array([episode.length - 1]), episode).adjustment

@@ -24,7 +24,7 @@ from cotrain.loader.sample import SampleLoader
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.loading import load_mixture
 from cotrain.render.canvas import paint_canvas
-from cotrain.samples.build import draft_sample
+from cotrain.samples.window import draft_sample
 from cotrain.video.decode import Video
 
 WINDOWS = 16

@@ -32,7 +32,7 @@ from cotrain.loader.sample import SampleLoader
 from cotrain.recipe.loading import load_mixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.render.canvas import paint_canvas
-from cotrain.samples.build import draft_sample
+from cotrain.samples.window import draft_sample
 from cotrain.video.encode import Encoding, write_video
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # for the tests' writers

@@ -62,7 +62,7 @@ def numbers_ms(root: Path, tokenizer: str, row_group_size: int) -> float:
     """CPU time for all of a window but its pictures, after a first set-up, in a copy whose table has such groups."""
     import pyarrow.parquet as pq
 
-    from cotrain.samples.build import draft_sample
+    from cotrain.samples.window import draft_sample
 
     with tempfile.TemporaryDirectory(dir=root.parent) as folder:
         copy = shutil.copytree(root, Path(folder, "copy"), ignore=shutil.ignore_patterns("videos"))

@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
+from cotrain import CotrainStream
 from cotrain.testing import write_dataset
 from tests.painted import FAST, grid_views, painted_dataset, painted_episode, read_paint
 
@@ -79,3 +81,22 @@ def test_without_a_tokenizer_it_warns_and_goes_on(cotrain, tmp_path, recipe_file
     run = cotrain("preview", recipe_file(painted_dataset(tmp_path / "data")), "tokenizer=./missing")
     assert (run.code, "without token counts" in run.err) == (0, True)
     assert "512 tokens" not in Path("look.html").read_text(encoding="utf-8")
+
+
+def test_a_checkpoint_shows_the_very_samples_of_its_run(cotrain, tmp_path, recipe_file):
+    path = recipe_file(*(painted_dataset(tmp_path / name, version="v3.0") for name in ("first", "second")))
+    stream = CotrainStream(path)
+    stream.set_weights({"first": 0})
+    Path("state.json").write_text(json.dumps(stream.state_dict()))
+    words = ("preview", path, "--position", "4:7", "--position", 9)
+    assert cotrain(*words, "--checkpoint", "state.json").code == 0
+    page, batch = Path("look.html").read_text(), stream.sample_at([4, 5, 6, 9])
+    for position, episode, rows in zip(batch["position"], batch["episode_index"], batch["frame_index"], strict=True):
+        assert f"second, episode {episode}, rows {rows[0]} to {rows[-1]}, position {position}" in page
+        assert f"file-000.mp4, {(40 * episode + rows[0]) / 15:.2f} to {(40 * episode + rows[-1]) / 15:.2f} s" in page
+    assert ">action[3]</span>" in page
+
+    cotrain(*words)
+    assert "first, episode" in Path("look.html").read_text()
+    assert "seed: 42 -> 1" in cotrain(*words, "--checkpoint", "state.json", "seed=1").err
+    assert cotrain("preview", path, "--position", "0:99999999").code == 2

@@ -1,27 +1,38 @@
 import re
 from pathlib import Path
 
+import av
 import pytest
 import torch
 from PIL import Image
 
-from cotrain import CotrainDataModule
+from cotrain import CotrainDataModule, Processor
+from cotrain.demo.trials import success_rate
 from cotrain.example.model import WorldActionModel
 from tests.painted import painted_dataset
 
 
-def test_the_demo_mixes_trains_and_draws(cotrain, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HUB_CACHE", str(Path("empty").resolve()))
-    run = cotrain("demo", "--steps", 25)
+def test_the_demo_trains_a_policy_that_needs_its_instruction_and_its_decoding(cotrain, monkeypatch):
+    run = cotrain("demo", "--trials", 20, "num_workers=0")
     assert run.code == 0
-    assert "builds a small tokenizer" in run.err
     shares = dict(re.findall(r"^(\w+) +([\d.]+)%$", run.out, re.MULTILINE))
     assert list(shares) == ["one_arm", "two_arms", "human", "lapa", "dream"]
     assert all(float(share) > 0 for share in shares.values())
-    before, after = map(float, re.search(r"([\d.]+) untrained, ([\d.]+) after", run.out).groups())
-    assert after < before / 2
+    trained, random = map(int, re.search(r"^Closed loop\D+(\d+)%\D+(\d+)%", run.out, re.MULTILINE).groups())
+    assert trained >= 70
+    assert random <= 10
     assert Image.open("cotrain-demo/batch.png").height > 1000
+    with av.open("cotrain-demo/rollout.mp4") as video:
+        assert video.streams.video[0].frames == 96
+
+    predict = WorldActionModel.load_from_checkpoint("cotrain-demo/last.ckpt").predict
+    processor = Processor.load("cotrain-demo/processors/one_arm")
+    assert success_rate(processor, predict, trials=20) >= 0.7
+    assert success_rate(processor, predict, trials=20, swaps_instruction=True) <= 0.1
+    assert success_rate(processor, lambda inputs: predict(inputs | {"images": 0 * inputs["images"]}), trials=20) <= 0.3
+    decode = processor.decode
+    monkeypatch.setattr(processor, "decode", lambda action, state: decode(action, {k: 0 * v for k, v in state.items()}))
+    assert success_rate(processor, predict, trials=20) <= 0.1
 
     batch = CotrainDataModule.from_yaml("cotrain-demo/mix.yaml").sample_at(range(16))
     assert set(batch["embodiment_id"].tolist()) == {17, 32, 27, 31}

@@ -14,7 +14,7 @@ from PIL import Image
 
 from cotrain import CotrainError, Processor
 from cotrain.formats.detect import open_dataset, open_format
-from cotrain.formats.hdf5.layout import Layout, Source, family_names
+from cotrain.formats.hdf5.options import Layout, Source, family_names
 from cotrain.testing import write_video
 from cotrain.tools.check.data import check_tables
 from tests.formats.hdf5_files import encoded, film, numbers, padded, ragged, read_film, write_episode, write_hdf5

@@ -27,7 +27,7 @@ from tests.painted import FAST, painted_episode
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CANVAS = ["video.height=32", "video.width=48"]
-SMALLER = {"fit": CANVAS, "preview": CANVAS, "demo": ["--steps=2", "--tokenizer=google/umt5-xxl", "num_workers=0"]}
+SMALLER = {"fit": CANVAS, "preview": CANVAS, "demo": ["--steps=2", "--trials=1", "num_workers=0"]}
 
 
 def blocks(page, language):

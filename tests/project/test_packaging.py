@@ -34,4 +34,6 @@ def test_an_installed_copy_is_whole_and_runs_the_demo_from_another_folder(tmp_pa
         for name in ("py.typed", "tools/preview/page.html", "configs/embodiments/aloha.yaml")
     )
     if source == "wheel":  # pip makes a wheel of the clone too
-        assert "after 2 steps" in python(site / "bin/cotrain", "demo", "--steps", 2, **options)
+        assert "after 2 steps" in python(
+            site / "bin/cotrain", "demo", "--steps", 2, "--trials", 1, "num_workers=0", **options
+        )

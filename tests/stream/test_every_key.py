@@ -87,7 +87,8 @@ TRIALS = {
     "text.empty_prob": 0.5,
     "text.pad_token": "</s>",
     "transforms.transform": Given("second", {"transforms": [{"transform": "first"}]}),
-    "extras": ["raw_state"],
+    "extras": ["timestamp"],
+    "fine_tune_from": "{folder}/processor",
     "validation.spread": Given(True, {"validation.fraction": 0.6}),
     "validation.loaders": "entry",
     "datasets.exclude_paths": Given(["moved"], {"datasets.path": "{folder}/[fm][io][rv][se][td]"}),
@@ -248,6 +249,7 @@ def base(folder, tokenizer):
         for name in ("first", "second")
     ]
     recipe = {**SMALL, "video": SMALL["video"] | {"augment": True}, "datasets": entries, "tokenizer": tokenizer}
+    CotrainStream(recipe).processor().save(folder / "processor")
     precompute_text(recipe, WORDS, folder / "text")
     precompute_latents(recipe, PICTURES, folder / "latents")
     return recipe

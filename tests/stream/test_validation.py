@@ -95,7 +95,9 @@ def test_validate_and_test_see_each_window_once(mixed, verb):
 def test_the_example_model_names_its_losses_by_dataset(mixed, text):
     model, data = WorldActionModel(), mixed(text=text)
     results = trainer_with().validate(model, datamodule=data, verbose=False)
-    assert [list(result) for result in results] == [["loss/validation/arm"], ["loss/validation/hand"]]
+    assert [list(result) for result in results] == [
+        [f"loss/validation/{name}", f"error/{name}/action"] for name in ("arm", "hand")
+    ]
     batch = data.sample()
     batch["text_attention_mask"].zero_()
     assert all(loss.isfinite() for loss in model.losses(batch))

@@ -13,10 +13,10 @@ from cotrain.cache import digest
 from cotrain.cached_property import cached_property
 from cotrain.errors import DataFault, listing
 from cotrain.formats.base import Format, Listing, Schema, Settings, Table, recording_key
-from cotrain.formats.clips.collection import Clips, are_clips
+from cotrain.formats.clips.discovery import Clips, are_clips
 from cotrain.formats.clips.durations import measure
 from cotrain.formats.clips.files import COMPRESSED_TARS
-from cotrain.formats.clips.lists import TABLE_SUFFIXES
+from cotrain.formats.clips.list_parsing import TABLE_SUFFIXES
 from cotrain.formats.clips.table import ClipOptions
 from cotrain.formats.walk import first_names
 from cotrain.parallel import map_ahead

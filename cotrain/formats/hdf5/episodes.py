@@ -14,7 +14,7 @@ import numpy as np
 from cotrain.arrays import evenly
 from cotrain.cache import Arrays, cached, digest, from_array, to_array
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.formats.hdf5.layout import CUSTOM, Family, Layout, family_names, filled, load_family, parts_of, with_keys
+from cotrain.formats.hdf5.options import CUSTOM, Family, Layout, family_names, filled, load_family, parts_of, with_keys
 from cotrain.formats.hdf5.sandbox import OpenFile, with_file
 from cotrain.formats.walk import is_visible, without_linked_copies
 from cotrain.parallel import map_ahead

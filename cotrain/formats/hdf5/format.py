@@ -29,7 +29,7 @@ from cotrain.formats.base import (
 )
 from cotrain.formats.hdf5.episodes import PROBES, SUFFIXES, EpisodeGroup, in_parallel, read_catalogue, top_folders
 from cotrain.formats.hdf5.footage import Pictures, holds_pixels
-from cotrain.formats.hdf5.layout import CUSTOM, Layout, filled
+from cotrain.formats.hdf5.options import CUSTOM, Layout, filled
 from cotrain.formats.hdf5.sandbox import OpenFile, with_file
 from cotrain.formats.hdf5.schema import Probe, camera_keys, declared_parts, probe, unusable_cameras, usual_columns
 from cotrain.formats.hdf5.tables import Recording, read_columns, read_recording, read_wordings, side_files, stored_rows

@@ -17,7 +17,7 @@ from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.base import NamedPart, NumericColumn
 from cotrain.formats.hdf5.episodes import EpisodeGroup
 from cotrain.formats.hdf5.footage import SIGNATURES, holds_entries, holds_pixels
-from cotrain.formats.hdf5.layout import DeclaredParts, Layout, parts_of
+from cotrain.formats.hdf5.options import DeclaredParts, Layout, parts_of
 from cotrain.formats.hdf5.sandbox import OpenFile, with_file
 from cotrain.formats.hdf5.tables import Recording, index_arrays, read_recording, read_wordings, stored_rows
 from cotrain.recipe.embodiment import Piece

@@ -15,7 +15,7 @@ import numpy as np
 from cotrain import limits
 from cotrain.errors import DataFault, brief, listing
 from cotrain.formats.hdf5.episodes import EpisodeGroup
-from cotrain.formats.hdf5.layout import Derived, Layout, Source, Spans, filled
+from cotrain.formats.hdf5.options import Derived, Layout, Source, Spans, filled
 from cotrain.formats.hdf5.sandbox import OpenFile
 from cotrain.formats.names import words_of
 from cotrain.storage.base import RESTORE, File, FileInfo

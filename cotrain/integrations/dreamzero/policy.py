@@ -13,14 +13,16 @@ import yaml
 from cotrain.errors import CotrainError
 from cotrain.integrations.dreamzero.checkout import dreamzero_module
 from cotrain.integrations.dreamzero.fixes import FRAMES_PER_LATENT
+from cotrain.samples.collate import Batch
 from cotrain.serving.processor import Processor
+from cotrain.serving.runner import PolicyRunner
 
 # Its sampler is compiled anew for each step and shape, and fails at torch's own limits.
 _COMPILE_LIMITS = {"recompile_limit": 800, "accumulated_recompile_limit": 2000}
 
 
-class DreamZeroPolicy:
-    """DreamZero's model for one robot, with the `infer` and `reset` that its `WebsocketPolicyServer` calls.
+class DreamZeroPolicy(PolicyRunner):
+    """DreamZero's model for one robot, to drive by `step`, or by the `infer` that its `WebsocketPolicyServer` calls.
 
     Args:
         model: Its `VLA`, ready for inference.
@@ -31,7 +33,9 @@ class DreamZeroPolicy:
     """
 
     def __init__(self, model: Any, processor: Processor) -> None:
-        self.model, self.processor = model, processor
+        block_frames = model.action_head.num_frame_per_block * FRAMES_PER_LATENT + 1
+        super().__init__(processor, self._next_block, frames=block_frames)
+        self.model, self._block_frames = model, block_frames
         self.outputs: dict[str, torch.Tensor] = {}
 
     @classmethod
@@ -52,7 +56,7 @@ class DreamZeroPolicy:
         add to it: 9 at the recipe's `frame_stride`, or the 4 that DreamZero's own client sends.
         """
         inputs = self.processor.encode(observation, batched=False)
-        block = self.model.action_head.num_frame_per_block * FRAMES_PER_LATENT + 1
+        block = self._block_frames
         samples, frames = inputs["images"].shape[:2]
         states = inputs["state"].shape[1]
         if samples != 1 or frames not in (1, FRAMES_PER_LATENT, block) or states != 1:
@@ -60,13 +64,19 @@ class DreamZeroPolicy:
                 f"The observation has {samples} sample(s) of {frames} frame(s) and {states} state(s).",
                 f"Pass one state, and 1, {FRAMES_PER_LATENT} or {block} frames from each camera.",
             )
-        with torch.inference_mode(), torch._dynamo.config.patch(_COMPILE_LIMITS):
-            self.outputs = dict(self.model.lazy_joint_video_action_causal(inputs))
-        return self.processor.decode(self.outputs["action_pred"][0].float().cpu(), observation)
+        return self.processor.decode(self._next_block(inputs)[0], observation)
 
     def reset(self, info: object = None) -> None:
         """Forget the episode so far."""
+        super().reset()
         self.model.action_head.language = None
+
+    def _next_block(self, inputs: Batch) -> torch.Tensor:
+        if not inputs["frame_mask"].all():  # an episode begins with its one frame
+            inputs = inputs | {key: inputs[key][:, -1:] for key in ("images", "frame_mask")}
+        with torch.inference_mode(), torch._dynamo.config.patch(_COMPILE_LIMITS):
+            self.outputs = dict(self.model.lazy_joint_video_action_causal(inputs))
+        return self.outputs["action_pred"].float().cpu()
 
 
 def _trained_model(folder: Path) -> Any:

@@ -7,7 +7,8 @@ import numpy as np
 
 from cotrain.errors import CotrainError
 from cotrain.integrations.dreamzero.fixes import FRAMES_PER_LATENT
-from cotrain.recipe.loading import load_embodiment, load_mixture
+from cotrain.mixture.fine_tuning import load_recipe
+from cotrain.recipe.loading import load_embodiment
 from cotrain.recipe.mixture import Mixture
 from cotrain.text.prompts import NEGATIVE_PROMPT
 from cotrain.text.tokenizer import load_tokenizer
@@ -18,7 +19,7 @@ def recipe_of(config: Any) -> Mixture:
     if not config.get("recipe"):
         raise CotrainError("The launch line names no recipe.", "Add +recipe=mix.yaml.")
     # Even with the loss replaced, the model works out its own, which needs the column.
-    recipe = load_mixture(config.recipe, {**config.get("recipe_overrides", {}), "has_real_action_as_column": True})
+    recipe = load_recipe(config.recipe, {**config.get("recipe_overrides", {}), "has_real_action_as_column": True})
     recipe = _with_tokenizer(recipe, config.get("tokenizer_path"))
     if mismatches := list(_mismatches(recipe, config.model.config.action_head_cfg.config)):
         lines = "".join(f"\n  {line}" for line in mismatches)
@@ -56,7 +57,7 @@ def _with_tokenizer(recipe: Mixture, path: str | None) -> Mixture:
     if path in (None, recipe.tokenizer, Mixture.model_fields["tokenizer"].default):
         return recipe
     if "tokenizer" not in recipe.model_fields_set:
-        return load_mixture(recipe, {"tokenizer": path})
+        return load_recipe(recipe, {"tokenizer": path})
     theirs, ours = (load_tokenizer(source).encode(NEGATIVE_PROMPT)[0] for source in (path, recipe.tokenizer))
     if not np.array_equal(theirs, ours):
         raise CotrainError(

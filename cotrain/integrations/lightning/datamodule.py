@@ -22,6 +22,7 @@ from cotrain.integrations.lightning.loader import (
 from cotrain.loader.distributed import DistributedConfig, Ranks
 from cotrain.loader.stream import CotrainStream, pins
 from cotrain.loader.validation import EvaluationLoader, nothing_held_out, validation_groups
+from cotrain.mixture.fine_tuning import load_recipe
 from cotrain.mixture.mixture import overview
 from cotrain.recipe.loading import load_mixture
 from cotrain.recipe.mixture import Mixture
@@ -51,6 +52,7 @@ class CotrainDataModule(LightningDataModule):
         datasets: list[Any] | None = None,
         size_temperature: float | None = None,
         tokenizer: str | Path | None = None,
+        fine_tune_from: str | Path | None = None,
         batch_size: int | None = None,
         global_batch_size: int | None = None,
         batches_per_epoch: int | None = None,
@@ -84,7 +86,7 @@ class CotrainDataModule(LightningDataModule):
         # Spelt out, rather than **overrides, so that LightningCLI and editors can see them.
         overrides = {key: value for key, value in locals().items() if key not in _NOT_KEYS and value is not None}
         super().__init__()
-        self.recipe: Mixture = load_mixture(recipe, overrides)
+        self.recipe: Mixture = load_recipe(recipe, overrides)
         self._stream: CotrainStream | None = None
         self._progress, self._has_loader = Progress(), False
         self._loaders: weakref.WeakSet[TrainLoader] = weakref.WeakSet()

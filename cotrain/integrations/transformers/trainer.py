@@ -26,8 +26,9 @@ from cotrain.integrations.monitoring import Meter
 from cotrain.loader.distributed import from_every_rank
 from cotrain.loader.stream import CotrainStream, pins
 from cotrain.loader.validation import EvaluationLoader, nothing_held_out
+from cotrain.mixture.fine_tuning import load_recipe
 from cotrain.output import write_text
-from cotrain.recipe.loading import MixtureLike, load_mixture
+from cotrain.recipe.loading import MixtureLike
 from cotrain.samples.collate import Batch
 from cotrain.stores.recipe_stores import Stores, open_text_store
 
@@ -132,7 +133,7 @@ class CotrainTrainerMixin(_Base):  # type: ignore[valid-type, misc]
     """
 
     def __init__(self, *args: Any, recipe: MixtureLike, **kwargs: Any) -> None:
-        self.recipe = load_mixture(recipe)
+        self.recipe = load_recipe(recipe)
         self._stream: CotrainStream | None = None
         self._resumed: dict[str, Any] | None = None  # the state in the checkpoint that this run resumes
         self._origin: tuple[int, int] | None = None  # the optimizer step and the position at which this run began

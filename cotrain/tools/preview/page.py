@@ -12,10 +12,15 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from cotrain.artifacts.checkpoint import stored_processor
+from cotrain.artifacts.state import STATE_VERSION
+from cotrain.artifacts.statistics import read_stored
 from cotrain.errors import CotrainError, DataFault
 from cotrain.loader.metrics import FaultLog
+from cotrain.loader.resume import ResumedState
 from cotrain.loader.sample import SampleLoader
 from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.diagnostics import dimension_labels
 from cotrain.mixture.mixture import BoundMixture, mixture_rows
 from cotrain.samples.assembly import Sample
 from cotrain.sampling.sampler import NO_POSITION, Phase, Sampler, shares_at
@@ -57,13 +62,35 @@ def examples(mixture: BoundMixture, clips: int) -> Iterator[Sample]:
             )
 
 
-def sample_at(mixture: BoundMixture, position: int) -> Sample:
-    return _named(mixture, FaultLog(mixture).checked(SampleLoader(mixture).load_sample(mixture.sampler()[position])))
+def as_in_checkpoint(mixture: BoundMixture, checkpoint: Path) -> tuple[BoundMixture, Sampler]:
+    """With the run's statistics and ids, and the weights that it had at each position."""
+    _, state = read_stored(checkpoint)
+    tokenizer = stored_processor(state, 0, checkpoint)[1].with_settings(
+        mixture.recipe.text.length, mixture.recipe.text.pad_token
+    )
+    resumed = ResumedState.of(state, mixture, mixture, tokenizer)
+    if resumed.changes:
+        cause = f"was made with another stream (then -> now):{resumed.changes}\n"
+        raise CotrainError(cause, "Give the recipe and the overrides of that run.", file=checkpoint)
+    if state["version"] < STATE_VERSION:
+        raise CotrainError(
+            "its samples came in an order that is gone.", "Use cotrain 0.1 to see them.", file=checkpoint
+        )
+    return resumed.mixture, resumed.sampler
+
+
+def samples_at(mixture: BoundMixture, sampler: Sampler, positions: Iterable[int]) -> Iterator[Sample]:
+    loader, faults = SampleLoader(mixture), FaultLog(mixture)
+    return (_named(mixture, faults.checked(loader.load_sample(sampler[position]))) for position in positions)
 
 
 def _named(mixture: BoundMixture, sample: Sample) -> Sample:
-    [label] = mixture.datasets[int(sample["dataset_index"])].episode_labels([int(sample["episode_index"])])
-    return sample | {"episode_name": label}
+    """With the episode's name, and for each camera its file and where in that the clip lies."""
+    dataset, number = mixture.datasets[int(sample["dataset_index"])], int(sample["episode_index"])
+    first, last = sample["frame_index"][[0, -1]].tolist()
+    tracks = [dataset.reader.track(dataset.episode_numbered(number), key) for key in dataset.robot.cameras if key]
+    sources = [f"{footage.file.name}, {footage.bounds(first, last, episode)}" for footage, episode in tracks]
+    return sample | {"episode_name": dataset.episode_labels([number])[0], "sources": list(dict.fromkeys(sources))}
 
 
 def render_page(mixture: BoundMixture, samples: Iterable[Sample], tokenizer: Tokenizer | None) -> str:
@@ -117,6 +144,7 @@ def _clip(mixture: BoundMixture, sample: Sample, tokenizer: Tokenizer | None) ->
         "stills": [(label, _jpeg(picture)) for label, picture in context_pictures(sample)],
         "slots": list(zip(embodiment.slots, labels, strict=True)),
         "provenance": provenance(sample, [dataset.name for dataset in mixture.datasets]),
+        "sources": sample["sources"],
         "flags": [f"id {sample['embodiment_id']}", *flags_of(sample)],
         "padded_frames": int((~sample["frame_mask"]).sum()),
         "prompt": str(sample["text"]),
@@ -136,16 +164,19 @@ def _charts(dataset: BoundDataset, sample: Sample) -> list[dict[str, Any]]:
     """A chart for each action part, with a line for each real dimension."""
     action, mask = sample["action"], sample["action_mask"]
     parts = dataset.chain.output.split("action", np.arange(action.shape[1]))
+    labels = dimension_labels(dataset, "action")
     if sample["is_lapa_instance"] or sample["is_dream_instance"]:
-        parts = {"pseudo-action": np.arange(action.shape[1])}
+        parts, labels = {"pseudo-action": np.arange(action.shape[1])}, list(map(str, range(action.shape[1])))
     charts = []
     for name, dimensions in parts.items():
         reach = max(1.0, float(np.abs(action[:, dimensions]).max()))
-        lines = [
-            " ".join(f"{step + 0.5},{-action[step, at] / reach:.3f}" for step in np.flatnonzero(mask[:, at]))
+        lines = {
+            labels[at]: " ".join(
+                f"{step + 0.5},{-action[step, at] / reach:.3f}" for step in np.flatnonzero(mask[:, at])
+            )
             for at in dimensions
             if mask[:, at].any()
-        ]
+        }
         charts.append({"name": name, "reach": reach, "lines": lines})
     return charts
 

@@ -21,8 +21,8 @@ from cotrain.mixture.fingerprint import (
     shares_fact,
     shares_facts,
 )
+from cotrain.mixture.kept_statistics import with_kept_statistics
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.mixture.resume import resumed
 from cotrain.mixture.statistics import owner_of
 from cotrain.sampling.sampler import Phase, Sampler, Schedule
 from cotrain.text.tokenizer import Tokenizer
@@ -68,7 +68,10 @@ class ResumedState:
         if state["version"] < 3 or state.get("holds_out_by_number"):
             opened, current = opened.split_by_number(), current.split_by_number()
         sets = sets_in_state(state, _ORIGIN)
-        mixture, notes = resumed(opened, sets) if sets.all else (current, [])
+        may_have_changed = opened.recipe.allow_changed_resume
+        mixture, notes = (
+            with_kept_statistics(opened, sets, may_have_changed=may_have_changed) if sets.all else (current, [])
+        )
         now = fingerprint(mixture, tokenizer)
         fixes = _FIXES if state["version"] < 3 else {}
         try:

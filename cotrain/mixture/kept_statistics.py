@@ -1,9 +1,10 @@
-"""What a resumed run takes from its checkpoint, so that a number keeps its meaning for the model."""
+"""The statistics and ids that a resumed or fine-tuned run keeps, so that a number keeps its meaning."""
 
 import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from cotrain.artifacts.statistics import StatisticsSet, StatisticsSets
 from cotrain.errors import CotrainError, listing
 from cotrain.mixture.dataset import BoundDataset, embodiment_identity, has_own_id, with_id
 from cotrain.mixture.diagnostics import ALLOW_MISMATCH, dimension_labels, dwarfed_kinds, parts_outside, shares_missed
-from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.statistics import codec_of, covering_rare_values, owner_of, pinned_digest, pinned_file, pool_of
 from cotrain.recipe.embodiment import stable_id
 from cotrain.recipe.mixture import Mixture
@@ -19,8 +19,13 @@ from cotrain.statistics.compute import decodes_to_a_constant
 from cotrain.steps.normalize import Statistics, measured_parts
 from cotrain.steps.space import KINDS
 
+if TYPE_CHECKING:
+    from cotrain.mixture.mixture import BoundMixture
 
-def resumed(fresh: BoundMixture, saved: StatisticsSets) -> tuple[BoundMixture, list[str]]:
+
+def with_kept_statistics(
+    fresh: "BoundMixture", saved: StatisticsSets, *, may_have_changed: bool
+) -> tuple["BoundMixture", list[str]]:
     """The mixture with the checkpoint's ids and statistics, and notes on where those do not serve."""
     recipe, owners = fresh.recipe, [owner_of(dataset) for dataset in fresh.datasets]
     has_same_data = [owner.values for owner in owners] == [one.owner.values for one in saved.all]
@@ -55,13 +60,13 @@ def resumed(fresh: BoundMixture, saved: StatisticsSets) -> tuple[BoundMixture, l
     for number, dataset in enumerate(datasets):
         for loss in _losses(mixture, fresh, number):
             cause = f"{dataset.name}: the checkpoint's statistics are kept, and {loss}."
-            if recipe.allow_changed_resume and not (has_same_data or recipe.statistics.allow_mismatch):
+            if may_have_changed and not (has_same_data or recipe.statistics.allow_mismatch):
                 raise CotrainError(cause, f"{advice} {ALLOW_MISMATCH}", dataset=dataset.name)
             notes.append(f"{cause} {advice}")
     return mixture, notes
 
 
-def _losses(kept: BoundMixture, fresh: BoundMixture, number: int) -> Iterator[str]:
+def _losses(kept: "BoundMixture", fresh: "BoundMixture", number: int) -> Iterator[str]:
     """What the kept statistics lose of one dataset's values, and fresh ones would not."""
     dataset, old, new = kept.datasets[number], kept.statistics[number], fresh.statistics[number]
     was_constant, is_constant = (decodes_to_a_constant(one.codecs[number]).any(axis=0) for one in (kept, fresh))

@@ -12,8 +12,7 @@ from cotrain.arrays import evenly
 from cotrain.cache import Arrays, cached, digest, from_array, to_array
 from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, DataFault, Outage, listing
-from cotrain.formats.clips.clip_list import ClipList, cut_array
-from cotrain.formats.clips.entries import (
+from cotrain.formats.clips.captions import (
     LIST_FOLDERS,
     TEXT_SUFFIXES,
     Entry,
@@ -27,8 +26,9 @@ from cotrain.formats.clips.entries import (
     read_record,
     text_columns,
 )
+from cotrain.formats.clips.clip_list import ClipList, cut_array
 from cotrain.formats.clips.files import COMPRESSED_TARS, VIDEO_SUFFIXES, Files, in_natural_order, is_picture, is_video
-from cotrain.formats.clips.lists import SPREADSHEETS, TABLE_SUFFIXES, captions_beside, read_list
+from cotrain.formats.clips.list_parsing import SPREADSHEETS, TABLE_SUFFIXES, captions_beside, read_list
 from cotrain.formats.clips.table import ClipOptions, ClipTable, Row, field_name, field_values
 from cotrain.formats.walk import without_linked_copies
 from cotrain.progress import tracked

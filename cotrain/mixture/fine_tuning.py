@@ -1,0 +1,149 @@
+"""`fine_tune_from`: take from an earlier run all that its model relies on, and refuse what contradicts it."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, Self
+
+from cotrain.arrays import flattened
+from cotrain.artifacts.state import SavedProcessor
+from cotrain.artifacts.statistics import Owner, StatisticsSet, StatisticsSets, read_stored, sets_in_state
+from cotrain.cache import cache_folder, digest
+from cotrain.errors import CotrainError, listing
+from cotrain.mixture.dataset import BoundDataset, has_own_id
+from cotrain.output import write_text
+from cotrain.recipe.embodiment import Robot
+from cotrain.recipe.loading import MixtureLike, load_mixture
+from cotrain.recipe.mixture import Mixture
+from cotrain.steps.base import Chain
+from cotrain.steps.normalize import dimension_modes
+from cotrain.steps.space import KINDS
+from cotrain.text.tokenizer import FILE_NAME, Tokenizer, load_tokenizer
+
+# What a model relies on. The rest, such as the augmentation, is each run's own.
+_INHERITED = (
+    *("max_state_dim", "max_action_dim", "lapa_embodiment_id", "dream_embodiment_id", "formalize_language"),
+    *("window.blocks", "window.block_steps", "window.frame_stride", "window.rate", "window.history", "window.goal"),
+    *("video.height", "video.width", "video.crop"),
+    *("text.length", "text.pad_token", "text.default_instruction", "text.negative_prompt"),
+)
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    path: str
+    processors: list[SavedProcessor]
+    statistics: StatisticsSets
+    tokenizer: Tokenizer
+
+    @classmethod
+    def read(cls, given: str) -> Self:
+        from cotrain.artifacts.checkpoint import stored_processor  # torch
+
+        path, stored = read_stored(Path(given))
+        if stored.get("format") == "cotrain.processor":
+            saved = SavedProcessor.read(stored, path)
+            owner = Owner("", saved.robot.embodiment.name, saved.robot.embodiment)
+            sets = StatisticsSets([StatisticsSet(owner, saved.statistics)])
+            return cls(given, [saved], sets, load_tokenizer(Path(path).parent))
+        if "processors" not in stored:
+            advice = "Name a checkpoint of cotrain or a saved processor. Others' statistics go in `statistics.file`."
+            raise CotrainError("holds no processor to fine-tune from.", advice, file=path)
+        processors = [SavedProcessor.read(one, path) for one in stored["processors"].values()]
+        return cls(given, processors, sets_in_state(stored, path), stored_processor(stored, 0, path)[1])
+
+    def robots(self, name: str) -> list[Robot]:
+        return [saved.robot for saved in self.processors if saved.robot.embodiment.name == name]
+
+    def refuse_other_robots(self, datasets: Sequence[BoundDataset]) -> None:
+        """A dataset whose embodiment the model knows must mean the same by it as one of those did."""
+        for dataset in datasets:
+            embodiment = dataset.robot.embodiment
+            is_named = dataset.entry.embodiment is not None
+            known = [
+                robot for robot in self.robots(embodiment.name) if is_named or robot.embodiment.id == embodiment.id
+            ]
+            differences = min((list(_differences(robot, dataset)) for robot in known), key=len, default=[])
+            if differences:
+                raise CotrainError(
+                    f"the model knows {embodiment.name!r} with another {listing(differences)} than {dataset.name} has.",
+                    "Make them agree. For a new robot, give the embodiment another `name` and `id`.",
+                    file=self.path,
+                    dataset=dataset.name,
+                )
+
+
+def load_recipe(source: MixtureLike | None, overrides: Mapping[str, Any] | None = None) -> Mixture:
+    """As `load_mixture`, with the keys that `fine_tune_from` gives filled in."""
+    recipe = load_mixture(source, overrides)
+    if not recipe.fine_tune_from:
+        return recipe
+    earlier = EarlierRun.read(recipe.fine_tune_from)
+    then = earlier.processors[0].sample_format
+    written = flattened(recipe.model_dump(exclude_unset=True))
+    clashes = [
+        f"`{key}` is {json.dumps(written[key])}, and was {json.dumps(attrgetter(key)(then))}"
+        for key in _INHERITED
+        if key in written and written[key] != attrgetter(key)(then)
+    ]
+    if "tokenizer" in written and _vocabulary(load_tokenizer(recipe.tokenizer)) != _vocabulary(earlier.tokenizer):
+        clashes.append("`tokenizer` has another vocabulary")
+    if recipe.statistics.file:
+        clashes.append("`statistics.file` pins other statistics")
+    if clashes:
+        cause = f"the recipe contradicts this run: {'; '.join(clashes)}."
+        raise CotrainError(cause, "Remove those keys, or `fine_tune_from`.", file=earlier.path)
+
+    keys: dict[str, Any] = {"datasets": _known_rates(recipe, earlier)}
+    for key in _INHERITED:
+        section, _, name = key.rpartition(".")
+        (keys.setdefault(section, {}) if section else keys)[name] = attrgetter(key)(then)
+    if "transforms" not in written:
+        keys["transforms"] = then.transforms
+    if "tokenizer" not in written:
+        keys["tokenizer"] = _tokenizer_folder(earlier.tokenizer)
+    return load_mixture(recipe, keys)
+
+
+def _known_rates(recipe: Mixture, earlier: EarlierRun) -> dict[int, Any]:
+    """Overrides for the entries that set no rate, and whose robot the model knows at just one."""
+    changes = {}
+    for number, entry in enumerate(recipe.datasets):
+        rates = {robot.steps_per_second for robot in earlier.robots(getattr(entry.embodiment, "name", ""))}
+        if len(rates) == 1 and entry.rate is None and entry.frame_stride is None:
+            changes[number] = {"rate": rates.pop()}
+    return changes
+
+
+def _differences(known: Robot, dataset: BoundDataset) -> Iterator[str]:
+    then, now = known.embodiment, dataset.robot.embodiment
+    if then.id != now.id and has_own_id(dataset):
+        yield f"id ({then.id})"
+    if abs(known.steps_per_second / dataset.robot.steps_per_second - 1) > 0.002:
+        yield f"rate ({known.steps_per_second:g})"
+    if then.slots != now.slots:
+        yield "layout"
+    elif known.cameras == dataset.robot.cameras and then.prompt != now.prompt:
+        yield "prompt"
+    if not dataset.ordinary_spans.any():
+        return
+    chain = Chain.bind(then)
+    parts = [[(kind, name) for kind in KINDS for name in one.output[kind]] for one in (chain, dataset.chain)]
+    if parts[0] != parts[1] or dataset.chain.parts_alike(chain) != set(parts[0]):
+        yield "state, action or steps"
+    elif dimension_modes(chain.output, then.normalize) != dimension_modes(chain.output, now.normalize):
+        yield "normalisation"
+
+
+def _vocabulary(tokenizer: Tokenizer) -> object:
+    return json.loads(tokenizer.definition)["model"].get("vocab")
+
+
+def _tokenizer_folder(tokenizer: Tokenizer) -> Path:
+    """A recipe names its tokenizer by a folder, and a checkpoint holds it inside."""
+    folder = cache_folder() / "tokenizers" / digest(tokenizer.definition)
+    if not (folder / FILE_NAME).is_file():
+        write_text(folder / FILE_NAME, tokenizer.definition.decode())
+    return folder
