@@ -11,9 +11,10 @@ from pydantic.fields import FieldInfo
 from cotrain.formats.clips.table import ClipOptions
 from cotrain.formats.hdf5.options import Derived, Layout, Source
 from cotrain.formats.rlds.metadata import RldsOptions
+from cotrain.recipe.conditions import Condition
 from cotrain.recipe.embodiment import ColumnSlice, Embodiment, FoundViews, Part, View
 from cotrain.recipe.loading import CONFIGS, builtin_embodiments, load_embodiment
-from cotrain.recipe.mixture import Condition, DatasetEntry, Mixture
+from cotrain.recipe.mixture import ArrayFiles, DatasetEntry, Mixture
 from cotrain.steps.base import REGISTERED
 
 PAGE = Path(__file__).parents[1] / "docs/recipes.md"
@@ -21,6 +22,7 @@ MARKER = "<!-- scripts/reference.py writes the rest of this page. -->\n"
 SECTIONS: dict[str, type[BaseModel]] = {
     "## Mixture": Mixture,
     "### A dataset's entry": DatasetEntry,
+    "### Annotations in arrays": ArrayFiles,
     "### A condition": Condition,
     "## Embodiment": Embodiment,
     "### A view": View,

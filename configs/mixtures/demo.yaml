@@ -3,13 +3,20 @@
 datasets:
   - path: data/one_arm
     embodiment: {extends: oxe_droid, layout: grid, prompt: "{instruction}"}
-    weight: 8
+    weight: 6
   - path: data/two_arms
     embodiment: &two_arms {extends: yam, prompt: "{instruction}"}
-    weight: 9
+    weight: 11
   - {path: data/human, embodiment: mecka_hands}
-  - {path: data/lapa, embodiment: mecka_hands, instance: lapa}
-  - {path: data/dream, embodiment: *two_arms, instance: dream}
+  - path: data/lapa
+    embodiment: mecka_hands
+    instance: lapa
+    annotations: [{column: lapa_action, files: "labels/lapa/{stem}.npy"}]
+  - path: data/dream
+    embodiment: *two_arms
+    instance: dream
+    tiled: true
+    annotations: [{files: "labels/dream/{stem}.npz"}]
 tokenizer: ./tokenizer
 text: {length: 32}
 batch_size: 16

@@ -1,4 +1,4 @@
-"""`cotrain precompute text` and `cotrain precompute latents`."""
+"""`cotrain precompute`: text, latents and actions."""
 
 import os
 from typing import TYPE_CHECKING, Annotated
@@ -90,7 +90,27 @@ def latents(
     _report(summary, "latents", "windows", dry_run=dry_run)
 
 
+@app.command()
+def actions(
+    recipe: Recipe,
+    output: Annotated[str, typer.Option("--output", "-o", help="The folder or address of the annotations.")],
+    overrides: Overrides = None,
+    model: Annotated[str | None, typer.Option(help="module:callable. By default the one that made the folder.")] = None,
+    embodiment: EmbodimentName = None,
+    batch_size: BatchSize = 8,
+    device: Device = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Label clips with an inverse-dynamics or latent-action model, and write annotations."""
+    mixture = recipe_from(recipe, overrides, embodiment)
+    from cotrain.precompute import precompute_actions
+
+    summary = precompute_actions(mixture, model, output, batch_size=batch_size, device=device, dry_run=dry_run)
+    _report(summary, "actions", "model-labelled episodes", dry_run=dry_run)
+
+
 def _report(summary: "Summary", kind: str, what: str, *, dry_run: bool) -> None:
     if not dry_run and os.environ.get("RANK", "0") == "0":
         say(f"Added {summary.new_entries:,} {what}, so the store has all {summary.entries:,} of the recipe's.")
-        say(f"To use it, set precomputed.{kind}={summary.location}")
+        use = "list under the dataset's `annotations`: " if kind == "actions" else f"set precomputed.{kind}="
+        say(f"To use it, {use}{summary.location}")

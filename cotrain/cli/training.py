@@ -36,7 +36,7 @@ OutputFolder = Annotated[Path, typer.Option("--output", "-o", help="The folder t
 def demo(
     overrides: Overrides = None,
     output: OutputFolder = Path("cotrain-demo"),
-    steps: Steps = 400,
+    steps: Steps = 440,
     tokenizer: TokenizerName = None,
     seed: Annotated[int, typer.Option(min=0, help="Of the scenes, the stream and the model.")] = 0,
     trials: Annotated[int, typer.Option(min=1, help="For each robot.")] = 50,

@@ -1,23 +1,24 @@
 """Lay out the demo's folder: an expert's recordings for each dataset, a small tokenizer, and the recipe."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cotrain.demo.scene import COLOURS, METAL, SKIN, Scene
+from cotrain.demo.scene import COLOURS, ROWS, SKIN, Scene
 from cotrain.demo.writing import Episode, build_tokenizer, write_clips, write_dataset
 from cotrain.errors import CotrainError
 from cotrain.progress import tracked
-from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Embodiment, Instance
+from cotrain.recipe.embodiment import Embodiment
 from cotrain.recipe.loading import CONFIGS, load_embodiment, load_mixture
+from cotrain.recipe.mixture import ArrayFiles
 from cotrain.text.prompts import NEGATIVE_PROMPT
 from cotrain.video.encode import Encoding
 
 FPS = 10
-_ROWS = 11
-_ROBOT_EPISODES, _OTHER_EPISODES = 120, 8
-_ENCODING = Encoding(keyframe_interval=_ROWS, options={"preset": "ultrafast"})
+_ROBOT_EPISODES, _CLIPS = 120, 8
+_ENCODING = Encoding(keyframe_interval=ROWS, options={"preset": "ultrafast"})
 
 
 def prepare_demo(folder: Path, seed: int = 0) -> Path:
@@ -41,7 +42,10 @@ def prepare_demo(folder: Path, seed: int = 0) -> Path:
     words = [NEGATIVE_PROMPT, "grasp the block.", *COLOURS]
     for number, entry in enumerate(tracked(recipe.datasets, "Rendering datasets", len(recipe.datasets))):
         embodiment, rng = load_embodiment(entry.embodiment or {}), np.random.default_rng([seed, number])
-        render_dataset(Path(entry.path), embodiment, entry.instance or embodiment.instance, rng)
+        if entry.instance or not embodiment.action:
+            _render_clips(Path(entry.path), embodiment, entry.annotations, rng)
+        else:
+            _render_robot(Path(entry.path), embodiment, rng)
         words.append(embodiment.prompt or "")
     build_tokenizer(folder / "tokenizer", words)
     return path
@@ -52,33 +56,47 @@ def arm_joints(embodiment: Embodiment) -> list[int]:
     return [part.width or 0 for part in embodiment.state[::2]]
 
 
-def render_dataset(root: Path, embodiment: Embodiment, instance: Instance, rng: np.random.Generator) -> None:
-    """An embodiment with no parts shows a person's arms."""
-    cameras = [view.name for view in embodiment.listed_views] or ["head"]
-    count = _ROBOT_EPISODES if instance == "ordinary" else _OTHER_EPISODES
-    episodes = [_episode(arm_joints(embodiment), cameras, instance, rng) for _ in range(count)]
-    if not episodes[0].columns:
-        clips = [(frames, episode.tasks[0]) for episode in episodes for frames in episode.videos.values()]
-        write_clips(root, clips, FPS, _ENCODING)
-        return
-    ends = np.cumsum([part.width for part in embodiment.state]).tolist()
-    parts = {
-        part.name: {"start": end - (part.width or 0), "end": end}
-        for part, end in zip(embodiment.state, ends, strict=True)
-    }
+def _render_robot(root: Path, embodiment: Embodiment, rng: np.random.Generator) -> None:
+    cameras, episodes = [view.name for view in embodiment.listed_views], []
+    for _ in range(_ROBOT_EPISODES):
+        scenes = Scene.random(arm_joints(embodiment), rng).demonstration()
+        pictures = np.array([scene.pictures(len(cameras)) for scene in scenes])
+        videos = {f"observation.images.{name}": pictures[:, at] for at, name in enumerate(cameras)}
+        columns = {
+            "observation.state": np.array([scene.state for scene in scenes], np.float32),
+            "action": _actions(scenes),
+        }
+        episodes.append(Episode(videos, columns, [scene.instruction for scene in scenes]))
+    parts = {name: {"start": place.start, "end": place.stop} for name, place in _places(embodiment).items()}
     modality: dict[str, Any] = {"state": parts, "action": parts, "video": {name: {} for name in cameras}}
-    version = "v3.0" if instance == "ordinary" else "v2.1"
-    write_dataset(root, episodes, version=version, fps=FPS, modality=modality, encoding=_ENCODING)
+    write_dataset(root, episodes, version="v3.0", fps=FPS, modality=modality, encoding=_ENCODING)
 
 
-def _episode(joints: list[int], cameras: list[str], instance: Instance, rng: np.random.Generator) -> Episode:
-    scenes = [Scene.random(joints or [3], rng)]
-    for _ in range(_ROWS):
-        scenes.append(scenes[-1].after(scenes[-1].expert_action()))
-    pictures = np.array([scene.pictures(len(cameras), METAL if joints else SKIN) for scene in scenes[:-1]])
-    videos = {f"observation.images.{name}": pictures[:, at] for at, name in enumerate(cameras)}
-    states = np.array([scene.state for scene in scenes], np.float32)
-    columns = {"observation.state": states[:-1], "action": states[1:]} if joints else {}
-    if instance in PSEUDO_ACTION_COLUMNS:
-        columns[PSEUDO_ACTION_COLUMNS[instance]] = np.tanh(4 * np.diff(states, axis=0))
-    return Episode(videos, columns, [scenes[0].instruction] * _ROWS)
+def _render_clips(
+    root: Path, embodiment: Embodiment, annotations: Sequence[str | ArrayFiles], rng: np.random.Generator
+) -> None:
+    """Of a robot's canvas, or with no parts of a person's arm. The expert's actions stand in for a model's labels."""
+    joints, clips = arm_joints(embodiment), []
+    for number in range(_CLIPS):
+        scenes = Scene.random(joints or [3], rng).demonstration()
+        frames = [scene.canvas() if joints else scene.pictures(1, SKIN)[0] for scene in scenes]
+        clips.append((np.array(frames), scenes[0].instruction))
+        for item in annotations:
+            assert isinstance(item, ArrayFiles)
+            path, actions = Path(item.files.replace("{stem}", str(number))), _actions(scenes)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if joints:
+                parts: Any = {f"action.{name}": actions[:, place] for name, place in _places(embodiment).items()}
+                np.savez(path, **parts)
+            else:
+                np.save(path, np.tanh(4 * (actions - [scene.state for scene in scenes])))
+    write_clips(root, clips, FPS, _ENCODING)
+
+
+def _actions(scenes: list[Scene]) -> np.ndarray:
+    return np.array([scene.expert_action() for scene in scenes], np.float32)
+
+
+def _places(embodiment: Embodiment) -> dict[str, slice]:
+    ends = np.cumsum([part.width for part in embodiment.state]).tolist()
+    return {part.name: slice(end - (part.width or 0), end) for part, end in zip(embodiment.state, ends, strict=True)}

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 
 SIZE = (48, 64)  # of a camera's picture
 COLOURS = {"red": (230, 50, 40), "green": (50, 200, 70), "blue": (50, 90, 240)}
+ROWS = 11  # of a demonstration
 METAL, SKIN = (225, 225, 230), (225, 175, 140)
 _LENGTH = 1.25  # of an arm
 _BLOCK_RADIUS = 0.12
@@ -83,6 +84,18 @@ class Scene:
     def after(self, action: np.ndarray) -> Self:
         poses = np.split(action, np.cumsum([len(arm.pose) for arm in self.arms])[:-1])
         return replace(self, arms=tuple(replace(arm, pose=pose) for arm, pose in zip(self.arms, poses, strict=True)))
+
+    def demonstration(self) -> list[Self]:
+        """Each scene that the expert passes through."""
+        scenes = [self]
+        while len(scenes) < ROWS:
+            scenes.append(scenes[-1].after(scenes[-1].expert_action()))
+        return scenes
+
+    def canvas(self) -> np.ndarray:
+        """Three cameras in the layout `grid`, as a video model would generate them."""
+        first, second, third = self.pictures(3)
+        return np.vstack([np.hstack([first, third]), np.hstack([second, np.zeros_like(third)])])
 
     def pictures(self, cameras: int, colour: tuple[int, int, int] = METAL, scale: int = 1) -> list[np.ndarray]:
         """uint8 [H, W, 3] for each camera. The last ones ride on the hands, and the others look at the table."""

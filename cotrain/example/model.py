@@ -152,7 +152,7 @@ class WorldActionModel(LightningModule):
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.Adam(self.parameters(), self.rate, betas=(0.9, 0.95), fused=True)
         # A schedule that does not depend on the run's length, so that a run can be made longer.
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.03 + 1 / (1 + (step / 280) ** 6))
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.03 + 1 / (1 + (step / 310) ** 6))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from cotrain.errors import CotrainError, DataFault
 from cotrain.formats.walk import first_names
 from cotrain.recipe.embodiment import Piece
 from cotrain.recipe.section import Section
-from cotrain.storage.base import Storage
+from cotrain.storage.base import File, Storage
 from cotrain.video.frames import Footage
 
 _EVALUATION_SPLITS = ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation")
@@ -46,6 +46,8 @@ class NumericColumn:
     dimension_names: tuple[str, ...] | None = None
     shape: tuple[int, ...] | None = None  # of one row as stored, () for a scalar; None stands for (width,)
     dtype: str = "float32"  # numpy's name for the stored type
+    is_sparse: bool = False  # whether NaN is a row with no value, and no bad data
+    steps_per_second: float | None = None  # of a model's labels, where that is not the dataset's fps
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,15 @@ class Table:
     numbers: Mapping[str, np.ndarray] = field(default_factory=dict)  # by column: [length, width]
     texts: Mapping[str, Sequence[str | None] | np.ndarray] = field(default_factory=dict)  # by source: one for each row
     first_row: int = 0  # in a file that episodes share; it is handed back to `Format.rows`
+
+
+class RecordedRows(NamedTuple):
+    """How an episode's rows stand to the frames as they were recorded, by which annotations go."""
+
+    shown: np.ndarray  # int64 [length]: each row's frame, counted from the episode's first
+    own: int  # how many frames the episode has
+    first: int  # where it is a segment of a video: its first frame in that
+    total: int  # and the video's frames
 
 
 @dataclass(frozen=True)
@@ -279,6 +290,14 @@ class Format(ABC):
         Episodes whose extents overlap are held out together. By default each is a recording of its own.
         """
         return whole_recordings(recording_key(self.location, self.settings.options) + episodes)
+
+    def recorded_rows(self, episode: int, length: int) -> RecordedRows:
+        """For a format that `resamples`, or that cuts episodes from longer videos."""
+        return RecordedRows(np.arange(length), length, 0, length)
+
+    def annotation_files(self) -> list[File]:
+        """Parquet files of further columns that the dataset itself holds."""
+        return []
 
     def episode_names(self, episodes: np.ndarray) -> list[str] | None:
         """For a format whose numbers shift when a file is added: a name for each that does not, such as its path."""

@@ -13,6 +13,7 @@ from cotrain import limits
 from cotrain.cache import Arrays, Draft, SharedCache, cached_resumably, digest, setting, shared_cache
 from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, DataFault, listing
+from cotrain.formats.annotations import Annotations
 from cotrain.formats.base import Columns, Format, Schema, Table
 from cotrain.formats.episode_index import EpisodeIndex, IndexBuilder, ScannedEpisode
 from cotrain.formats.number_cache import NumberCache, row_keys
@@ -44,6 +45,13 @@ def portions(format_: Format, episodes: np.ndarray, size: int) -> list[np.ndarra
             found.append(np.sort(np.array(pending, np.int64)))
             pending = []
     return [*found, np.sort(np.array(pending, np.int64))] if pending else found
+
+
+def annotated_tables(
+    format_: Format, annotations: Annotations, episodes: np.ndarray, columns: Sequence[str], texts: Sequence[str]
+) -> Iterator[tuple[int, Table | DataFault]]:
+    own = read_tables(format_, episodes, annotations.others(columns), annotations.others(texts))
+    return annotations.joined(own, [*columns, *texts])
 
 
 def read_tables(
@@ -87,6 +95,7 @@ class Reader:
     """
 
     format: Format
+    annotations: Annotations
     schema: Schema
     index: EpisodeIndex
     notes: tuple[str, ...]  # what was adjusted in indexing it
@@ -135,7 +144,7 @@ class Reader:
 
     def whole_episodes(self, episodes: np.ndarray, columns: Sequence[str]) -> Iterator[tuple[int, Columns | DataFault]]:
         """Each episode's columns, in any order, reading each file once. What comes of them is fit to be cached."""
-        for number, table in read_tables(self.format, self.index.ids[episodes], columns, []):
+        for number, table in self.annotated_tables(self.index.ids[episodes], columns, []):
             episode = int(np.searchsorted(self.index.ids, number))
             found = table if isinstance(table, DataFault) else self._columns(episode, table, columns)
             if episode not in self.index.faults and not self._is_as_indexed(episode, found, columns):
@@ -146,6 +155,12 @@ class Reader:
                         raise changed(self.table_file(episode)) from fault
                     found = fault
             yield episode, found
+
+    def annotated_tables(
+        self, numbers: np.ndarray, columns: Sequence[str], texts: Sequence[str]
+    ) -> Iterator[tuple[int, Table | DataFault]]:
+        """By the dataset's own numbers."""
+        return annotated_tables(self.format, self.annotations, numbers, columns, texts)
 
     def track(self, episode: int, camera: str) -> Track:
         with setting(shared_cache, self.shared_cache):
@@ -186,9 +201,11 @@ class Reader:
         return None if name is None else self.format.storage.file(name)
 
     def _rows(self, episode: int, columns: Sequence[str], rows: range) -> Columns:
-        number = self._number(episode)
+        number, own = self._number(episode), self.annotations.others(columns)
         with setting(shared_cache, self.shared_cache):
-            read = self.format.rows(number, columns, rows, int(self.index.first_rows[episode]))
+            read = dict(self.format.rows(number, own, rows, int(self.index.first_rows[episode]))) if own else {}
+        for name, values in self.annotations.read(number, columns, int(self.index.lengths[episode])).items():
+            read[name] = values[rows.start : rows.stop]
         return checked_columns(self.format, self.schema, number, read, columns, len(rows))
 
     def _is_unchanged(self, episode: int) -> bool:
@@ -223,7 +240,8 @@ class Reader:
             try:
                 found = self._rows(episode, wanted, range(length))
             except DataFault as fault:
-                now = self.format.table(self._number(episode), wanted, [])  # which raises if it really is bad
+                # This raises if it really is bad.
+                now = self.format.table(self._number(episode), self.annotations.others(wanted), [])
                 if (now.length, now.first_row) == (length, self.index.first_rows[episode]):
                     raise
                 raise changed(self.table_file(episode)) from fault
@@ -269,7 +287,10 @@ class Dataset:
     No episode is looked into until the `schema` is asked for.
     """
 
-    def __init__(self, format_: Format, choose: Callable[[np.ndarray], np.ndarray]) -> None:
+    def __init__(
+        self, format_: Format, choose: Callable[[np.ndarray], np.ndarray], annotations: Annotations | None = None
+    ) -> None:
+        self.annotations = annotations or Annotations(format_)
         self.format, self.location = format_, format_.location
         self._set_up_ns = time.time_ns()
         listed = format_.episodes()
@@ -295,7 +316,7 @@ class Dataset:
 
     @cached_property
     def schema(self) -> Schema:
-        return self.format.schema(self.ids)
+        return self.annotations.added_to(self.format.schema(self.ids))
 
     def reader(self, *, cameras: Sequence[str] = (), columns: Sequence[str] = (), texts: Sequence[str] = ()) -> Reader:
         """Index the tables. `columns` go into the index's checksums, and `texts` divide episodes into spans."""
@@ -303,7 +324,13 @@ class Dataset:
         cameras = cameras if self.format.needs_footage else ()
         self.format.fetch(self.ids, cameras)
         stamps, kind = self._stamps(), type(self.format)
-        reading = [kind.__qualname__, kind.version, self.format.settings, self.format.content_key()]
+        reading = [
+            kind.__qualname__,
+            kind.version,
+            self.format.settings,
+            self.format.content_key(),
+            *self.annotations.key,
+        ]
         files = digest(self.location, reading, stamps.values, self.ids, self._declared)
 
         number_cache = NumberCache(files)
@@ -318,7 +345,15 @@ class Dataset:
         baseline = Baseline(self._set_up_ns, stamps, tuple(columns), videos, confirmed)
         notes = tuple(self._notes(index))
         return Reader(
-            self.format, self.schema, index, notes, self._barred_by, baseline, shared_cache.get(), number_cache
+            self.format,
+            self.annotations,
+            self.schema,
+            index,
+            notes,
+            self._barred_by,
+            baseline,
+            shared_cache.get(),
+            number_cache,
         )
 
     def _episode(self, number: int) -> int:
@@ -349,7 +384,7 @@ class Dataset:
         self, columns: Sequence[str], texts: Sequence[str], stamps: Stamps, portion: np.ndarray
     ) -> Iterator[tuple[int, ScannedEpisode]]:
         """A table that cannot be read keeps its declared length and its fault."""
-        for number, table in read_tables(self.format, portion, columns, texts):
+        for number, table in annotated_tables(self.format, self.annotations, portion, columns, texts):
             episode = self._episode(number)
             try:
                 if isinstance(table, DataFault):

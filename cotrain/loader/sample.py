@@ -126,12 +126,13 @@ class SampleLoader:
         clips: list[Clip | None] = [None] * len(cameras)
         real = np.ones(len(rows), bool)
         faults: list[DataFault] = []
+        decoded: dict[str, Frames] = {}  # several views may show regions of one camera
         messages: dict[str, tuple[str, bool]] = {}  # by kind, with whether it is damage
         for number, (view, camera) in enumerate(zip(scene.views, cameras, strict=False)):
             if not camera:
                 continue
             try:
-                frames = self._frames(index, camera, rows)
+                frames = decoded[camera] = decoded.get(camera) or self._frames(index, camera, rows)
             except DataFault as fault:
                 if not view.optional:
                     raise

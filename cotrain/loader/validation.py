@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import PurePath
 
 import numpy as np
+import torch
 
 from cotrain.arrays import evenly
 from cotrain.errors import CotrainError
@@ -117,7 +118,9 @@ def action_errors(mixture: BoundMixture, predicted: np.ndarray, batch: Batch) ->
     entries = {mixture.datasets[number].entry.group for number in numbers}
     names = [name for dataset in mixture.datasets if dataset.entry.group in entries for name in dataset.robot.action]
     errors = {name: np.full(len(numbers), np.nan, np.float32) for name in names}
-    is_own = batch["has_real_action"].reshape(-1) & ~batch["is_lapa_instance"] & ~batch["is_dream_instance"]
+    has_own_units = torch.tensor([mixture.datasets[number].borrows_statistics for number in numbers])
+    is_pseudo = (batch["is_lapa_instance"] | batch["is_dream_instance"]).cpu() & ~has_own_units
+    is_own = batch["has_real_action"].reshape(-1).cpu() & ~is_pseudo
     for row in is_own.nonzero().flatten().tolist():
         dataset, codec = mixture.datasets[numbers[row]], mixture.codecs[numbers[row]]
         episode = int(dataset.index.ids.searchsorted(int(batch["episode_index"][row])))
@@ -131,5 +134,6 @@ def action_errors(mixture: BoundMixture, predicted: np.ndarray, batch: Batch) ->
         for part in dataset.robot.embodiment.action:
             ours, recorded = decoded[part.name].reshape(steps, -1)[is_real], actions[part.name][:steps][is_real]
             distances = angles_between(ours, recorded, part.rotation) if part.rotation else np.abs(ours - recorded)
-            errors[part.name][row] = distances.mean()
+            known = distances[np.isfinite(distances)]  # a sparse part may lack some rows
+            errors[part.name][row] = known.mean() if known.size else np.nan
     return errors

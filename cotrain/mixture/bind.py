@@ -24,6 +24,8 @@ from cotrain.recipe.embodiment import (
     Rotation,
     View,
 )
+from cotrain.steps.base import make_step
+from cotrain.steps.relative import RelativeAction
 from cotrain.steps.rotations import rotation_width
 from cotrain.steps.space import KINDS, Kind
 from cotrain.text.instructions import is_label
@@ -59,14 +61,20 @@ _BOOKKEEPING = re.compile(
 )
 
 RAW_STATE = "raw_state"
+_NO_COLUMN = "(the action before)"
 
 
-def bind(embodiment: Embodiment, schema: Schema, steps_per_second: float) -> tuple[Robot, list[str]]:
+def bind(
+    embodiment: Embodiment, schema: Schema, steps_per_second: float, *, tiled: bool = False
+) -> tuple[Robot, list[str]]:
     """The robot as this dataset holds it, and notes on what was left out or assumed."""
     notes: list[str] = []
+    if tiled:
+        embodiment = _cut_from_canvas(embodiment, schema)
     if isinstance(embodiment.views, FoundViews):
         embodiment = embodiment.with_changes(views=found_views(embodiment.views, len(embodiment.slots), schema, notes))
-    cameras = tuple(_camera(view, schema) for view in embodiment.listed_views)
+    canvas = schema.cameras[schema.colour_cameras[0]] if tiled else None
+    cameras = tuple(canvas or _camera(view, schema) for view in embodiment.listed_views)
     views = tuple(_upright(view, key, schema) for view, key in zip(embodiment.listed_views, cameras, strict=True))
     embodiment = embodiment.with_changes(views=views)
     absent = [view.name for view, camera in zip(embodiment.listed_views, cameras, strict=True) if camera is None]
@@ -78,7 +86,9 @@ def bind(embodiment: Embodiment, schema: Schema, steps_per_second: float) -> tup
         f"The optional view {name!r} is not in the dataset; it is black, with view_mask false." for name in absent
     ]
 
-    if embodiment.instance in PSEUDO_ACTION_COLUMNS:
+    if has_own_units(embodiment, schema):
+        embodiment = _with_a_state(embodiment, schema)
+    elif embodiment.instance in PSEUDO_ACTION_COLUMNS:
         embodiment = _without_absent_motion(embodiment, schema)
     pieces = {
         kind: {part.name: _pieces(part, kind, schema, notes) for part in getattr(embodiment, kind)} for kind in KINDS
@@ -88,7 +98,8 @@ def bind(embodiment: Embodiment, schema: Schema, steps_per_second: float) -> tup
         for kind in KINDS
     }
     used = {piece.column for parts in pieces.values() for found in parts.values() for piece in found}
-    if not (instructions := _instructions(embodiment.instructions, schema)):
+    used.update(name for parts in described.values() for part in parts for name in part.valid)
+    if not (instructions := _instructions(_lookups(embodiment, schema), schema)):
         notes.append(
             "No instructions were found, so every sample has the default one. "
             f"Sources that `instructions` can name: {listing(schema.texts)}."
@@ -153,11 +164,30 @@ def _camera(view: View, schema: Schema) -> str | None:
     )
 
 
+def _cut_from_canvas(embodiment: Embodiment, schema: Schema) -> Embodiment:
+    """Each view is its own slot of the one video, where it is upright and fitted already."""
+    if not embodiment.listed_views or len(schema.colour_cameras) != 1:
+        raise CotrainError(
+            f"`tiled` needs one video, and an embodiment with `views`. It has: {listing(schema.colour_cameras)}.",
+            "List the `views` that the canvas holds, or remove `tiled`.",
+        )
+    placed = zip(embodiment.listed_views, embodiment.slots, strict=False)
+    views = (view.with_changes(region=slot, resize="stretch", flip=None, rotate=0) for view, slot in placed)
+    return embodiment.with_changes(views=tuple(views))
+
+
 def _upright(view: View, camera: str | None, schema: Schema) -> View:
     """The flip belongs to the view, so that serving makes it too. A view that says how to turn is left alone."""
     if camera in schema.bottom_up_cameras and not (view.flip or view.rotate):
         return view.with_changes(flip="vertical")
     return view
+
+
+def _lookups(embodiment: Embodiment, schema: Schema) -> tuple[Lookup, ...]:
+    """Clips with pseudo-actions have captions of their own, and not the columns of the robot's recordings."""
+    names = {name for lookup in embodiment.instructions for name in (lookup.name, *lookup.aliases)}
+    is_absent = names.isdisjoint([*schema.texts, *schema.texts.values()])
+    return () if is_absent and embodiment.instance in PSEUDO_ACTION_COLUMNS else embodiment.instructions
 
 
 def _instructions(wanted: tuple[Lookup, ...], schema: Schema) -> tuple[str, ...]:
@@ -171,6 +201,42 @@ def _instructions(wanted: tuple[Lookup, ...], schema: Schema) -> tuple[str, ...]
                 f"the dataset has no instructions {lookup.name!r}.", f"Name one of: {listing(schema.texts)}."
             )
     return tuple(dict.fromkeys(sources))
+
+
+def has_own_units(embodiment: Embodiment, schema: Schema) -> bool:
+    """Whether these are DREAM samples whose action is the embodiment's own, and not normalised already."""
+    return (
+        embodiment.instance == "dream"
+        and bool(embodiment.action)
+        and PSEUDO_ACTION_COLUMNS["dream"] not in schema.columns
+    )
+
+
+def lacks_state(embodiment: Embodiment) -> bool:
+    """Whether its state is only what `_with_a_state` has put in its place."""
+    return any(part.column == _NO_COLUMN for part in embodiment.state)
+
+
+def _with_a_state(embodiment: Embodiment, schema: Schema) -> Embodiment:
+    """Generated video has no state for the steps to refer to, so the action of the step before stands for it."""
+    if any(_find(part, "state", schema) for part in embodiment.state):
+        return embodiment
+    steps = [make_step(entry.step, entry.model_extra or {}) for entry in embodiment.steps]
+    sources = {part.name: part for part in embodiment.action}
+    for step in (step for step in steps if isinstance(step, RelativeAction)):
+        sources |= {state: sources[action] for action, state in step.reference.items() if action in sources}
+    state = []
+    for part in (part for part in embodiment.state if part.name in sources):
+        pieces = _pieces(sources[part.name], "action", schema, [])
+        slices = tuple(ColumnSlice(column=column, slice=(start, stop)) for column, start, stop in pieces)
+        source = sources[part.name]
+        state.append(
+            source.with_changes(
+                name=part.name, column=_NO_COLUMN, slice=None, aliases=(slices,), ahead=source.ahead - 1
+            )
+        )
+    modes = {name: mode for name, mode in embodiment.normalize.state.items() if name in sources}
+    return embodiment.with_changes(state=tuple(state), normalize=embodiment.normalize.with_changes(state=modes))
 
 
 def _without_absent_motion(embodiment: Embodiment, schema: Schema) -> Embodiment:
@@ -248,7 +314,13 @@ def _described(part: Part, kind: Kind, pieces: tuple[Piece, ...], schema: Schema
     absolute = part.absolute
     if absolute is None:
         absolute = kind == "state" or not holds_changes(part.name, pieces, schema)
-    return part.with_changes(width=width, rotation=part.rotation or declared, absolute=absolute)
+    if unknown := [name for name in part.valid if name not in schema.columns]:
+        advice = f"Did you mean {nearest(unknown[0], schema.columns)!r}?"
+        raise CotrainError(f"`valid` of the part {part.name!r} names {listing(unknown)}, which it lacks.", advice)
+    sparse = (
+        part.sparse or part.ahead > 0 or bool(part.valid) or any(schema.columns[one.column].is_sparse for one in pieces)
+    )
+    return part.with_changes(width=width, rotation=part.rotation or declared, absolute=absolute, sparse=sparse)
 
 
 def infer_embodiment(dataset: Dataset, max_widths: Mapping[Kind, int]) -> tuple[Embodiment, list[str]]:

@@ -16,9 +16,10 @@ from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.base import Columns, Schema
 from cotrain.formats.episode_index import EpisodeIndex
 from cotrain.formats.reader import Dataset, Reader
-from cotrain.mixture.bind import bind, extra_columns, infer_embodiment, refuse_unused_numbers
+from cotrain.mixture.bind import bind, extra_columns, has_own_units, infer_embodiment, refuse_unused_numbers
+from cotrain.mixture.curation import balance_groups, curated
 from cotrain.mixture.entries import ResolvedEntry, check_shared_cache
-from cotrain.mixture.select import Removal, picked_by_number, select, without_idle_starts
+from cotrain.mixture.select import Removal, picked_by_number, select
 from cotrain.mixture.splits import evaluation_splits, frame_groups, whole_held_out
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Embodiment, Normalization, Robot, stable_id
 from cotrain.recipe.loading import load_embodiment
@@ -100,6 +101,7 @@ class BoundDataset:
     paraphrases: Paraphrases
     asked_out: np.ndarray  # bool [E]: those that the recipe's own list names, or its fraction by their numbers
     picked_by_number: Mapping[str, list[str]]  # for the state, which notices numbers that have shifted
+    tasks: np.ndarray | None  # int64 [S]: the groups that `balance` evens out
 
     @classmethod
     def open(cls, entry: ResolvedEntry, recipe: Mixture, *, videos: bool = True) -> Self:
@@ -119,7 +121,9 @@ class BoundDataset:
         with _about(entry):
             extras = extra_columns(recipe.extras, entry.extra_columns, dataset.schema)
         cameras = list(dict.fromkeys(filter(None, robot.cameras))) if videos else []
-        columns = list(dict.fromkeys([*robot.column_widths, *extras.values()]))
+        known = dataset.schema.columns
+        labels = [name for name in PSEUDO_ACTION_COLUMNS.values() if name in known and known[name].is_sparse]
+        columns = list(dict.fromkeys([*robot.column_widths, *extras.values(), *labels]))
         reader = dataset.reader(cameras=cameras, columns=columns, texts=robot.instructions)
         reader = replace(reader, trusts_video_times=entry.trust_video_times)
         index, held_out = reader.index, whole_held_out(entry, reader, selection.held_out)
@@ -128,11 +132,11 @@ class BoundDataset:
             raise CotrainError(
                 f"no episode's table can be read. The first: {first.cause}", first.advice, file=entry.path
             )
-        if entry.skip_idle:
-            with _about(entry):
-                reader, removal = without_idle_starts(reader, robot, entry.skip_idle, shape)
-            index, removals = reader.index, (*removals, removal)
-        training, validation = _starts(index, held_out, shape, late_starts=True)
+        with _about(entry):
+            reader, by_row = curated(reader, entry, robot, shape)
+            tasks = balance_groups(reader, entry.balance) if entry.balance else None
+        index, removals = reader.index, (*removals, *by_row)
+        training, validation = _starts(entry, index, held_out, shape, tasks, late_starts=True)
         paraphrases = read_paraphrases(entry.paraphrases, entry.files.retry_seconds)
 
         notes += [*window_notes(training, robot, dataset.schema.fps), *paraphrase_notes(paraphrases, index)]
@@ -157,6 +161,7 @@ class BoundDataset:
             paraphrases,
             selection.held_out_by_number,
             picked_by_number(entry, reader.format),
+            tasks,
         )
         if bound.ordinary_spans.any():
             return bound
@@ -188,6 +193,22 @@ class BoundDataset:
     @property
     def interpolates(self) -> bool:
         return self.shape.window.interpolate and self.shape.falls_between_rows
+
+    @property
+    def borrows_statistics(self) -> bool:
+        """Whether its actions are a model's, and are normalised as the real robot's are."""
+        return has_own_units(self.robot.embodiment, self.schema)
+
+    @property
+    def curation(self) -> list[str]:
+        """What each key of its entry did."""
+        said = list(map(str, self.removals))
+        if self.entry.balance and self.training.count:
+            count, before, after = self.training.balance
+            said.append(
+                f"`balance` takes the largest of {count:,} groups from {before:.0%} to {after:.0%} of the samples"
+            )
+        return said
 
     @cached_property
     def pseudo_action_columns(self) -> list[str]:
@@ -229,11 +250,11 @@ class BoundDataset:
         """`held_out` is bool [E]."""
         if np.array_equal(held_out, self.held_out):
             return self
-        training, validation = _starts(self.index, held_out, self.shape, late_starts=True)
+        training, validation = _starts(self.entry, self.index, held_out, self.shape, self.tasks, late_starts=True)
         return replace(self, held_out=held_out, training=training, validation=validation)
 
     def without_late_starts(self) -> Self:
-        training, validation = _starts(self.index, self.held_out, self.shape, late_starts=False)
+        training, validation = _starts(self.entry, self.index, self.held_out, self.shape, self.tasks, late_starts=False)
         return replace(self, training=training, validation=validation)
 
     def held_out_windows(self, most: int) -> list[tuple[int, int]]:
@@ -300,6 +321,7 @@ class BoundDataset:
             self.chain,
             episodes,
             self.shape.offsets[: self.shape.window.block_steps],
+            self.shape.rows_per_step,
         )
 
     def require_windows(self) -> None:
@@ -339,10 +361,21 @@ def held_out_by_number(datasets: Sequence[BoundDataset]) -> list[BoundDataset]:
     )
 
 
-def _starts(index: EpisodeIndex, held_out: np.ndarray, shape: WindowShape, *, late_starts: bool) -> list[WindowIndex]:
+def _starts(
+    entry: ResolvedEntry,
+    index: EpisodeIndex,
+    held_out: np.ndarray,
+    shape: WindowShape,
+    tasks: np.ndarray | None,
+    *,
+    late_starts: bool,
+) -> tuple[WindowIndex, WindowIndex]:
     """For training, and for validation."""
     splits = ~held_out & index.is_readable, held_out
-    return [WindowIndex.of(index, chosen, shape, late_starts=late_starts) for chosen in splits]
+    training, validation = (WindowIndex.of(index, chosen, shape, late_starts=late_starts) for chosen in splits)
+    if entry.balance and tasks is not None and training.count:
+        training = training.balanced(tasks[training.spans], entry.balance.power)
+    return training, validation
 
 
 def _bound(entry: ResolvedEntry, dataset: Dataset, recipe: Mixture) -> tuple[Robot, Chain, list[str]]:
@@ -365,16 +398,17 @@ def _bound(entry: ResolvedEntry, dataset: Dataset, recipe: Mixture) -> tuple[Rob
                 f"Remove it, or set `{embodiment.instance}_embodiment_id`.",
             )
         _check_whole_windows(schema, recipe)
-        robot, more_notes = bind(embodiment, schema, rate)
+        robot, more_notes = bind(embodiment, schema, rate, tiled=entry.tiled)
         chain = Chain.bind(robot.embodiment)
         dimension_modes(chain.output, embodiment.normalize)
         for kind in KINDS:
             check_width(kind, len(chain.output.dimensions(kind)), widths[kind])
         _check_rate(robot, dataset, may_pick_deltas=entry.resample_deltas)
-        if (column := PSEUDO_ACTION_COLUMNS.get(embodiment.instance)) and column not in schema.columns:
+        column = PSEUDO_ACTION_COLUMNS.get(embodiment.instance)
+        if column and column not in schema.columns and not has_own_units(embodiment, schema):
             raise CotrainError(
                 f"`instance: {embodiment.instance}` needs a column {column!r}; there are: {listing(schema.columns)}.",
-                "Add it.",
+                "Attach one with `annotations`. `cotrain precompute actions` makes them with a model of yours.",
             )
     except CotrainError as error:
         kind_of = (
@@ -421,12 +455,15 @@ def _check_rate(robot: Robot, dataset: Dataset, *, may_pick_deltas: bool) -> Non
         raise CotrainError(
             f"a rate of {rate:g} is too far from the dataset's {fps:g} fps.", "Give it in steps a second."
         )
-    changes = [part.name for part in robot.embodiment.action if not part.absolute]
-    changes += [column for column in PSEUDO_ACTION_COLUMNS.values() if column in dataset.schema.columns]
-    if rate != fps and changes and not may_pick_deltas:
+    columns = dataset.schema.columns
+    sources = {part.name: robot.action[part.name][0].column for part in robot.embodiment.action if not part.absolute}
+    sources |= {column: column for column in PSEUDO_ACTION_COLUMNS.values() if column in columns}
+    made_at = {name: columns[column].steps_per_second or fps for name, column in sources.items()}
+    changes = [name for name in sources if made_at[name] != rate]
+    if changes and not may_pick_deltas:
         raise CotrainError(
             f"{listing(changes)} hold deltas, velocities or pseudo-actions, which mean something else at "
-            f"{rate:g} steps a second than at {fps:g}.",
+            f"{rate:g} steps a second than at {made_at[changes[0]]:g}.",
             "Give the dataset `rate: native` and no `frame_stride`, or accept picked rows with "
             "`resample_deltas: true`.",
         )

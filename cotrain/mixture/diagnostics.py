@@ -12,7 +12,7 @@ from cotrain.errors import DataFault, listing
 from cotrain.formats.base import Columns
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS
-from cotrain.statistics.compute import blocks_of, finite_rows, whole_blocks
+from cotrain.steps.columns import blocks_of, whole_blocks
 from cotrain.steps.normalize import PartStatistics, Statistics, measured_parts
 from cotrain.steps.relative import RelativeAction
 from cotrain.steps.space import KINDS, ByPart, Kind, PartKey
@@ -55,14 +55,15 @@ def sample_quantiles(dataset: BoundDataset, episodes: int = FEW_EPISODES) -> ByP
 
     def compute() -> Arrays:
         seen: dict[str, list[np.ndarray]] = {}
-        for episode, columns in dataset.reader.whole_episodes(chosen, list(robot.column_widths)):
+        for _, columns in dataset.reader.whole_episodes(chosen, list(robot.column_widths)):
             if isinstance(columns, DataFault):
                 continue  # set-up has reported it
-            anchors = whole_blocks(finite_rows(robot, columns, int(dataset.index.lengths[episode])), data.block_offsets)
+            parts, finite = data.parts_of(columns)
+            anchors = whole_blocks(finite, data.block_offsets)
             if not len(anchors):
                 continue
             some = anchors[evenly(len(anchors), _MOST_BLOCKS)]
-            motion = dataset.chain.forward(blocks_of(robot, columns, some, data.block_offsets))
+            motion = dataset.chain.forward(blocks_of(parts, some, data.block_offsets))
             for kind in filter(space.__getitem__, KINDS):
                 rows = space.join(kind, motion[kind]).reshape(-1, len(space.dimensions(kind)))
                 rows = rows[np.isfinite(rows).all(axis=1)]
@@ -73,7 +74,8 @@ def sample_quantiles(dataset: BoundDataset, episodes: int = FEW_EPISODES) -> ByP
             }
 
     steps = [step.model_dump() for step in robot.embodiment.steps]
-    source = (dataset.index.files_digest, chosen, data.block_offsets, robot.state, robot.action)
+    written = robot.embodiment.model_dump(include={"state", "action"})
+    source = (dataset.index.files_digest, chosen, data.block_offsets, robot.state, robot.action, written)
     found = cached("glimpse", digest(*source, steps, repr(space), *dataset.chain.trial_values()), compute)
     return ByPart(*(space.split(kind, found[kind]) if kind in found else {} for kind in KINDS))
 
@@ -139,13 +141,18 @@ def _unrelated_references(dataset: BoundDataset) -> Iterator[Mismatch]:
         return {name: np.concatenate([table[name] for table in tables]) for name in (tables[0] if tables else ())}
 
     columns = cached("few-tables", digest(dataset.index.files_digest, robot.column_widths), compute)
-    rows = np.flatnonzero(finite_rows(robot, columns, max(map(len, columns.values()), default=0)) if columns else ())
-    if not len(rows):
+    if not columns:
         return
-    motion = blocks_of(robot, columns, rows, np.zeros(1, np.int64))
+    parts, finite = dataset.statistics_input().parts_of(columns)
+    motion = blocks_of(parts, np.flatnonzero(finite), np.zeros(1, np.int64))
     for step, space in zip(chain.steps, chain.spaces, strict=False):
         for name, action, state in step.subtracted(motion, space) if isinstance(step, RelativeAction) else ():
-            (low, high), (state_low, state_high) = (np.quantile(one, [0.02, 0.98], axis=0) for one in (action, state))
+            known = np.isfinite(action + state).all(axis=1)
+            if not known.any():
+                continue
+            (low, high), (state_low, state_high) = (
+                np.quantile(one[known], [0.02, 0.98], axis=0) for one in (action, state)
+            )
             gaps = np.maximum(low - state_high, state_low - high)
             travel = max((high - low).max(), (state_high - state_low).max())
             # A joint that rests keeps some offset from its command.

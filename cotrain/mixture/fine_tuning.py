@@ -14,12 +14,12 @@ from cotrain.cache import cache_folder, digest
 from cotrain.errors import CotrainError, listing
 from cotrain.mixture.dataset import BoundDataset, has_own_id
 from cotrain.output import write_text
-from cotrain.recipe.embodiment import Robot
+from cotrain.recipe.embodiment import Embodiment, Robot
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.steps.base import Chain
 from cotrain.steps.normalize import dimension_modes
-from cotrain.steps.space import KINDS
+from cotrain.steps.space import KINDS, ByPart
 from cotrain.text.tokenizer import FILE_NAME, Tokenizer, load_tokenizer
 
 # What a model relies on. The rest, such as the augmentation, is each run's own.
@@ -66,6 +66,11 @@ class EarlierRun:
                 robot for robot in self.robots(embodiment.name) if is_named or robot.embodiment.id == embodiment.id
             ]
             differences = min((list(_differences(robot, dataset)) for robot in known), key=len, default=[])
+            if dataset.borrows_statistics and not known and not any(_lends(one, dataset) for one in datasets):
+                cause = f"neither it nor the mixture has the real {embodiment.name!r}, for {dataset.name}'s statistics."
+                raise CotrainError(
+                    cause, "Add a real dataset of that embodiment.", file=self.path, dataset=dataset.name
+                )
             if differences:
                 raise CotrainError(
                     f"the model knows {embodiment.name!r} with another {listing(differences)} than {dataset.name} has.",
@@ -117,6 +122,10 @@ def _known_rates(recipe: Mixture, earlier: EarlierRun) -> dict[int, Any]:
     return changes
 
 
+def _lends(real: BoundDataset, dream: BoundDataset) -> bool:
+    return real.robot.embodiment.name == dream.robot.embodiment.name and not real.borrows_statistics
+
+
 def _differences(known: Robot, dataset: BoundDataset) -> Iterator[str]:
     then, now = known.embodiment, dataset.robot.embodiment
     if then.id != now.id and has_own_id(dataset):
@@ -130,11 +139,16 @@ def _differences(known: Robot, dataset: BoundDataset) -> Iterator[str]:
     if not dataset.ordinary_spans.any():
         return
     chain = Chain.bind(then)
-    parts = [[(kind, name) for kind in KINDS for name in one.output[kind]] for one in (chain, dataset.chain)]
-    if parts[0] != parts[1] or dataset.chain.parts_alike(chain) != set(parts[0]):
+    kinds = KINDS[1:] if dataset.borrows_statistics else KINDS
+    parts = [[(kind, name) for kind in kinds for name in one.output[kind]] for one in (chain, dataset.chain)]
+    if parts[0] != parts[1] or not dataset.chain.parts_alike(chain).issuperset(parts[0]):
         yield "state, action or steps"
-    elif dimension_modes(chain.output, then.normalize) != dimension_modes(chain.output, now.normalize):
+    elif any(_modes(chain, then)[kind] != _modes(dataset.chain, now)[kind] for kind in kinds):
         yield "normalisation"
+
+
+def _modes(chain: Chain, embodiment: Embodiment) -> ByPart[tuple[str, ...]]:
+    return dimension_modes(chain.output, embodiment.normalize)
 
 
 def _vocabulary(tokenizer: Tokenizer) -> object:

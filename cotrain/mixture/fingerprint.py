@@ -44,6 +44,7 @@ _ENTRY_BY_RESULT = {
     *("path", "name", "revision", "embodiment", "embodiment_id", "instance", "weight", "schedule", "statistics"),
     *("episodes", "exclude_episodes", "validation_episodes", "rate", "resample_deltas"),
     *("exclude_paths", "where", "skip_idle", "paraphrases", "stream", "train_on_splits", "trust_video_times"),
+    *("annotations", "keep_ranges", "where_rows"),
 }
 _EMBODIMENT_BY_RESULT: dict[str, Any] = {
     **dict.fromkeys(("version", "extends", "name", "instructions", "state", "action"), True),

@@ -26,8 +26,10 @@ from cotrain.mixture.entries import ResolvedEntry, for_each_dataset, resolve_ent
 from cotrain.mixture.fine_tuning import EarlierRun
 from cotrain.mixture.kept_statistics import with_kept_statistics
 from cotrain.mixture.statistics import (
+    borrowed,
     codec_of,
     covering_rare_values,
+    lenders,
     pinned_file,
     pinned_pools,
     statistics_groups,
@@ -46,7 +48,7 @@ log = logging.getLogger(__name__)
 
 def recipe_weights(datasets: Sequence[BoundDataset], recipe: Mixture) -> list[Schedule]:
     """The datasets of a glob split their entry's weight by size."""
-    steps = np.array([dataset.training.steps for dataset in datasets], np.float64)
+    steps = np.array([dataset.training.rows for dataset in datasets], np.float64)
     groups = np.array([dataset.entry.group for dataset in datasets])
     schedules: list[Schedule] = []
     for dataset, size in zip(datasets, steps, strict=True):
@@ -162,8 +164,12 @@ class BoundMixture:
                 if mismatch.is_fault and not recipe.statistics.allow_mismatch:
                     raise CotrainError(mismatch.message, f"{mismatch.fix} {ALLOW_MISMATCH}")
                 log.warning("%s %s", mismatch.message, mismatch.fix)
-            pinned = [(dataset, found[dataset.name]) for dataset in datasets if pinned_file(dataset, recipe)]
+            pinned = [(one, found[one.name]) for one in datasets if one.name in found and pinned_file(one, recipe)]
             found |= covering_rare_values(pinned, recipe)
+            found |= {
+                borrower.name: borrowed(borrower, found[lender.name], recipe)
+                for borrower, lender in lenders(datasets, recipe)
+            }
             return [found[dataset.name] for dataset in datasets]
 
         statistics = once("statistics", "", measure_all)
@@ -254,7 +260,7 @@ def overview(recipe: Mixture, mixture: BoundMixture | None) -> str:
     window, video = recipe.window, recipe.video
     shape = f"{window.frames} frames of {video.height}x{video.width} and {window.steps} actions a sample"
     table = as_text(mixture_rows(mixture) if mixture else _recipe_rows(recipe))
-    removals = [f"{one.name}: {removal}." for one in (mixture.datasets if mixture else ()) for removal in one.removals]
+    removals = [f"{one.name}: {removal}." for one in (mixture.datasets if mixture else ()) for removal in one.curation]
     commits = [f"{name} is commit {commit}." for name, commit in (mixture.commits if mixture else {}).items()]
     return "\n".join([shape, table, *removals, *commits])
 

@@ -1,28 +1,27 @@
-"""Choose a dataset's episodes and starts by the recipe's lists, `where` and `skip_idle`."""
+"""Choose a dataset's episodes by the recipe's lists and `where`."""
 
 import glob
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cotrain.cache import Arrays, cached, digest
-from cotrain.errors import CotrainError, DataFault, listing, nearest
+from cotrain.cache import digest
+from cotrain.errors import CotrainError, listing, nearest
+from cotrain.formats.annotations import Annotations
 from cotrain.formats.base import Format
 from cotrain.formats.detect import open_format
 from cotrain.formats.episode_index import EpisodeIndex
-from cotrain.formats.reader import Dataset, Reader
+from cotrain.formats.reader import Dataset
 from cotrain.mixture.entries import ResolvedEntry
-from cotrain.progress import tracked
-from cotrain.recipe.embodiment import Piece, Robot, gather
-from cotrain.recipe.mixture import Condition, Episodes, Mixture, SkipIdle, Validation, Value, is_run
+from cotrain.recipe.conditions import Condition, meets
+from cotrain.recipe.mixture import Episodes, Mixture, Validation, is_run
 from cotrain.sampling.shuffle import golden_fraction
-from cotrain.sampling.windows import WindowIndex, WindowShape
 from cotrain.storage.addresses import matching_files, split, storage_at
 from cotrain.text.instructions import usable_instructions
 
@@ -35,7 +34,6 @@ _SUCCESS = {
     r"(.*\.)?(is_)?(episode_)?success(ful)?": Condition(none_of=(False,)),
     r"(.*\.)?file_path": Condition(lacks=("/failure/",)),  # as DROID sorts its recordings
 }
-_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}  # as a list of clips may spell them
 
 
 def chosen_episodes(entry: ResolvedEntry, format_: Format, ids: np.ndarray) -> np.ndarray:
@@ -186,7 +184,7 @@ def _selected(
 ) -> Selection:
     """`columns` say whether an episode succeeded, beside its fields."""
     format_ = _open_format(entry, recipe)
-    dataset = Dataset(format_, partial(chosen_episodes, entry, format_))
+    dataset = Dataset(format_, partial(chosen_episodes, entry, format_), _annotations(entry, format_))
     ids = dataset.ids
     removals = _removals_by_lists(entry, recipe, dataset.chosen)
 
@@ -218,22 +216,16 @@ def _selected(
     )
     if removed.any():  # a format gives its schema once, and that must be of the episodes which are left
         format_ = _open_format(entry, recipe) if reads_tables else format_
-        dataset = Dataset(format_, lambda numbers: np.isin(numbers, ids[~removed]))
+        dataset = Dataset(format_, lambda numbers: np.isin(numbers, ids[~removed]), _annotations(entry, format_))
     return Selection(dataset, by_name, by_number, (*removals, *by_field), tuple(notes))
 
 
-def without_idle_starts(reader: Reader, robot: Robot, rule: SkipIdle, shape: WindowShape) -> tuple[Reader, Removal]:
-    index = reader.index
-    rows = max(1, round((rule.steps or shape.window.block_steps) * shape.rows_per_step))
-    barred = dict(index.barred_starts)
-    for episode, starts in idle_starts(reader, robot, rule, rows).items():
-        barred[episode] = np.union1d(barred.get(episode, starts), starts)
-    thinned = replace(index, barred_starts=barred)
-    before, after = (WindowIndex.of(one, np.ones(len(index.ids), bool), shape).count for one in (index, thinned))
-    barred_by = f"{reader.barred_by} with `skip_idle`" if index.barred_starts else "`skip_idle`"
-    return replace(reader, index=thinned, barred_by=barred_by), Removal(
-        "`skip_idle`", before - after, before, "windows"
-    )
+def _annotations(entry: ResolvedEntry, format_: Format) -> Annotations:
+    for item in entry.annotations if entry.is_match else ():
+        path = item if isinstance(item, str) else item.files
+        if "{dataset}" not in path and path.lower().endswith((".parquet", ".npy", ".npz")):
+            raise CotrainError("would annotate every match of a glob.", "Put {dataset} in its path.", file=path)
+    return Annotations.open(format_, entry.annotations, entry.name, entry.files.retry_seconds)
 
 
 def _open_format(entry: ResolvedEntry, recipe: Mixture) -> Format:
@@ -274,7 +266,7 @@ def failing_episodes(
 ) -> dict[str, np.ndarray]:
     """By field, bool like `ids`, which are the numbers of the dataset's episodes in use."""
     fields = _fields(dataset, ids, list(where), instructions)
-    return {name: np.array([not _meets(name, one, value) for value in fields[name]]) for name, one in where.items()}
+    return {name: np.array([not meets(name, one, value) for value in fields[name]]) for name, one in where.items()}
 
 
 def _fields(dataset: Dataset, ids: np.ndarray, names: list[str], instructions: Sequence[str]) -> dict[str, list[Any]]:
@@ -321,101 +313,3 @@ def _tasks(index: EpisodeIndex) -> list[list[str]]:
     for episode, text in zip(episodes.tolist(), texts.tolist(), strict=True):
         tasks[episode] += distinct[text]
     return tasks
-
-
-def _meets(name: str, condition: Condition, value: Any) -> bool:
-    """A list meets `none_of` and `lacks` if all its items do, and the rest if any does. No value is an empty list."""
-    items = [item for item in (value if isinstance(value, list | tuple) else [value]) if item not in (None, "")]
-
-    def any_equals(wanted: Sequence[Value]) -> bool:
-        return any(_equals(item, one) for item in items for one in wanted)
-
-    def any_holds(wanted: Sequence[Value]) -> bool:
-        return any(_folded(one) in _folded(item) for item in items for one in wanted)
-
-    if condition.min is not None or condition.max is not None:
-        numbers = [number for item in items if (number := _number(item)) is not None]
-        if len(numbers) < len(items):
-            raise CotrainError(
-                f"`where` gives {name!r} a `min` or `max`, but one episode's is {value!r:.60}.",
-                "Use `one_of` or `contains` for text.",
-            )
-        least, most = (
-            (-np.inf if condition.min is None else condition.min),
-            (np.inf if condition.max is None else condition.max),
-        )
-        if not any(least <= number <= most for number in numbers):
-            return False
-    return (
-        (condition.one_of is None or any_equals(condition.one_of))
-        and (condition.contains is None or any_holds(condition.contains))
-        and not any_equals(condition.none_of or ())
-        and not any_holds(condition.lacks or ())
-    )
-
-
-def _equals(item: Any, wanted: Value) -> bool:
-    return _folded(item) == _folded(wanted) if isinstance(wanted, str) else _number(item) == wanted
-
-
-def _folded(value: object) -> str:
-    return " ".join(str(value).casefold().split())
-
-
-def _number(item: Any) -> float | None:
-    try:
-        return float(_TRUTHS.get(_folded(item), item))
-    except (TypeError, ValueError):
-        return None
-
-
-def idle_starts(reader: Reader, robot: Robot, rule: SkipIdle, rows: int) -> dict[int, np.ndarray]:
-    """By episode, int64: the rows from which, for `rows` more, no watched dimension moves past the threshold."""
-    pieces = _watched(robot, rule)
-    episodes = np.flatnonzero(reader.index.lengths)
-
-    def tables(purpose: str) -> Iterator[tuple[int, np.ndarray]]:
-        read = reader.whole_episodes(episodes, list(robot.column_widths))
-        for episode, columns in tracked(read, purpose, len(episodes)):
-            if not isinstance(columns, DataFault):  # reported when indexing
-                yield episode, gather({"all": pieces}, columns)["all"]
-
-    def compute() -> Arrays:
-        least, most = np.full((2, sum(piece.width for piece in pieces)), [[np.inf], [-np.inf]])
-        for _, values in tables("Measuring ranges"):
-            least = np.minimum(least, values.min(axis=0, where=np.isfinite(values), initial=np.inf))
-            most = np.maximum(most, values.max(axis=0, where=np.isfinite(values), initial=-np.inf))
-        tolerance = rule.threshold * (most - least)
-        found = {episode: _still_rows(values, tolerance, rows) for episode, values in tables("Finding idle starts")}
-        counts = np.array([len(starts) for starts in found.values()], np.int64)
-        starts = np.concatenate([np.empty(0, np.int64), *found.values()])
-        return {"episodes": np.array(list(found), np.int64), "counts": counts, "starts": starts}
-
-    stored = cached("idle", digest(reader.index.files_digest, pieces, rule.threshold, rows), compute)
-    by_episode = zip(stored["episodes"].tolist(), np.split(stored["starts"], stored["counts"].cumsum()), strict=False)
-    return {episode: starts for episode, starts in by_episode if len(starts)}
-
-
-def _watched(robot: Robot, rule: SkipIdle) -> tuple[Piece, ...]:
-    absolute = [(part.name, robot.action[part.name]) for part in robot.embodiment.action if part.absolute]
-    parts = [*robot.state.items(), *absolute]
-    if not parts:
-        raise CotrainError("`skip_idle` needs a state or an absolute action, and there is none.", "Remove it.")
-    if unknown := set(rule.parts or ()) - dict(parts).keys():
-        raise CotrainError(
-            f"`skip_idle` cannot watch {listing(sorted(unknown))}.", f"Choose from: {listing(dict(parts))}."
-        )
-    return tuple(piece for name, pieces in parts if name in (rule.parts or [name]) for piece in pieces)
-
-
-def _still_rows(values: np.ndarray, tolerance: np.ndarray, rows: int) -> np.ndarray:
-    """`values` is [length, width]. The last rows, which have too few after them, go with the last that has enough."""
-    highest = lowest = values
-    covered, size = 1, min(rows + 1, len(values))
-    while covered < size:  # the extremes of ever longer runs of rows
-        shift = min(covered, size - covered)
-        highest, lowest = np.maximum(highest[:-shift], highest[shift:]), np.minimum(lowest[:-shift], lowest[shift:])
-        covered += shift
-    with np.errstate(invalid="ignore"):  # rows that are not finite count as moving
-        still = (highest - lowest <= tolerance).all(axis=1)
-    return np.flatnonzero(np.pad(still, (0, size - 1), mode="edge"))

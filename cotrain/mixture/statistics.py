@@ -1,7 +1,7 @@
 """Where each dataset's statistics come from: a pinned file, or a pool of datasets."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from cotrain.artifacts.state import StoredStatistics
 from cotrain.artifacts.statistics import Owner, StatisticsSet, by_part_name
@@ -149,10 +149,43 @@ def pool_of(dataset: BoundDataset) -> Hashable:
 def statistics_groups(datasets: Sequence[BoundDataset], recipe: Mixture) -> list[list[BoundDataset]]:
     """The datasets that share one set of statistics."""
     groups: dict[Hashable, list[BoundDataset]] = defaultdict(list)
-    for dataset in datasets:
+    borrowers = {borrower.name for borrower, _ in lenders(datasets, recipe)}
+    for dataset in (dataset for dataset in datasets if dataset.name not in borrowers):
         alone = recipe.statistics.share == "dataset" or pinned_file(dataset, recipe)
         groups[dataset.name if alone else pool_of(dataset)].append(dataset)
     return list(groups.values())
+
+
+def lenders(datasets: Sequence[BoundDataset], recipe: Mixture) -> Iterator[tuple[BoundDataset, BoundDataset]]:
+    """Each DREAM dataset in a robot's own units, with a real one whose statistics it takes, unless it has a file's."""
+    for dataset in (dataset for dataset in datasets if dataset.borrows_statistics and not dataset.entry.statistics):
+        actions, identity = {("action", name) for name in dataset.chain.output.action}, embodiment_identity(dataset)
+        real = [one for one in datasets if embodiment_identity(one) == identity and not one.borrows_statistics]
+        fitting = [one for one in real if one.ordinary_spans.any() and actions <= dataset.chain.parts_alike(one.chain)]
+        sets = {
+            pinned_file(one, recipe) or (one.name if recipe.statistics.share == "dataset" else pool_of(one))
+            for one in fitting
+        }
+        if len(sets) == 1:
+            yield dataset, fitting[0]
+        elif sets or not (recipe.statistics.file or recipe.fine_tune_from):
+            raise CotrainError(
+                f"its DREAM actions take the statistics of the real {dataset.robot.embodiment.name!r}, of which the "
+                f"mixture has {len(sets)} sets with the same actions.",
+                "Add one real dataset of that embodiment, if only with weight 0, or pin them with its `statistics`.",
+                file=dataset.entry.path,
+                dataset=dataset.name,
+            )
+
+
+def borrowed(dataset: BoundDataset, statistics: Statistics, recipe: Mixture) -> Statistics:
+    """The real robot's, once they are seen to describe the dataset's actions."""
+    outside = {key: share for key, share in parts_outside(dataset, statistics).items() if key[0] == "action"}
+    if (outside or "action" in dwarfed_kinds(dataset, statistics)) and not recipe.statistics.allow_mismatch:
+        how = f"miss {shares_missed(outside)}" if outside else "are over ten times as large as its actions"
+        advice = f"Give its actions in the robot's own units, or normalised ones as `dream_actions`. {ALLOW_MISMATCH}"
+        raise CotrainError(f"the real robot's statistics {how}.", advice, file=dataset.entry.path, dataset=dataset.name)
+    return statistics
 
 
 def pinned_pools(datasets: Sequence[BoundDataset], recipe: Mixture) -> list[list[BoundDataset]]:
@@ -160,7 +193,7 @@ def pinned_pools(datasets: Sequence[BoundDataset], recipe: Mixture) -> list[list
     pools: dict[Hashable, list[BoundDataset]] = defaultdict(list)
     for dataset in datasets:
         file = pinned_file(dataset, recipe)
-        if file and dataset.ordinary_spans.any() and needs_statistics(dataset):
+        if file and dataset.ordinary_spans.any() and not dataset.borrows_statistics and needs_statistics(dataset):
             pools[pool_of(dataset), pinned_set(dataset, file)[0].digest].append(dataset)
     return list(pools.values())
 
@@ -199,7 +232,7 @@ def covering_rare_values(given: Sequence[tuple[BoundDataset, Statistics]], recip
     for members in sharers.values():
         (first, statistics), datasets = members[0], [dataset for dataset, _ in members]
         is_constant = decodes_to_a_constant(codec := codec_of(first, statistics, recipe))
-        if is_constant.any() and (inputs := measurable(datasets)):
+        if is_constant.any() and (inputs := measurable([one for one in datasets if not one.borrows_statistics])):
             measured, _ = measure(inputs, recipe.statistics.with_changes(per_horizon=len(is_constant) > 1))
             statistics = with_rare_ranges(statistics, codec, measured)
         covering |= {dataset.name: statistics for dataset in datasets}

@@ -1,29 +1,25 @@
 """Encode a stated set of a recipe's windows."""
 
 import os
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from cotrain.arrays import evenly
 from cotrain.errors import CotrainError, DataFault, listing
-from cotrain.loader.distributed import from_every_rank
 from cotrain.loader.metrics import FaultLog
-from cotrain.loader.pool import Future, Pool
-from cotrain.loader.prefetch import pool_for, samples_ahead
-from cotrain.loader.sample import SampleLoader, fetch_row, memory_shape, render_row
+from cotrain.loader.pool import Pool
+from cotrain.loader.prefetch import pool_for
+from cotrain.loader.sample import SampleLoader
 from cotrain.mixture.fine_tuning import load_recipe
 from cotrain.precompute.encoders import Encoder
-from cotrain.precompute.run import Entries, Run, Summary, ranks_together, size_of
+from cotrain.precompute.run import Entries, Rendered, Run, Summary, ranks_together, rendered, size_of
 from cotrain.recipe.loading import MixtureLike
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.canvas_spec import RenderResult
-from cotrain.sampling.sampler import SampleIndex
 from cotrain.sampling.windows import StoredSet
 from cotrain.stores.latents import (
     LATENTS,
@@ -37,8 +33,6 @@ from cotrain.stores.latents import (
 )
 from cotrain.stores.staleness import (
     current_records,
-    episode_keys,
-    read_records,
     record_name,
     records_file,
     records_of,
@@ -47,12 +41,6 @@ from cotrain.stores.store import DTYPES, Store, Tensors
 
 EVERY = 8  # by default
 _TRIALS = 16
-
-
-class _Rendered(NamedTuple):
-    windows: np.ndarray  # int64 [B, 5]: each one's dataset, episode, start, augmentation and key
-    images: np.ndarray  # uint8 [B, T, H, W, 3]
-    results: list[RenderResult | DataFault]
 
 
 def precompute_latents(
@@ -108,7 +96,7 @@ def precompute_latents(
         shares = np.bincount(windows[is_new, 0], minlength=len(datasets)) / max(is_new.sum(), 1)
         faults = FaultLog(run.mixture)
         with closing(pool_for(SampleLoader(run.mixture), run.ranks, shares.tolist())) as pool:
-            batches = (_checked(run, batch, records, faults) for batch in _rendered(loaded, pool, own))
+            batches = (_checked(run, batch, records, faults) for batch in rendered(loaded, pool, own))
             run.write(store, summary, files, (_encoded(model, batch, run.device) for batch in batches), len(firsts))
         return summary
 
@@ -131,34 +119,10 @@ def _stored_set(run: Run, recipe: Mixture, every: int | None, augmentations: int
 
 
 def _wanted(run: Run, store: Store, number: int, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
-    """One dataset's windows, as in `_Rendered`; and the records of its videos now, with those of other recipes."""
+    """One dataset's windows, as in `Rendered`; and the records of its videos now, with those of other recipes."""
     dataset = run.mixture.datasets[number]
-    before = read_records(run.storage, dataset)
-    episodes = np.array_split(np.unique(windows.episodes), run.ranks.world_size)[run.ranks.rank]
-    now = np.concatenate(from_every_rank(current_records(dataset, episodes, records_of(dataset, before))))
-    records = np.sort(np.concatenate([before[~np.isin(before["number"], now["number"])], now]), order="number")
-    keys = episode_keys(records_of(dataset, records), store.manifest.datasets[dataset.name])
+    keys, records = run.video_keys(store, dataset, np.unique(windows.episodes))
     return np.column_stack([np.full(len(windows.starts), number), *windows, windows.keys(dataset, keys)]), records
-
-
-def _rendered(recipe: Mixture, pool: Pool, batches: Iterable[np.ndarray]) -> Iterator[_Rendered]:
-    waiting: deque[tuple[np.ndarray, list[Future]]] = deque()
-
-    def finished() -> _Rendered:
-        windows, futures = waiting.popleft()
-        return _Rendered(windows, futures[0].memory, [future.result() for future in futures])
-
-    for windows in batches:
-        pool.collect()
-        submit = partial(
-            pool.submit, render_row, pool.buffers.lease(memory_shape(recipe, len(windows))), early=fetch_row
-        )
-        rows = enumerate(windows.tolist())
-        waiting.append((windows, [submit(SampleIndex(*window), row, key) for row, (*window, key) in rows]))
-        if (len(waiting) - 1) * len(windows) > samples_ahead(pool):
-            yield finished()
-    while waiting:
-        yield finished()
 
 
 def _entry_bytes(run: Run, store: Store, encoder: Encoder, stored: np.ndarray, new: np.ndarray) -> int:
@@ -167,7 +131,7 @@ def _entry_bytes(run: Run, store: Store, encoder: Encoder, stored: np.ndarray, n
     for windows in (stored, new):
         for window in windows[evenly(len(windows), _TRIALS)]:
             try:
-                [trial] = _rendered(run.mixture.recipe, pool, [window[None]])
+                [trial] = rendered(run.mixture.recipe, pool, [window[None]])
             except CotrainError:
                 if windows is new:
                     raise
@@ -179,7 +143,7 @@ def _entry_bytes(run: Run, store: Store, encoder: Encoder, stored: np.ndarray, n
     return 0
 
 
-def _checked(run: Run, batch: _Rendered, records: Sequence[np.ndarray], faults: FaultLog) -> _Rendered:
+def _checked(run: Run, batch: Rendered, records: Sequence[np.ndarray], faults: FaultLog) -> Rendered:
     """A bad window is stored as bad, and training puts another in its place."""
     for (number, episode, *_), result in zip(batch.windows.tolist(), batch.results, strict=True):
         if isinstance(result, RenderResult):
@@ -195,7 +159,7 @@ def _checked(run: Run, batch: _Rendered, records: Sequence[np.ndarray], faults: 
 
 
 @torch.no_grad()
-def _encoded(encoder: Encoder, batch: _Rendered, device: torch.device) -> Entries:
+def _encoded(encoder: Encoder, batch: Rendered, device: torch.device) -> Entries:
     keys = batch.windows[:, -1].tolist()
     entries: dict[int, Tensors] = {key: {} for key in keys}
     sound = {row: shown for row, shown in enumerate(batch.results) if not isinstance(shown, DataFault)}

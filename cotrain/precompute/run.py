@@ -1,4 +1,4 @@
-"""What both kinds of precomputing do: open the store, share the work among ranks, and write it down.
+"""What all kinds of precomputing do: open the store, share the work among ranks, and write it down.
 
 Every file is written whole, so a kill loses only what was still in memory.
 """
@@ -7,28 +7,39 @@ import logging
 import os
 import shutil
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from rich.filesize import decimal
 
-from cotrain.errors import CotrainError, brief
+from cotrain.errors import CotrainError, DataFault, brief
 from cotrain.loader.distributed import Ranks, from_every_rank, on_first_rank
+from cotrain.loader.pool import Future, Pool
+from cotrain.loader.prefetch import samples_ahead
+from cotrain.loader.sample import fetch_row, memory_shape, render_row
 from cotrain.loader.set_up import set_up_together
+from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.output import refuse_inside
 from cotrain.precompute.encoders import Encoder, load_encoder
 from cotrain.progress import tracked_or_logged
 from cotrain.recipe.loading import folder_or_name, path_or_address
 from cotrain.recipe.mixture import Mixture
+from cotrain.samples.canvas_spec import RenderResult
+from cotrain.sampling.sampler import SampleIndex
 from cotrain.set_up_cache import Answers
 from cotrain.storage.addresses import is_remote, storage_at, write_file
 from cotrain.storage.base import Storage
+from cotrain.stores.staleness import current_records, episode_keys, read_records, records_of
 from cotrain.stores.store import (
     MANIFEST,
     Facts,
@@ -64,13 +75,19 @@ class Summary:
     new_bytes: int
 
 
+class Rendered(NamedTuple):
+    windows: np.ndarray  # int64 [B, 5]: each one's dataset, episode, start, augmentation and key
+    images: np.ndarray  # uint8 [B, T, H, W, 3]
+    results: list[RenderResult | DataFault]
+
+
 class Run:
     """One rank's part. Every rank must make the same calls."""
 
     def __init__(
         self, kind: StoreKind, recipe: Mixture, output: str | os.PathLike[str] | None, device: str | torch.device | None
     ) -> None:
-        self.kind, self._named = kind, getattr(recipe.precomputed, f"{kind}_encoder")
+        self.kind, self._named = kind, getattr(recipe.precomputed, f"{kind}_encoder", None)
         if not (address := os.fspath(output or getattr(recipe.precomputed, kind) or "")):
             raise CotrainError("No store is named.", f"Give -o FOLDER, or set `precomputed.{kind}` in the recipe.")
         self.storage = storage_at(path_or_address(address, Path.cwd()), recipe.on_error.retry_seconds)
@@ -88,7 +105,8 @@ class Run:
         """By default with the encoder that the recipe names, or else the one that the store was begun with."""
         before = self.stored and self.stored.encoder
         if not (name := (encoder and folder_or_name(encoder, Path.cwd())) or self._named or (before and before.name)):
-            raise CotrainError("No encoder is named.", "Give --encoder: a hub name, a folder, or module:callable.")
+            option = "--model" if self.kind == "actions" else "--encoder: a hub name, a folder, or"
+            raise CotrainError("No encoder is named.", f"Give {option} module:callable.")
         precision = precision or (before.precision if before and ":" not in name else None)
         loaded = load_encoder(name, self.kind, self.device, precision)
         now = loaded.identity
@@ -99,6 +117,14 @@ class Run:
         )
         return loaded, Store(self.storage, manifest)
 
+    def video_keys(self, store: Store, dataset: BoundDataset, episodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each episode's key, int64 [E]; and the records of these episodes' videos now, with those of other recipes."""
+        before = read_records(self.storage, dataset)
+        own = np.array_split(episodes, self.ranks.world_size)[self.ranks.rank]
+        now = np.concatenate(from_every_rank(current_records(dataset, own, records_of(dataset, before))))
+        records = np.sort(np.concatenate([before[~np.isin(before["number"], now["number"])], now]), order="number")
+        return episode_keys(records_of(dataset, records), store.manifest.datasets[dataset.name]), records
+
     def check_same_output(self, store: Store, key: int, tensors: Tensors) -> None:
         """Only its output shows that an encoder of the user's own has changed."""
         stored = store.read(key) or {}
@@ -106,7 +132,9 @@ class Run:
             then, now = stored.get(name), tensors.get(name)
             if then is None or now is None or (then.shape, then.dtype) != (now.shape, now.dtype):
                 change = " -> ".join("none" if one is None else f"{one.dtype} {list(one.shape)}" for one in (then, now))
-            elif (drift := (now.double() - then.double()).norm()) > _MOST_DRIFT * (size := then.double().norm()):
+            elif (drift := (now.double() - then.double()).nan_to_num().norm()) > _MOST_DRIFT * (
+                size := then.double().nan_to_num().norm()
+            ):
                 change = f"the same input gives an output that differs by {drift / size:.0%}"
             else:
                 continue
@@ -147,6 +175,27 @@ class Run:
                 )
         for name, content in {MANIFEST: manifest.model_dump_json(indent=1).encode(), **files}.items():
             write_file(location, name, content, self.storage.retry_seconds)
+
+
+def rendered(recipe: Mixture, pool: Pool, batches: Iterable[np.ndarray]) -> Iterator[Rendered]:
+    """Each batch is int64 [B, 5], as in `Rendered`."""
+    waiting: deque[tuple[np.ndarray, list[Future]]] = deque()
+
+    def finished() -> Rendered:
+        windows, futures = waiting.popleft()
+        return Rendered(windows, futures[0].memory, [future.result() for future in futures])
+
+    for windows in batches:
+        pool.collect()
+        submit = partial(
+            pool.submit, render_row, pool.buffers.lease(memory_shape(recipe, len(windows))), early=fetch_row
+        )
+        rows = enumerate(windows.tolist())
+        waiting.append((windows, [submit(SampleIndex(*window), row, key) for row, (*window, key) in rows]))
+        if (len(waiting) - 1) * len(windows) > samples_ahead(pool):
+            yield finished()
+    while waiting:
+        yield finished()
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from cotrain.recipe.conditions import Where
 from cotrain.recipe.section import Section
 
 LayoutName = Literal["auto", "single", "side_by_side", "grid", "wrist_wide", "custom"]
@@ -52,7 +53,7 @@ class Slot(Section):
     """A rectangle, in fractions of the canvas."""
 
     top: Fraction
-    """As a fraction of the canvas."""
+    """As a fraction of the whole."""
     left: Fraction
     """Likewise."""
     height: Annotated[float, Field(gt=0, le=1)]
@@ -112,6 +113,8 @@ class View(Lookup):
     """Degrees clockwise, after the flip."""
     slot: Slot | None = None
     """Where it goes under `layout: custom`."""
+    region: Slot | None = None
+    """The part of the camera's picture that it shows, where one video holds several views."""
 
 
 class FoundViews(Section):
@@ -151,6 +154,12 @@ class Part(Section):
     """How the part spells a rotation; by default as the dataset declares."""
     absolute: bool | None = None
     """False for deltas and velocities; by default from what the dataset declares, and the names."""
+    ahead: Annotated[int, Field(ge=-1, le=1000)] = 0
+    """Take each step's value from so many steps later, as when the action is the next state."""
+    valid: Where = Field(default_factory=dict)
+    """Conditions on other columns. A row that fails one is masked."""
+    sparse: bool = False
+    """Whether NaN masks a row, and is no bad data. It does with `ahead` or `valid`, and in annotations."""
 
     @model_validator(mode="after")
     def _slice_needs_column(self) -> Self:
@@ -258,6 +267,10 @@ class Embodiment(Section):
     def listed_views(self) -> tuple[View, ...]:
         """The views, or none while they are still to be found in a dataset."""
         return () if isinstance(self.views, FoundViews) else self.views
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(part.sparse for part in (*self.state, *self.action))
 
     @property
     def slots(self) -> tuple[Slot, ...]:

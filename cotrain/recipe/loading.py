@@ -239,7 +239,7 @@ def _read_mapping(path: Path) -> dict[str, Any]:
 
 def _merged(keys: Any, changes: Any, prefix: str) -> Any:
     """Sections merge key by key, and {1: ...} changes the second item of a list. Anything else is replaced."""
-    if not isinstance(changes, dict) or prefix.endswith((".schedule", ".paraphrases")):
+    if not isinstance(changes, dict) or prefix.endswith((".schedule", ".paraphrases", ".keep_ranges")):
         return changes
     if isinstance(keys, list) and all(str(key).isdigit() for key in changes):
         items = list(keys)
@@ -278,7 +278,15 @@ def _anchored_entry(entry: Any, base: Path) -> Any:
     if not isinstance(entry, dict):
         return entry
     entry = dict(entry)
-    for key in ("path", "statistics", "paraphrases", "episodes", "exclude_episodes", "validation_episodes"):
+    for key in (
+        "path",
+        "statistics",
+        "paraphrases",
+        "keep_ranges",
+        "episodes",
+        "exclude_episodes",
+        "validation_episodes",
+    ):
         value = entry.get(key)
         if key.endswith("episodes") and isinstance(value, str) and re.fullmatch(r"\d+:\d+", value):
             entry[key] = [value]
@@ -286,9 +294,17 @@ def _anchored_entry(entry: Any, base: Path) -> Any:
             entry[key] = path_or_address(value, base)
         elif key == "path" and type(value) is int:
             entry[key] = _absolute(str(value), base)
+    if isinstance(entry.get("annotations"), list):
+        entry["annotations"] = [_anchored_annotation(item, base) for item in entry["annotations"]]
     if entry.get("embodiment") is not None:
         entry["embodiment"] = plain(load_embodiment(entry["embodiment"], base))
     return entry
+
+
+def _anchored_annotation(item: Any, base: Path) -> Any:
+    if isinstance(item, dict) and isinstance(item.get("files"), str):
+        return item | {"files": path_or_address(item["files"], base)}
+    return path_or_address(item, base) if isinstance(item, str) else item
 
 
 def folder_or_name(text: str, base: Path) -> str:

@@ -19,53 +19,9 @@ from pydantic import (
 
 from cotrain import limits
 from cotrain.errors import CotrainError
+from cotrain.recipe.conditions import Where
 from cotrain.recipe.embodiment import Embodiment, Fraction, Instance
 from cotrain.recipe.section import Section
-
-Value = bool | int | float | str
-
-
-def _listed(given: Any) -> Any:
-    return given if given is None or isinstance(given, list | tuple) else [given]
-
-
-Values = Annotated[
-    tuple[Value, ...] | None, BeforeValidator(_listed, json_schema_input_type=list[Value] | Value | None)
-]
-
-
-class Condition(Section):
-    """What one field of an episode must be. Every key that is given must hold."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=False)
-
-    one_of: Values = None
-    """Values, of which it must equal one. A bare value or list stands for this key."""
-    none_of: Values = None
-    """Values that it must not equal."""
-    min: float | None = None
-    """The least number, which is included."""
-    max: float | None = None
-    """The greatest number, which is included."""
-    contains: Values = None
-    """Text that it must hold, in any letter case; of a list, any one."""
-    lacks: Values = None
-    """Text that it must not hold, in any letter case; of a list, none."""
-
-    @model_validator(mode="after")
-    def _says_something(self) -> Self:
-        if all(value is None for _, value in self):
-            raise ValueError("give a value, a list of values, or keys such as `min` and `contains`")
-        return self
-
-
-def _condition(given: Any) -> Any:
-    return given if isinstance(given, dict | Condition) else {"one_of": given}
-
-
-Where = dict[
-    str, Annotated[Condition, BeforeValidator(_condition, json_schema_input_type=Condition | list[Value] | Value)]
-]
 
 
 class SkipIdle(Section):
@@ -120,6 +76,27 @@ StepsBefore = Annotated[int, Field(ge=-1_000_000, lt=0)]
 EmbodimentId = Annotated[int, Field(ge=0, lt=2**31)]
 
 
+KeepRanges = dict[int | str, tuple[tuple[NonNegativeInt, NonNegativeInt], ...]]
+
+
+class ArrayFiles(Section):
+    """Annotations in a file for each episode."""
+
+    files: Annotated[str, Field(min_length=1)]
+    """A template for .npy or .npz files, with `{stem}`, `{path}` or `{episode}`."""
+    column: str | None = None
+    """What to call the array, or which one of an .npz file to take; by default all, under their own names."""
+
+
+class Balance(Section):
+    """Even out a dataset's tasks."""
+
+    by: str = "task"
+    """`task`, or a field of its episodes."""
+    power: Fraction = 0.5
+    """A task's share follows its rows to this power. With 0, all are alike."""
+
+
 class DatasetEntry(Section):
     """One dataset, or a group of them."""
 
@@ -155,6 +132,15 @@ class DatasetEntry(Section):
     """Leave these out. The name of a file may hold a pattern, such as bad/*.yaml."""
     where: Where = Field(default_factory=dict)
     """Use only the episodes whose metadata, `task` and `length` meet these conditions."""
+    annotations: tuple[str | ArrayFiles, ...] = ()
+    """Further columns: parquet files, arrays for each episode, or folders from `cotrain precompute actions`."""
+    tiled: bool = False
+    """Its one video is already a canvas of the embodiment's views, as a generated one is."""
+    keep_ranges: KeepRanges | str | None = None
+    """By episode, the `[start, stop]` of the rows at which windows may start; or a JSON file of that."""
+    where_rows: Where = Field(default_factory=dict)
+    """Start windows only at the rows whose columns meet these conditions."""
+    balance: Balance | None = None
     skip_idle: SkipIdleOrSwitch = None
     """Start no window where the robot then stands still."""
     paraphrases: dict[str, tuple[str, ...]] | str | None = None

@@ -1,14 +1,14 @@
 """Tile a sample's views into one canvas: which pixels go where, with which weights, for the kernel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 
 from cotrain.render.kernel import SHIFTS, VECTOR, FrameLayout, JitterOperations, Resize, paint
-from cotrain.samples.canvas_spec import Augmentation, Box, CanvasSpec
+from cotrain.samples.canvas_spec import Augmentation, Box, CanvasSpec, slot_box
 from cotrain.video.frames import Clip
 
 _RGB = np.empty(0, np.int32)
@@ -57,15 +57,19 @@ def paint_canvas(scene: CanvasSpec, clips: Sequence[Clip | None], canvas: np.nda
         if clip is None or not is_shown:
             continue
         clip = clip.oriented(quarter_turns=view.quarter_turns, flip_axes=view.flip_axes)
+        whole = slot_box(view.region, clip.height, clip.width) if view.region else Box(0, 0, clip.height, clip.width)
         placement = fit(
-            clip.height,
-            clip.width,
+            whole.height,
+            whole.width,
             view.slot,
             repeat=view.repeat,
             mode=view.resize,
             crop=scene.crop,
             augmentation=scene.augmentation,
         )
+        if view.region:
+            crop = placement.source
+            placement = replace(placement, source=replace(crop, top=crop.top + whole.top, left=crop.left + whole.left))
         paint_clip(clip, placement, scene.augmentation, canvas)
         painted.append(placement.target)
     _blacken_around(painted, canvas)

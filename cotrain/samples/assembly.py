@@ -53,7 +53,11 @@ def sample_values(embodiment: Embodiment, form: SampleFormat, inputs: Inputs, te
         **{f"is_{kind}_instance": np.array(kind in markers) for kind in ("cotrain", "lapa", "dream")},
     }
     if inputs.action is not None:
-        sample |= _action_keys(inputs, inputs.action, pseudo_kind, "segmentation" in markers, form.max_action_dim)
+        is_labelled = PSEUDO_ACTION_COLUMNS["dream"] in inputs.pseudo_actions
+        is_own = embodiment.instance == "dream" and inputs.action.values.size and not is_labelled
+        sample |= _action_keys(
+            inputs, inputs.action, None if is_own else pseudo_kind, "segmentation" in markers, form.max_action_dim
+        )
     for key in filter(sample.__contains__, ("state", "action")):
         if not np.isfinite(sample[key]).all():
             raise CotrainError(f"the {key} is not finite as float32.", "Check its units, and for an all-zero rotation.")

@@ -70,6 +70,7 @@ class ViewSpec:
     quarter_turns: int
     exterior: bool
     optional: bool
+    region: Slot | None  # of the camera's picture
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ def _view_specs(views: tuple[View, ...], slots: tuple[Slot, ...], height: int, w
             quarter_turns=view.rotate // 90,
             exterior=view.exterior,
             optional=view.optional,
+            region=view.region,
         )
         for view, slot in zip(views, slots, strict=False)
     )

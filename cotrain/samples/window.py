@@ -1,21 +1,22 @@
 """Build all of a window's sample but the pixels, from its rows of numbers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from cotrain.errors import DataFault
 from cotrain.formats.base import Columns
-from cotrain.mixture.bind import RAW_STATE, Extra
+from cotrain.mixture.bind import RAW_STATE, Extra, lacks_state
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Part, gather
+from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Part, Piece, gather
 from cotrain.samples.assembly import Inputs, Sample, assemble, history_keys, pseudo_action_kind, sample_values
 from cotrain.samples.canvas_spec import CanvasSpec
 from cotrain.sampling.sampler import SampleIndex
 from cotrain.sampling.windows import WindowRows
-from cotrain.steps.space import Masked, Motion, Parts
+from cotrain.steps.columns import part_of
+from cotrain.steps.space import KINDS, ByPart, Masked, Motion, Parts
 from cotrain.text.instructions import Instruction, choose_instruction, markers_of, paraphrased
 
 _TURNS = (2 * np.pi, 360.0)
@@ -88,24 +89,33 @@ def window_numbers(
         {name: part[: steps : window.block_steps] for name, part in states.items()},
         {name: part[:steps].reshape(window.blocks, window.block_steps, -1) for name, part in actions.items()},
     )
+    embodiment, raw = bound.robot.embodiment, ByPart(states, actions)
     with np.errstate(all="ignore"):  # what is not finite is refused below
         state, action = codec.encode(motion, real.reshape(window.blocks, -1))
-        checked = [*states.values(), *actions.values()]
+        checked = [raw[kind][part.name] for kind in KINDS for part in getattr(embodiment, kind) if not part.sparse]
         checked += [state.values.astype(np.float32), action.values.astype(np.float32)]
     action = Masked(action.values, action.mask & bound.reader.has_action(index.episode, rows.steps[:-1])[:, None])
-    pseudo_actions = {}
-    if kind := pseudo_action_kind(markers_of(bound.robot.embodiment, instruction)):
+    state = Masked.absent(window.blocks) if lacks_state(embodiment) else state
+    pseudo_actions, labelled = {}, real
+    kind = None if bound.borrows_statistics else pseudo_action_kind(markers_of(embodiment, instruction))
+    if kind:
+        checked = []
         if (name := PSEUDO_ACTION_COLUMNS[kind]) in columns:
             is_flat = columns[name].shape[1] > recipe.max_action_dim
-            pseudo_actions[name] = columns[name][0] if is_flat else columns[name][:steps]
-        checked = list(pseudo_actions.values())
+            labels = columns[name][:1] if is_flat else columns[name][:steps]
+            if bound.schema.columns[name].is_sparse:
+                labelled, labels = real & ~np.isnan(labels).any(axis=1), np.where(np.isnan(labels), 0, labels)
+            pseudo_actions[name] = labels[0] if is_flat else labels
+            checked = [labels]
 
     keys = _extra_keys(mixture.extras, {name: columns[at][:steps] for name, at in bound.extra_columns.items()}, real)
     if RAW_STATE in recipe.extras:
         keys[RAW_STATE] = _raw_state({} if kind else motion.state, window.blocks, recipe.max_state_dim)
     if window.history:
         past_state, past_action = ({name: part[steps:] for name, part in one.items()} for one in (states, actions))
-        keys |= history_keys(codec, recipe, past_state, past_action, rows.real_history, has_motion=not kind)
+        keys |= history_keys(
+            codec, recipe, past_state, past_action, rows.real_history, has_motion=not (kind or bound.borrows_statistics)
+        )
         checked += [keys["history_state"], keys["history_action"]]
     if checked and not np.isfinite(np.concatenate(checked, axis=None)).all():
         raise DataFault(
@@ -113,7 +123,7 @@ def window_numbers(
             "Fix them, or leave the episode out with `exclude_episodes`.",
             file=bound.reader.table_file(index.episode),
         )
-    return Inputs(instruction, state, action, real, pseudo_actions), keys
+    return Inputs(instruction, state, action, labelled, pseudo_actions), keys
 
 
 def filler_numbers(mixture: BoundMixture, dataset: int) -> tuple[Inputs, Sample]:
@@ -131,23 +141,32 @@ def filler_numbers(mixture: BoundMixture, dataset: int) -> tuple[Inputs, Sample]
 
 def read_window(dataset: BoundDataset, episode: int, rows: WindowRows) -> tuple[Columns, Parts, Parts]:
     """The columns, the state's parts and the action's, each [A + N, width]: the steps, then the history."""
-    robot, shape = dataset.robot, dataset.shape
+    robot, shape, last = dataset.robot, dataset.shape, dataset.index.lengths[episode] - 1
     # Masked history takes the start's row, so that no row is read which the sample does not show.
     nearest = np.concatenate([rows.steps[:-1], np.where(rows.real_history, rows.history, rows.steps[0])])
-    if not dataset.interpolates:
+    aheads = sorted({0, *(part.ahead for kind in KINDS for part in getattr(robot.embodiment, kind))})
+    if not (dataset.interpolates or robot.embodiment.has_gaps or len(aheads) > 1):
         columns = dataset.numbers(episode, nearest)
         return columns, gather(robot.state, columns), gather(robot.action, columns)
 
-    exact = rows.steps[0] + np.append(np.arange(shape.window.steps), shape.window.history) * shape.rows_per_step
-    offsets = np.where(np.append(rows.real_steps[:-1], rows.real_history), (exact - nearest).round(9), 0)
-    other = np.clip(nearest + np.sign(offsets).astype(np.int64), 0, dataset.index.lengths[episode] - 1)
-    both = dataset.numbers(episode, np.append(nearest, other))
-    columns, others = ({name: np.split(values, 2)[half] for name, values in both.items()} for half in (0, 1))
+    steps = np.append(np.arange(shape.window.steps), shape.window.history) + np.array(aheads)[:, None]
+    is_real = np.append(rows.real_steps[:-1], rows.real_history)
+    exact = np.where(is_real, np.maximum(rows.steps[0] + steps * shape.rows_per_step, 0), nearest)  # [aheads, A + N]
+    near = np.where(np.equal(aheads, 0)[:, None], nearest, np.floor(exact + 0.5).astype(np.int64))
+    offsets = (exact - near).round(9) * dataset.interpolates
+    read = dataset.numbers(episode, np.clip([near, near + np.sign(offsets).astype(np.int64)], 0, last))
+
+    def values(part: Part, pieces: tuple[Piece, ...]) -> np.ndarray:
+        at = aheads.index(part.ahead)
+        own, other = part_of(part, pieces, {name: column[:, at] for name, column in read.items()})
+        own = interpolated(part, own, other, abs(offsets[at])) if dataset.interpolates else own
+        return np.where(near[at, :, None] > last, np.nan, own) if part.ahead > 0 else own
+
     states, actions = (
-        interpolated(parts, gather(pieces, columns), gather(pieces, others), abs(offsets))
-        for parts, pieces in ((robot.embodiment.state, robot.state), (robot.embodiment.action, robot.action))
+        {part.name: values(part, getattr(robot, kind)[part.name]) for part in getattr(robot.embodiment, kind)}
+        for kind in KINDS
     )
-    return columns, states, actions
+    return {name: column[0, aheads.index(0)] for name, column in read.items()}, states, actions
 
 
 def _extra_keys(extras: Mapping[str, Extra], columns: Columns, real_steps: np.ndarray) -> Sample:
@@ -168,17 +187,16 @@ def _raw_state(state: Parts, blocks: int, width: int) -> np.ndarray:
     return Masked.whole(joined).padded("state", width)[0]
 
 
-def interpolated(parts: Sequence[Part], nearest: Parts, other: Parts, distance: np.ndarray) -> dict[str, np.ndarray]:
-    """Parts [N, width], moved from each step's nearest row towards the other by `distance`, float64 [N] in rows.
+def interpolated(part: Part, near: np.ndarray, far: np.ndarray, distance: np.ndarray) -> np.ndarray:
+    """[N, width], moved from each step's nearest row towards the other by `distance`, float64 [N] in rows.
 
     Deltas keep the nearest row. So does an angle where it wraps, and a rotation where its spelling jumps.
     """
-    moved = dict(nearest)
-    for part in (part for part in parts if part.absolute):
-        near, far = nearest[part.name], other[part.name]
-        jumps = (abs(far - near) > _RESPELT).any(axis=1, keepdims=True) if part.rotation else _wraps(near, far)
-        moved[part.name] = np.where(jumps | (distance[:, None] == 0), near, near + distance[:, None] * (far - near))
-    return moved
+    if not part.absolute:
+        return near
+    jumps = (abs(far - near) > _RESPELT).any(axis=1, keepdims=True) if part.rotation else _wraps(near, far)
+    stays = jumps | (distance[:, None] == 0) | (part.sparse & np.isnan(far))
+    return np.where(stays, near, near + distance[:, None] * (far - near))
 
 
 def _wraps(one: np.ndarray, other: np.ndarray) -> np.ndarray:

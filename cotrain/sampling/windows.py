@@ -85,6 +85,11 @@ def _nearest_rows(steps: np.ndarray, rows_per_step: float) -> np.ndarray:
     return np.floor(steps * rows_per_step + 0.5).astype(np.int64)
 
 
+def _totals(samples: np.ndarray, repeats: np.ndarray | float) -> np.ndarray:
+    """int64 [S]: the running total. Only what is added is rounded, so no span gets fewer than it had."""
+    return samples.cumsum() + np.rint((samples * (repeats - 1)).cumsum()).astype(np.int64)
+
+
 class StoredSet(NamedTuple):
     """The windows that a store of latents holds."""
 
@@ -107,14 +112,18 @@ class WindowIndex:
     """The valid starts of some of a dataset's episodes, as S spans that each have at least one."""
 
     shape: WindowShape
-    episodes: np.ndarray  # int64 [S]: as the index counts them
+    spans: np.ndarray  # int64 [S]: as the index counts them
+    episodes: np.ndarray  # int64 [S]: likewise
     firsts: np.ndarray  # int64 [S]: the first row
     counts: np.ndarray  # int64 [S]: so many of the rows from there that are not barred are starts
     step_totals: np.ndarray  # int64 [S]: the running total of the spans' samples in a pass
     barred: Mapping[int, np.ndarray]
+    rows: int  # that are not barred, which is the dataset's size
     short_spans: int  # too short for a whole window: padded, or dropped
     short_share: float  # of the rows, in those spans
     stored: StoredSet = StoredSet(1, 0)  # noqa: RUF009 - a tuple
+    repeats: np.ndarray | float = 1.0  # float64 [S]: how many times more often `balance` makes each span come
+    balance: tuple[int, float, float] = (1, 1.0, 1.0)  # its groups, and the largest one's share before and after
 
     @classmethod
     def of(cls, index: EpisodeIndex, chosen: np.ndarray, shape: WindowShape, *, late_starts: bool = True) -> Self:
@@ -142,13 +151,30 @@ class WindowIndex:
         if late_starts and is_padded:
             counts[is_short & (counts == 0) & (steps > 0)] = 1  # its first allowed row
         usable = counts > 0
-        spans_in_use = episodes[usable], firsts[usable], counts[usable], np.cumsum(steps[usable])
-        return cls(shape, *spans_in_use, index.barred_starts, int(is_short.sum()), short_share)
+        in_use = (
+            np.flatnonzero(keep)[usable],
+            episodes[usable],
+            firsts[usable],
+            counts[usable],
+            np.cumsum(steps[usable]),
+        )
+        return cls(shape, *in_use, index.barred_starts, int(steps[usable].sum()), int(is_short.sum()), short_share)
+
+    def balanced(self, groups: np.ndarray, power: float) -> Self:
+        """`groups` is int64 [S]. The largest comes as often as before and the others more, so no window is left out."""
+        steps = np.diff(self.step_totals, prepend=0)
+        sizes = np.bincount(groups, steps)
+        repeats = (sizes[groups] / sizes.max()) ** (power - 1)
+        totals = _totals(steps, repeats)
+        balance = int(np.count_nonzero(sizes)), sizes.max() / self.steps, sizes.max() / totals[-1]
+        return replace(self, step_totals=totals, repeats=repeats, balance=balance)
 
     def thinned(self, stored: StoredSet) -> Self:
         """Only the stored windows, so that a pass gives each once."""
         counts = -(-self.counts // stored.every)
-        return replace(self, counts=counts, step_totals=(counts * len(stored.numbers)).cumsum(), stored=stored)
+        return replace(
+            self, counts=counts, step_totals=_totals(counts * len(stored.numbers), self.repeats), stored=stored
+        )
 
     @property
     def count(self) -> int:

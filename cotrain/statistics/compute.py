@@ -11,12 +11,13 @@ from cotrain.cache import Arrays, Draft, cached_resumably, digest
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.base import Columns
 from cotrain.formats.reader import Reader, portion_size, portions
-from cotrain.recipe.embodiment import Robot, gather
+from cotrain.recipe.embodiment import Robot
 from cotrain.recipe.mixture import StatisticsSettings
 from cotrain.statistics.summary import Chunks, ColumnSummary, Remarks, summarize
 from cotrain.steps.base import Chain
+from cotrain.steps.columns import RowParts, blocks_of, episode_parts, finite_rows, whole_blocks
 from cotrain.steps.normalize import RARE_RANGE, REACH, MotionCodec, PartStatistics, Statistics
-from cotrain.steps.space import KINDS, ByPart, Kind, Motion, Space
+from cotrain.steps.space import KINDS, ByPart, Kind, Space
 
 _BLOCKS_AT_ONCE = 256  # few enough to stay in the processor's cache
 _LARGEST = 1e150  # whose square can be summed; some recorders write the largest double for "no reading"
@@ -38,6 +39,12 @@ class StatisticsInput:
     chain: Chain
     episodes: np.ndarray  # int64: as the index counts them
     block_offsets: np.ndarray  # int64 [H]: the rows of a block's steps
+    rows_per_step: float
+
+    def parts_of(self, columns: Columns) -> tuple[RowParts, np.ndarray]:
+        """Of a whole episode; with bool [rows], whether all numbers that the robot must have are finite."""
+        parts = episode_parts(self.robot, columns, self.rows_per_step)
+        return parts, finite_rows(self.robot, parts, max(map(len, columns.values()), default=0))
 
 
 def measure(group: Sequence[StatisticsInput], settings: StatisticsSettings) -> tuple[Statistics, list[str]]:
@@ -48,28 +55,9 @@ def measure(group: Sequence[StatisticsInput], settings: StatisticsSettings) -> t
     for name, values in arrays.items():
         stream, _, statistic = name.partition(".")
         summaries.setdefault(stream, {})[statistic] = values
+    summaries = _rejoined(summaries, group) if _has_gaps(group) else summaries
     notes = _notes(group, arrays["left_out"])
     return _by_part(summaries, group, len(group[0].block_offsets) if settings.per_horizon else None), notes
-
-
-def blocks_of(robot: Robot, columns: Columns, anchors: np.ndarray, offsets: np.ndarray) -> Motion:
-    """The blocks that start at these rows."""
-    state = {name: part[anchors] for name, part in gather(robot.state, columns).items()}
-    rows = anchors[:, None] + offsets
-    # `take` copies whole rows, five times as fast as indexing does.
-    return Motion(state, {name: part.take(rows, axis=0) for name, part in gather(robot.action, columns).items()})
-
-
-def finite_rows(robot: Robot, columns: Columns, length: int) -> np.ndarray:
-    """bool [length]: whether every number that the robot uses is finite."""
-    parts = [*gather(robot.state, columns).values(), *gather(robot.action, columns).values()]
-    return np.logical_and.reduce([np.ones(length, bool), *(np.isfinite(part).all(axis=1) for part in parts)])
-
-
-def whole_blocks(finite: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """int64: every row at which a block starts that has only finite rows and ends inside the episode."""
-    anchors = np.arange(len(finite) - offsets[-1])
-    return anchors if finite.all() else anchors[finite[anchors[:, None] + offsets].all(axis=1)]
 
 
 def _identity(data: StatisticsInput) -> list[object]:
@@ -84,6 +72,7 @@ def _identity(data: StatisticsInput) -> list[object]:
         robot.state,
         robot.action,
         steps,
+        *([robot.embodiment.model_dump(include={"state", "action"}), data.rows_per_step] if _has_gaps([data]) else []),
         repr(data.chain.spaces),
         *data.chain.trial_values(),
     ]
@@ -125,6 +114,7 @@ def _portions(group: Sequence[StatisticsInput]) -> list[Portion]:
 def _read(
     group: Sequence[StatisticsInput], to_do: Sequence[Portion], per_horizon: bool, portion: int, left_out: Remarks
 ) -> Chunks:
+    by_part = _has_gaps(group)
     for at, episodes in to_do[portion]:
         data = group[at]
         robot, index, relative = data.robot, data.reader.index, _relative(data.chain.output)
@@ -133,11 +123,12 @@ def _read(
             if isinstance(columns, DataFault):
                 left_out.add((at, _UNREADABLE, number))
                 continue
-            finite = finite_rows(robot, columns, int(index.lengths[episode]))
+            parts, finite = data.parts_of(columns)
             has_action = data.reader.has_action(episode, np.arange(len(finite)))
-            for name, rows in _streams(data, columns, finite, has_action, relative, per_horizon):
+            for name, rows in _streams(data, parts, finite, has_action, relative, per_horizon, by_part):
                 if not (finite.all() and np.isfinite(rows).all()):
-                    left_out.add((at, _NOT_FINITE, number))
+                    if not (finite.all() and by_part):
+                        left_out.add((at, _NOT_FINITE, number))
                     rows = rows[np.isfinite(rows).all(axis=1)]
                 if rows.size and max(rows.max(), -rows.min()) > _LARGEST:
                     left_out.add((at, _TOO_LARGE, number))
@@ -147,27 +138,60 @@ def _read(
 
 def _streams(
     data: StatisticsInput,
-    columns: Columns,
+    parts: RowParts,
     finite: np.ndarray,
     has_action: np.ndarray,
     relative: np.ndarray,
     per_horizon: bool,
+    by_part: bool,
 ) -> Chunks:
-    """State and action row by row; then what depends on the block's state, over every whole block."""
-    robot, chain, space = data.robot, data.chain, data.chain.output
-    rows = chain.forward(blocks_of(robot, columns, np.flatnonzero(finite), np.zeros(1, np.int64)))
+    """State and action row by row; then what depends on the block's state, over every whole block.
+
+    `by_part`, each part is a stream of its own, so that a row which one lacks still counts for the others.
+    """
+    chain, space, widths = data.chain, data.chain.output, _part_widths(data.chain.output)
+
+    def chunks(stream: str, values: np.ndarray) -> Chunks:
+        pieces = np.split(values, np.cumsum(widths[stream])[:-1], axis=-1) if by_part else [values]
+        for nth, piece in enumerate(pieces):
+            width = piece[0].size if per_horizon and len(piece) else piece.shape[-1]
+            yield f"{stream}-{nth}" if by_part else stream, piece.reshape(-1, width)
+
+    rows = chain.forward(blocks_of(parts, np.flatnonzero(finite), np.zeros(1, np.int64)))
     if space.state:
-        yield "state", space.join("state", rows.state)
+        yield from chunks("state", space.join("state", rows.state))
     if not relative.all():
-        yield "action", space.join("action", rows.action)[has_action[finite], 0][:, ~relative]
+        yield from chunks("action", space.join("action", rows.action)[has_action[finite], 0][:, ~relative])
     anchors = whole_blocks(finite & has_action, data.block_offsets) if relative.any() else np.empty(0, np.int64)
     for start in range(0, len(anchors), _BLOCKS_AT_ONCE):
-        some = anchors[start : start + _BLOCKS_AT_ONCE]
-        near = {name: values[some[0] : some[-1] + data.block_offsets[-1] + 1] for name, values in columns.items()}
-        blocks = chain.forward(blocks_of(robot, near, some - some[0], data.block_offsets))
+        blocks = chain.forward(blocks_of(parts, anchors[start : start + _BLOCKS_AT_ONCE], data.block_offsets))
         values = space.join("action", blocks.action)
-        values = values if relative.all() else values.compress(relative, axis=-1)
-        yield "relative", values.reshape(len(some), -1) if per_horizon else values.reshape(-1, values.shape[-1])
+        yield from chunks("relative", values if relative.all() else values.compress(relative, axis=-1))
+
+
+def _has_gaps(group: Sequence[StatisticsInput]) -> bool:
+    return any(data.robot.embodiment.has_gaps for data in group)
+
+
+def _part_widths(space: Space) -> dict[str, list[int]]:
+    """By stream: how many of its dimensions each part has, for those that have any."""
+    relative = [sum(dimension.relative for dimension in part.dimensions) for part in space.action.values()]
+    absolute = [part.width - count for part, count in zip(space.action.values(), relative, strict=True)]
+    widths = {"state": [part.width for part in space.state.values()], "action": absolute, "relative": relative}
+    return {stream: [width for width in each if width] for stream, each in widths.items()}
+
+
+def _rejoined(summaries: dict[str, ColumnSummary], group: Sequence[StatisticsInput]) -> dict[str, ColumnSummary]:
+    """The streams of the parts side by side. A part that is masked throughout gets zeros, and is never used."""
+    joined: dict[str, ColumnSummary] = {}
+    for stream, widths in _part_widths(group[0].chain.output).items():
+        parts = [(summaries.get(f"{stream}-{nth}", {}), width) for nth, width in enumerate(widths)]
+        some, its_width = max(parts, key=lambda pair: len(pair[0]), default=({}, 0))
+        for key, values in some.items():
+            steps = len(values) // its_width
+            columns = [part.get(key, np.zeros(steps * width)).reshape(steps, width) for part, width in parts]
+            joined.setdefault(stream, {})[key] = np.hstack(columns).ravel()
+    return joined
 
 
 def _relative(space: Space) -> np.ndarray:

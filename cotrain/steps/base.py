@@ -99,7 +99,8 @@ class PartStep(TwoSidedStep):
         for name in self.parts:
             dims = chosen_dimensions(self.dims, parts[name].shape[-1], name)
             result[name] = parts[name].copy()
-            result[name][..., dims] = function(parts[name][..., dims])
+            given = parts[name][..., dims]
+            result[name][..., dims] = np.where(np.isnan(given), np.nan, function(given))  # a masked value stays so
         return result
 
 

@@ -216,13 +216,15 @@ def _reciprocal(values: np.ndarray, *, of_zero: float) -> np.ndarray:
 class MotionCodec:
     chain: Chain
     normalizers: dict[Kind, Normalizer]  # none for an absent state or action
+    has_gaps: bool  # whether NaN is a value that is masked
 
     @classmethod
     def bind(cls, embodiment: Embodiment, statistics: Statistics, block_steps: int) -> Self:
         chain = Chain.bind(embodiment)
         kinds = [kind for kind in KINDS if chain.output[kind]]
         modes = embodiment.normalize
-        return cls(chain, {kind: Normalizer.bind(kind, chain.output, modes, statistics, block_steps) for kind in kinds})
+        normalizers = {kind: Normalizer.bind(kind, chain.output, modes, statistics, block_steps) for kind in kinds}
+        return cls(chain, normalizers, embodiment.has_gaps)
 
     def encode(self, motion: Motion, real_steps: np.ndarray) -> tuple[Masked, Masked]:
         """State [K, width] and action [K * H, width]. `real_steps` is bool [K, H]."""
@@ -242,5 +244,9 @@ class MotionCodec:
         if kind not in self.normalizers:
             return Masked.absent(real_rows.size)
         normalizer = self.normalizers[kind]
-        values = normalizer.forward(self.chain.output.join(kind, parts))
-        return Masked(values.reshape(real_rows.size, -1), real_rows.reshape(-1, 1) & normalizer.real)
+        joined, mask = self.chain.output.join(kind, parts), real_rows.reshape(-1, 1) & normalizer.real
+        values = normalizer.forward(joined).reshape(real_rows.size, -1)
+        if not self.has_gaps:
+            return Masked(values, mask)
+        is_known = ~np.isnan(joined).reshape(values.shape)
+        return Masked(np.where(is_known, values, 0), mask & is_known)

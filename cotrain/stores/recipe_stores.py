@@ -7,7 +7,7 @@ from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.collate import CotrainCollator, collator_for
 from cotrain.stores.latents import LatentStore
-from cotrain.stores.staleness import check_encoder
+from cotrain.stores.staleness import check_encoder, check_labels
 from cotrain.stores.store import Store
 from cotrain.stores.text import TextStore
 from cotrain.text.tokenizer import Tokenizer
@@ -31,6 +31,8 @@ class Stores:
 
     def check(self, mixture: BoundMixture, tokenizer: Tokenizer) -> None:
         """Refuse a stale store."""
+        for dataset in mixture.datasets:
+            check_labels(dataset)
         if self.text:
             check_encoder(self.text.store, mixture.recipe.precomputed.text_encoder)
             self.text.check(mixture, tokenizer)

@@ -12,13 +12,24 @@ import safetensors.numpy
 
 from cotrain.arrays import evenly
 from cotrain.cache import cached, digest
-from cotrain.errors import DataFault
+from cotrain.errors import DataFault, listing
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.parallel import map_ahead
 from cotrain.progress import tracked
+from cotrain.storage.addresses import storage_at
 from cotrain.storage.base import File, Missing, Storage
 from cotrain.storage.local import local_file
-from cotrain.stores.store import SUFFIX, EncoderIdentity, Facts, Store, StoreKind, damaged, refuse_changes, stale
+from cotrain.stores.store import (
+    SUFFIX,
+    EncoderIdentity,
+    Facts,
+    Store,
+    StoreKind,
+    damaged,
+    read_manifest,
+    refuse_changes,
+    stale,
+)
 from cotrain.video.decode import Video
 from cotrain.video.frames import EpisodeRows, Footage
 
@@ -144,6 +155,23 @@ def current_records(dataset: BoundDataset, episodes: np.ndarray, stored: np.ndar
     found = map_ahead(lambda group: [current(episode) for episode in group.tolist()], groups, _READS_AT_ONCE)
     done = tracked(found, f"Looking at the videos of {dataset.name}", len(groups))
     return np.array([record for group in done for record in group], RECORD)
+
+
+def check_labels(dataset: BoundDataset) -> None:
+    """Refuse annotations from `cotrain precompute actions` that are of other videos than the dataset now has."""
+    for folder in (
+        item for item in dataset.entry.annotations if isinstance(item, str) and not item.endswith(".parquet")
+    ):
+        storage = storage_at(folder, dataset.entry.files.retry_seconds)
+        if (manifest := read_manifest(storage, "actions")) is None:
+            continue
+        stored = records_of(dataset, read_records(storage, dataset))
+        episodes = np.flatnonzero(dataset.index.lengths * dataset.index.is_readable)
+        then, now = stored[episodes], current_records(dataset, episodes, stored)
+        differing = episodes[(now["place"] != then["place"]) | (now["content"] != then["content"])].tolist()
+        if others := [episode for episode in differing if not are_gone(dataset, episode)]:  # as beside stored latents
+            named = listing(dataset.episode_labels(dataset.index.ids[others[:9]]), 8)
+            raise Store(storage, manifest).lacking(f"the episode(s) {named} of {dataset.name} are new or have changed.")
 
 
 def episode_keys(records: np.ndarray, facts: object) -> np.ndarray:

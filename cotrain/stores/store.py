@@ -33,7 +33,7 @@ from cotrain.storage.local import Folder
 from cotrain.storage.text_files import read_json
 
 MANIFEST = "manifest.json"
-StoreKind = Literal["text", "latents"]
+StoreKind = Literal["text", "latents", "actions"]
 Facts = dict[str, str]  # by name, as `differences` compares them
 
 Tensors = dict[str, torch.Tensor]  # of one entry: equally many rows each, and none for a window whose video is bad

@@ -8,7 +8,7 @@ from cotrain.arrays import evenly
 from cotrain.errors import DataFault
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.diagnostics import dimension_labels
-from cotrain.statistics.compute import blocks_of, finite_rows, whole_blocks
+from cotrain.steps.columns import blocks_of, whole_blocks
 from cotrain.steps.normalize import MotionCodec
 from cotrain.steps.space import Kind
 
@@ -34,13 +34,13 @@ def distributions(dataset: BoundDataset, codec: MotionCodec) -> list[Distributio
         return []
     stride = 1 + int(dataset.index.lengths[episodes].sum()) // _MOST_BLOCKS
     seen: dict[Kind, list[np.ndarray]] = {kind: [] for kind in codec.normalizers}
-    for episode, columns in dataset.reader.whole_episodes(episodes, list(dataset.robot.column_widths)):
+    for _, columns in dataset.reader.whole_episodes(episodes, list(dataset.robot.column_widths)):
         if isinstance(columns, DataFault):
             continue  # set-up has reported it
-        finite = finite_rows(dataset.robot, columns, int(dataset.index.lengths[episode]))
+        parts, finite = data.parts_of(columns)
         anchors = whole_blocks(finite, data.block_offsets)[::stride]
         if len(anchors):
-            motion = dataset.chain.forward(blocks_of(dataset.robot, columns, anchors, data.block_offsets))
+            motion = dataset.chain.forward(blocks_of(parts, anchors, data.block_offsets))
             for kind in seen:
                 seen[kind].append(dataset.chain.output.join(kind, motion[kind]))
     found = []
@@ -53,10 +53,18 @@ def distributions(dataset: BoundDataset, codec: MotionCodec) -> list[Distributio
             normalizer.unclamped(values).reshape(-1, width),
             normalizer.clamps(values).reshape(-1, width),
         )
-        clamped &= np.ptp(values.reshape(-1, width), axis=0) > 0  # clamping a constant loses nothing
+        rows = values.reshape(-1, width)
+        clamped &= np.fmax.reduce(rows) > np.fmin.reduce(rows)  # clamping a constant loses nothing
+        known = ~np.isnan(rows)
         found += [
-            Distribution(kind, label, normalised[:, at], float(clamped[:, at].mean()), bool(normalizer.clamped[at]))
+            Distribution(
+                kind,
+                label,
+                normalised[known[:, at], at],
+                float(clamped[known[:, at], at].mean()),
+                bool(normalizer.clamped[at]),
+            )
             for at, label in enumerate(dimension_labels(dataset, kind))
-            if normalizer.real[at]
+            if normalizer.real[at] and known[:, at].any()
         ]
     return found

@@ -297,8 +297,11 @@ class VideoRange(Footage):
     def _align(self, rows: np.ndarray, timeline: Timeline) -> Alignment:
         if len(timeline) < self.stop:
             raise DataFault(f"it holds {len(timeline)} frames, and had {self.stop} at set-up.", RESTORE, file=self.file)
-        frames = rows
-        if self.row_s is not None:
-            seconds = timeline.seconds(slice(self.first, self.stop)) - timeline.seconds(self.first)
-            frames = np.searchsorted((seconds[:-1] + seconds[1:]) / 2, rows * self.row_s + TIE_S)
-        return Alignment(self.first + frames, np.ones(len(rows), bool), None)
+        return Alignment(self.first + self.frames_at(rows, timeline), np.ones(len(rows), bool), None)
+
+    def frames_at(self, rows: np.ndarray, timeline: Timeline) -> np.ndarray:
+        """int64, like `rows`: counted from `first`."""
+        if self.row_s is None:
+            return rows
+        seconds = timeline.seconds(slice(self.first, self.stop)) - timeline.seconds(self.first)
+        return np.searchsorted((seconds[:-1] + seconds[1:]) / 2, rows * self.row_s + TIE_S)

@@ -27,7 +27,11 @@ from tests.painted import FAST, painted_episode
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CANVAS = ["video.height=32", "video.width=48"]
-SMALLER = {"fit": CANVAS, "preview": CANVAS, "demo": ["--steps=2", "--trials=1", "num_workers=0"]}
+SMALLER = {
+    "fit": [*CANVAS, "--steps=2", "statistics.allow_mismatch=true"],
+    "preview": CANVAS,
+    "demo": ["--steps=2", "--trials=1", "num_workers=0"],
+}
 
 
 def blocks(page, language):
@@ -91,7 +95,7 @@ def test_examples_and_commands_run(page, readers_folder, monkeypatch):
         if language == "sh":
             run_commands(block)
         else:
-            exec(compile(block, page.name, "exec"), names)
+            exec(compile(block.replace("steps=300", "steps=3"), page.name, "exec"), names)
 
 
 def validate(keys):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 from dataclasses import dataclass, field, replace
 from typing import get_args
@@ -18,7 +19,7 @@ from cotrain.recipe.mixture import Mixture
 from cotrain.recipe.section import Section
 from cotrain.testing import build_tokenizer, write_dataset
 from cotrain.text.tokenizer import load_tokenizer
-from tests.painted import FAST, SMALL, painted_episode
+from tests.painted import FAST, SMALL, painted_dataset, painted_episode
 from tests.stores.conftest import PICTURES, WORDS
 
 
@@ -42,6 +43,9 @@ EMBODIMENT = {
 }
 SLOT = {f"{ROBOT}.layout": "custom", f"{ROBOT}.views.slot": {"top": 0, "left": 0, "height": 0.5, "width": 0.5}}
 WHERE, IDLE = {"datasets.where": {"length": {"min": 1}}}, {"datasets.skip_idle": {"threshold": 0.3}}
+ROWS = {"datasets.where_rows": {"frame_index": {"min": 0}}}
+LABELS = {"datasets.annotations": [{"files": "{folder}/low/{episode}.npz"}], "extras": ["score"]}
+REGION = {f"{ROBOT}.views.region": {"top": 0, "left": 0, "height": 0.5, "width": 0.5}}
 FOUND = {f"{ROBOT}.views": {"first": 2}}
 
 
@@ -52,6 +56,7 @@ register_transform("second")(lambda sample, rng: sample | {"state": -sample["sta
 def part_trials(kind, other_column):
     own = EMBODIMENT[kind][0]["column"]
     by_alias = {f"{ROBOT}.{kind}": [{"name": "a", "aliases": [{"column": own}, other_column]}], f"{ROBOT}.steps": []}
+    valid = {f"{ROBOT}.{kind}.valid": {"frame_index": {"min": 0}}}
     trials = {
         "name": Given("other", {f"{ROBOT}.steps": []}),
         "column": other_column,
@@ -60,6 +65,10 @@ def part_trials(kind, other_column):
         "aliases.slice": Given([0, 2], by_alias),
         "aliases.column_width": Given(9, by_alias),
         "width": 3,
+        "ahead": 1,
+        "sparse": True,
+        **{f"valid.{key}": Given(5, valid) for key in ("one_of", "none_of", "min", "max")},
+        **dict.fromkeys(("valid.contains", "valid.lacks"), Given(None, valid)),  # which only text can meet
         "rotation": "euler_angles_rpy",
         "absolute": Given(False, {"statistics.allow_mismatch": True}),
     }
@@ -102,6 +111,16 @@ TRIALS = {
     "datasets.where.max": Given(25, WHERE),
     "datasets.where.contains": Given("2", WHERE),
     "datasets.where.lacks": Given("2", WHERE),
+    **{f"datasets.where_rows.{key}": Given(5, ROWS) for key in ("one_of", "none_of", "min", "max")},
+    **dict.fromkeys(("datasets.where_rows.contains", "datasets.where_rows.lacks"), Given(None, ROWS)),
+    "datasets.keep_ranges": {"0": [[0, 5]]},
+    "datasets.balance.by": Given("length", {"datasets.balance": {}}),
+    "datasets.balance.power": Given(0.1, {"datasets.balance": {}}),
+    "datasets.annotations.files": Given("{folder}/high/{episode}.npz", LABELS),
+    "datasets.annotations.column": Given("score", LABELS),
+    "datasets.tiled": Given(True, {"datasets.path": "{folder}/canvas"}),
+    **{f"{ROBOT}.views.region.{key}": Given(0.25, REGION) for key in ("top", "left", "height", "width")},
+    f"{ROBOT}.views.region.double_width": Given(True, REGION),
     "datasets.skip_idle.threshold": Given(0.5, IDLE),
     "datasets.skip_idle.steps": Given(5, IDLE),
     "datasets.skip_idle.parts": Given(["turn"], IDLE),
@@ -209,7 +228,9 @@ def changed(recipe, changes, folder):
     """A dotted key goes through the first item of a list."""
     recipe = copy.deepcopy(recipe)
     for key, value in changes.items():
-        *path, last = key.replace(".where.", ".where.length.").split(".")
+        *path, last = re.sub(
+            r"\.(where_rows|valid)\.", r".\1.frame_index.", key.replace(".where.", ".where.length.")
+        ).split(".")
         section = recipe
         for name in path:
             section = section.setdefault(name, {})
@@ -236,6 +257,10 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trials")
     shutil.copytree(write(folder / "first"), folder / "moved")
     write(folder / "second", lengths=[45])
+    painted_dataset(folder / "canvas")
+    for name, score in (("low", 0.0), ("high", 1.0)):
+        (folder / name).mkdir()
+        np.savez(folder / name / "0.npz", score=np.full(20, score))
     build_tokenizer(folder / "tokenizer", ["other words"])
     parts = {"turn": {"q01": [-2] * 6, "q99": [2] * 6}}
     (folder / "metadata.json").write_text(json.dumps({"painted": {"statistics": {"state": parts, "action": parts}}}))

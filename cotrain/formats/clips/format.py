@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -12,7 +13,7 @@ from cotrain import limits
 from cotrain.cache import digest
 from cotrain.cached_property import cached_property
 from cotrain.errors import DataFault, listing
-from cotrain.formats.base import Format, Listing, Schema, Settings, Table, recording_key
+from cotrain.formats.base import Format, Listing, RecordedRows, Schema, Settings, Table, recording_key
 from cotrain.formats.clips.discovery import Clips, are_clips
 from cotrain.formats.clips.durations import measure
 from cotrain.formats.clips.files import COMPRESSED_TARS
@@ -22,7 +23,7 @@ from cotrain.formats.walk import first_names
 from cotrain.parallel import map_ahead
 from cotrain.storage.base import RESTORE, Storage
 from cotrain.video.decode import TIE_S, VideoRange
-from cotrain.video.frames import Footage
+from cotrain.video.frame_index import probe_video
 
 _CAMERA = "video"
 _SAME_RATE = 0.002  # 29.97 is 30
@@ -89,7 +90,7 @@ class Videos(Format):
             return in_turn(episodes, columns, texts)
         return map_ahead(lambda one: next(in_turn(one, columns, texts)), episodes[:, None], _CAPTIONS_AT_ONCE)
 
-    def footage(self, episode: int, camera: str) -> Footage:
+    def footage(self, episode: int, camera: str) -> VideoRange:
         at, measures = self._position(episode), self._measures
         file = self._clips.files.file(self._clips.catalogue.videos[episode])
         return VideoRange(file, int(measures.firsts[at]), int(measures.stops[at]), self._row_s(at))
@@ -108,6 +109,15 @@ class Videos(Format):
         keys = {video: recording_key(posixpath.join(self.storage.location, video)) for video in set(videos)}
         at = self._numbers.searchsorted(episodes)
         return np.stack([[keys[video] for video in videos], self._measures.firsts[at], self._measures.stops[at]], 1)
+
+    def recorded_rows(self, episode: int, length: int) -> RecordedRows:
+        clip, is_segment = self.footage(episode, _CAMERA), "#" in self._clips.catalogue.name(episode)
+        count, rows = clip.stop - clip.first, np.arange(length)
+        if clip.row_s is None and not is_segment:
+            return RecordedRows(rows, count, 0, count)
+        timeline, _ = clip.file.reading(partial(probe_video, clip.file))
+        whole = (clip.first, len(timeline)) if is_segment else (0, count)
+        return RecordedRows(clip.frames_at(rows, timeline), count, *whole)
 
     def episode_names(self, episodes: np.ndarray) -> list[str]:
         return list(map(self._clips.catalogue.name, episodes.tolist()))

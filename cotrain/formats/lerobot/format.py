@@ -111,6 +111,11 @@ class LeRobot(Format):
         videos = (self._catalogue.file_name(index, camera) for camera in filmed for index in indices)
         self.storage.fetch(chain(self.files(episodes), videos))
 
+    def annotation_files(self) -> list[File]:
+        names = [name for name in self.storage.names("scores") if name.endswith(".parquet") and "/." not in name]
+        self.storage.fetch(names)
+        return list(map(self.storage.file, names))
+
     def table_name(self, episode: int) -> str:
         return self._catalogue.file_name(self._index(episode))
 

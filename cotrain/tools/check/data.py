@@ -12,8 +12,9 @@ from cotrain.mixture.statistics import codec_of, covering_rare_values, measurabl
 from cotrain.progress import tracked
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS
 from cotrain.recipe.mixture import Mixture
-from cotrain.statistics.compute import finite_rows, measure
+from cotrain.statistics.compute import measure
 from cotrain.statistics.summary import Chunks, summarize
+from cotrain.steps.columns import episode_parts, finite_rows
 from cotrain.steps.normalize import Statistics, dimension_modes
 from cotrain.steps.space import KINDS, Kind
 from cotrain.text.instructions import Instruction, cleaned
@@ -69,11 +70,13 @@ def _check_values(
     """`marked` holds, by column of pseudo-actions, bool [S]: the spans whose samples take their action from it."""
     index = dataset.index
     file, length = dataset.reader.table_file(episode), int(index.lengths[episode])
-    finite = finite_rows(dataset.robot, columns, length) if is_ordinary else np.ones(length, bool)
+    finite = np.ones(length, bool)
+    if is_ordinary and dataset.robot.column_widths:
+        finite = finite_rows(dataset.robot, episode_parts(dataset.robot, columns, dataset.shape.rows_per_step), length)
     spans = slice(*np.searchsorted(index.span_episodes, [episode, episode + 1]))
     for name, is_marked in marked.items():
         used = is_marked[spans].repeat(np.diff(index.span_starts[spans], append=length))
-        finite &= ~used | np.isfinite(columns[name]).all(axis=1)
+        finite &= ~used | np.isfinite(columns[name]).all(axis=1) | dataset.schema.columns[name].is_sparse
         if name == PSEUDO_ACTION_COLUMNS["lapa"] and (np.abs(columns[name][used]) > 1).any():
             message = f"{file}: {name} has values outside [-1, 1]."
             yield Finding.about(dataset, [episode], "error", "latent_action", message, "Normalise them.")
@@ -162,6 +165,8 @@ def check_instructions(dataset: BoundDataset, recipe: Mixture, tokenizer: Tokeni
     flat_width = recipe.window.steps * recipe.max_action_dim
     for kind, name in PSEUDO_ACTION_COLUMNS.items():
         column = dataset.schema.columns.get(name)
+        if kind == "dream" and dataset.borrows_statistics:
+            continue
         if column is None or recipe.max_action_dim < column.width != flat_width:
             found = f"{column.width} wide" if column else "missing"
             message = f"Marked as {kind.upper()}, but the column {name!r} is {found}."

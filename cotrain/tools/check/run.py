@@ -9,7 +9,7 @@ from cotrain.errors import CotrainError, Outage, listing
 from cotrain.mixture.dataset import BoundDataset, embodiment_identity, held_out_together, with_ids
 from cotrain.mixture.entries import resolve_entries, setting_up
 from cotrain.mixture.mixture import recipe_weights
-from cotrain.mixture.statistics import pinned_pools, statistics_groups
+from cotrain.mixture.statistics import borrowed, lenders, pinned_pools, statistics_groups, statistics_of
 from cotrain.recipe.mixture import Mixture
 from cotrain.text.tokenizer import Tokenizer, load_tokenizer
 from cotrain.tools.check.data import (
@@ -75,7 +75,7 @@ def _checked(recipe: Mixture, *, deep: bool, workers: int) -> Report:
             "episodes": len(index.ids),
             "steps": int(index.lengths.sum()),
             "windows": dataset.training.count,
-            "removed": [str(removal) for removal in dataset.removals],
+            "removed": dataset.curation,
         }
         fix = "Nothing is needed, if that is as meant."
         report.findings += [Finding.about(dataset, [], "warning", "adjusted", note, fix) for note in dataset.notes]
@@ -113,7 +113,13 @@ def _open_datasets(recipe: Mixture, report: Report) -> tuple[list[BoundDataset],
 
 def _check_statistics(datasets: Sequence[BoundDataset], recipe: Mixture, report: Report) -> None:
     sound: list[BoundDataset] = []
-    for group in statistics_groups(datasets, recipe):
+    groups: list[list[BoundDataset]] = []
+    with report.catching("statistics", None, "datasets"):
+        groups = statistics_groups(datasets, recipe)
+        for borrower, lender in lenders(datasets, recipe):
+            group = next(group for group in groups if any(one is lender for one in group))
+            borrowed(borrower, statistics_of(group, recipe)[0], recipe)
+    for group in groups:
         if report.unreachable.isdisjoint(dataset.name for dataset in group):
             with report.catching("statistics", group[0].name, group[0].entry.path):
                 findings, clamped_shares = check_statistics(group, recipe)

@@ -101,7 +101,7 @@ def render_page(mixture: BoundMixture, samples: Iterable[Sample], tokenizer: Tok
         {
             "name": mixture.datasets[index].name,
             "embodiment": mixture.datasets[index].robot.embodiment.name,
-            "notes": mixture.datasets[index].notes + tuple(f"{one}." for one in mixture.datasets[index].removals),
+            "notes": mixture.datasets[index].notes + tuple(f"{one}." for one in mixture.datasets[index].curation),
             "clips": shown,
             "histograms": [_histogram(one) for one in distributions(mixture.datasets[index], mixture.codecs[index])],
         }
@@ -165,7 +165,7 @@ def _charts(dataset: BoundDataset, sample: Sample) -> list[dict[str, Any]]:
     action, mask = sample["action"], sample["action_mask"]
     parts = dataset.chain.output.split("action", np.arange(action.shape[1]))
     labels = dimension_labels(dataset, "action")
-    if sample["is_lapa_instance"] or sample["is_dream_instance"]:
+    if sample["is_lapa_instance"] or (sample["is_dream_instance"] and not dataset.borrows_statistics):
         parts, labels = {"pseudo-action": np.arange(action.shape[1])}, list(map(str, range(action.shape[1])))
     charts = []
     for name, dimensions in parts.items():
