@@ -33,13 +33,14 @@ _BUILT_IN = {
     "lerobot": "cotrain.formats.lerobot.format:LeRobot",
     "rlds": "cotrain.formats.rlds.format:Rlds",
     "hdf5": "cotrain.formats.hdf5.format:Hdf5",
+    "zarr": "cotrain.formats.replay_buffer:ReplayBuffer",
     "videos": "cotrain.formats.clips.format:Videos",
 }
 _REGISTERED: dict[str, type[Format]] = {}
 
 # By the ends of their files' names.
 _UNREAD = {
-    "Zarr": (".zarray", ".zgroup", "zarr.json", ".zarr", ".zarr.zip"),
+    "Zarr of another layout than a replay buffer": (".zarray", ".zgroup", "zarr.json", ".zarr"),
     "MCAP": (".mcap",),
 }
 _MOST_NEIGHBOURS = 200

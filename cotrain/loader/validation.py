@@ -17,6 +17,7 @@ from cotrain.samples.collate import Batch
 from cotrain.samples.window import read_window
 from cotrain.sampling.sampler import SampleIndex
 from cotrain.steps.rotations import angles_between
+from cotrain.steps.space import window_origin
 
 
 class EvaluationLoader:
@@ -129,7 +130,8 @@ def action_errors(mixture: BoundMixture, predicted: np.ndarray, batch: Batch) ->
         )
         steps, block_steps = predicted.shape[1], mixture.recipe.window.block_steps
         blocks = predicted[row].reshape(-1, block_steps, predicted.shape[2])
-        decoded = codec.decode(blocks, {name: part[:steps:block_steps] for name, part in states.items()})
+        anchors = {name: part[:steps:block_steps] for name, part in states.items()}
+        decoded = codec.decode(blocks, anchors, window_origin(anchors))
         is_real = batch["action_mask"][row].any(dim=1).cpu().numpy()
         for part in dataset.robot.embodiment.action:
             ours, recorded = decoded[part.name].reshape(steps, -1)[is_real], actions[part.name][:steps][is_real]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -60,6 +61,8 @@ _BOOKKEEPING = re.compile(
     r"(.*[./_])?(index|id|time|timestamps?|rewards?|discount|dones?|success|first|last|terminal|terminated|truncated)"
 )
 
+_MATRICES = ("matrix", "position")  # the kinds of pose that are stored 4×4
+
 RAW_STATE = "raw_state"
 _NO_COLUMN = "(the action before)"
 
@@ -97,6 +100,15 @@ def bind(
         kind: tuple(_described(part, kind, pieces[kind][part.name], schema) for part in getattr(embodiment, kind))
         for kind in KINDS
     }
+    bottom_rows: list[Piece] = []
+    for kind in KINDS:
+        whole, pieces[kind] = pieces[kind], {}
+        split = [one for part in described[kind] for one in _split_pose(part, whole[part.name])]
+        described[kind], pieces[kind] = tuple(part for part, _ in split), {part.name: own for part, own in split}
+        if len(pieces[kind]) < len(split):
+            raise CotrainError(f"a pose makes a {kind} part that is there already.", "Rename one.")
+        matrices = [part.name for part in getattr(embodiment, kind) if part.pose in _MATRICES]
+        bottom_rows += [one for name in matrices for one in _cut(whole[name], range(12, 16)) if one.width == 4]
     used = {piece.column for parts in pieces.values() for found in parts.values() for piece in found}
     used.update(name for parts in described.values() for part in parts for name in part.valid)
     if not (instructions := _instructions(_lookups(embodiment, schema), schema)):
@@ -113,6 +125,7 @@ def bind(
         column_widths={name: column.width for name, column in schema.columns.items() if name in used},
         steps_per_second=steps_per_second,
         bgr_cameras=tuple(camera for camera in cameras if camera and camera in schema.bgr_cameras),
+        bottom_rows=tuple(dict.fromkeys(bottom_rows)),
     )
     return robot, list(dict.fromkeys(notes))
 
@@ -251,9 +264,10 @@ def _without_absent_motion(embodiment: Embodiment, schema: Schema) -> Embodiment
 def _find(part: Part, kind: Kind, schema: Schema) -> tuple[tuple[Piece, ...], bool] | None:
     """The part's pieces, and whether they were recognised by their column's width alone."""
     first = part.name if part.column is None else ColumnSlice(column=part.column, slice=part.slice)
-    for candidate in (first, *part.aliases):
+    sides: list[Kind] = ["state", kind] if part.ahead > 0 else [kind]
+    for side, candidate in product(sides, (first, *part.aliases)):
         sources = candidate if isinstance(candidate, tuple) else (candidate,)
-        pieces = tuple(piece for source in sources if (piece := _piece(source, kind, schema)))
+        pieces = tuple(piece for source in sources if (piece := _piece(source, side, schema)))
         if pieces and len(pieces) == len(sources):
             return pieces, any(isinstance(source, ColumnSlice) and source.column_width for source in sources)
     return None
@@ -313,14 +327,46 @@ def _described(part: Part, kind: Kind, pieces: tuple[Piece, ...], schema: Schema
         declared = None
     absolute = part.absolute
     if absolute is None:
-        absolute = kind == "state" or not holds_changes(part.name, pieces, schema)
+        absolute = kind == "state" or part.ahead > 0 or not holds_changes(part.name, pieces, schema)
     if unknown := [name for name in part.valid if name not in schema.columns]:
         advice = f"Did you mean {nearest(unknown[0], schema.columns)!r}?"
         raise CotrainError(f"`valid` of the part {part.name!r} names {listing(unknown)}, which it lacks.", advice)
     sparse = (
         part.sparse or part.ahead > 0 or bool(part.valid) or any(schema.columns[one.column].is_sparse for one in pieces)
     )
-    return part.with_changes(width=width, rotation=part.rotation or declared, absolute=absolute, sparse=sparse)
+    return part.with_changes(
+        width=width, rotation=part.rotation or (None if part.pose else declared), absolute=absolute, sparse=sparse
+    )
+
+
+def _split_pose(part: Part, pieces: tuple[Piece, ...]) -> list[tuple[Part, tuple[Piece, ...]]]:
+    """A pose as its position and its rotation; any other part as it is."""
+    if part.pose is None:
+        return [(part, pieces)]
+    width = 16 if part.pose in _MATRICES else 3 + rotation_width(part.pose)
+    if part.width != width:
+        cause = f"the part {part.name!r} is {part.width} wide, and `pose: {part.pose}` takes {width}."
+        raise CotrainError(cause, "Fix its `slice`, or join columns with a list under `aliases`.")
+    position: Sequence[int] = (3, 7, 11) if part.pose in _MATRICES else range(3)
+    rotation: Sequence[int] = (0, 1, 2, 4, 5, 6, 8, 9, 10) if part.pose in _MATRICES else range(3, width)
+    members = [("position", None, position), ("rotation", part.pose, rotation)][: 1 if part.pose == "position" else 2]
+    return [
+        (
+            part.with_changes(name=f"{part.name}_{name}", pose=None, rotation=spelling, width=len(dims)),
+            _cut(pieces, dims),
+        )
+        for name, spelling, dims in members
+    ]
+
+
+def _cut(pieces: tuple[Piece, ...], dims: Sequence[int]) -> tuple[Piece, ...]:
+    """Some dimensions of the pieces side by side."""
+    numbers = [(column, at) for column, start, stop in pieces for at in range(start, stop)]
+    cut: list[Piece] = []
+    for column, at in (numbers[dim] for dim in dims):
+        follows = cut and (cut[-1].column, cut[-1].stop) == (column, at)
+        cut.append(Piece(column, cut.pop().start if follows else at, at + 1))
+    return tuple(cut)
 
 
 def infer_embodiment(dataset: Dataset, max_widths: Mapping[Kind, int]) -> tuple[Embodiment, list[str]]:

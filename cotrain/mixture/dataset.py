@@ -29,8 +29,8 @@ from cotrain.sampling.windows import WindowIndex, WindowRows, WindowShape
 from cotrain.set_up_cache import once
 from cotrain.statistics.compute import StatisticsInput
 from cotrain.steps.base import Chain
-from cotrain.steps.normalize import dimension_modes
-from cotrain.steps.space import KINDS, check_width
+from cotrain.steps.normalize import dimension_modes, places_in
+from cotrain.steps.space import KINDS
 from cotrain.storage.base import LfsPointer
 from cotrain.text.instructions import (
     Instruction,
@@ -322,6 +322,7 @@ class BoundDataset:
             episodes,
             self.shape.offsets[: self.shape.window.block_steps],
             self.shape.rows_per_step,
+            self.shape.offsets[: -1 : self.shape.window.block_steps] if self.chain.refers_to_window else None,
         )
 
     def require_windows(self) -> None:
@@ -402,7 +403,7 @@ def _bound(entry: ResolvedEntry, dataset: Dataset, recipe: Mixture) -> tuple[Rob
         chain = Chain.bind(robot.embodiment)
         dimension_modes(chain.output, embodiment.normalize)
         for kind in KINDS:
-            check_width(kind, len(chain.output.dimensions(kind)), widths[kind])
+            places_in(recipe, chain.output, kind)
         _check_rate(robot, dataset, may_pick_deltas=entry.resample_deltas)
         column = PSEUDO_ACTION_COLUMNS.get(embodiment.instance)
         if column and column not in schema.columns and not has_own_units(embodiment, schema):

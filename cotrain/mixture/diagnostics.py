@@ -11,7 +11,7 @@ from cotrain.cache import Arrays, cached, digest
 from cotrain.errors import DataFault, listing
 from cotrain.formats.base import Columns
 from cotrain.mixture.dataset import BoundDataset
-from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS
+from cotrain.recipe.embodiment import BOTTOM_ROW, PSEUDO_ACTION_COLUMNS
 from cotrain.steps.columns import blocks_of, whole_blocks
 from cotrain.steps.normalize import PartStatistics, Statistics, measured_parts
 from cotrain.steps.relative import RelativeAction
@@ -63,7 +63,7 @@ def sample_quantiles(dataset: BoundDataset, episodes: int = FEW_EPISODES) -> ByP
             if not len(anchors):
                 continue
             some = anchors[evenly(len(anchors), _MOST_BLOCKS)]
-            motion = dataset.chain.forward(blocks_of(parts, some, data.block_offsets))
+            motion = data.motion(parts, some)
             for kind in filter(space.__getitem__, KINDS):
                 rows = space.join(kind, motion[kind]).reshape(-1, len(space.dimensions(kind)))
                 rows = rows[np.isfinite(rows).all(axis=1)]
@@ -76,7 +76,9 @@ def sample_quantiles(dataset: BoundDataset, episodes: int = FEW_EPISODES) -> ByP
     steps = [step.model_dump() for step in robot.embodiment.steps]
     written = robot.embodiment.model_dump(include={"state", "action"})
     source = (dataset.index.files_digest, chosen, data.block_offsets, robot.state, robot.action, written)
-    found = cached("glimpse", digest(*source, steps, repr(space), *dataset.chain.trial_values()), compute)
+    found = cached(
+        "glimpse", digest(*source, data.block_starts, steps, repr(space), *dataset.chain.trial_values()), compute
+    )
     return ByPart(*(space.split(kind, found[kind]) if kind in found else {} for kind in KINDS))
 
 
@@ -88,7 +90,7 @@ class Mismatch(NamedTuple):
 
 
 def own_mismatches(dataset: BoundDataset) -> list[Mismatch]:
-    return [*_raw_pseudo_actions(dataset), *_unrelated_references(dataset)]
+    return [*_raw_pseudo_actions(dataset), *_unrelated_references(dataset), *_transposed_poses(dataset)]
 
 
 def mismatches(group: Sequence[BoundDataset], episodes: int = FEW_EPISODES) -> Iterator[Mismatch]:
@@ -128,6 +130,21 @@ def _raw_pseudo_actions(dataset: BoundDataset) -> Iterator[Mismatch]:
                     f"{dataset.name}: {name!r} reaches {reach:.3g}, so it was not normalised.",
                     "Store it in the model's range, which is usually [-1, 1].",
                 )
+
+
+def _transposed_poses(dataset: BoundDataset) -> Iterator[Mismatch]:
+    """A matrix that is stored column by column would give a position of zero, and the inverse rotation."""
+    pieces = dataset.robot.bottom_rows
+    tables = [table for _, table in _few_tables(dataset, list({piece.column for piece in pieces}))] if pieces else []
+    for column, start, stop in pieces if tables else ():
+        rows = np.concatenate([table[column][:, start:stop] for table in tables])
+        rows = rows[np.abs(rows[:, 3] - 1) < 1e-3]  # a lost hand may hold anything
+        if 2 * (np.abs(rows - BOTTOM_ROW).max(axis=1, initial=0) > 1e-3).sum() > len(rows):
+            yield Mismatch(
+                "transposed_pose",
+                f"{dataset.name}: the 4×4 poses in {column!r} do not end in the row 0, 0, 0, 1.",
+                "If they are stored column by column, list the column's slices in row order under `aliases`.",
+            )
 
 
 def _unrelated_references(dataset: BoundDataset) -> Iterator[Mismatch]:

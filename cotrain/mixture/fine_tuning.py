@@ -95,13 +95,18 @@ def load_recipe(source: MixtureLike | None, overrides: Mapping[str, Any] | None 
     ]
     if "tokenizer" in written and _vocabulary(load_tokenizer(recipe.tokenizer)) != _vocabulary(earlier.tokenizer):
         clashes.append("`tokenizer` has another vocabulary")
+    spaces = {key: getattr(then, key) for key in ("state_space", "action_space")}
+    for key, known in spaces.items():  # a new robot may add places
+        given = getattr(recipe, key)
+        if given and (not known or known | given != given | known):
+            clashes.append(f"`{key}` moves parts, and was {json.dumps(known)}")
     if recipe.statistics.file:
         clashes.append("`statistics.file` pins other statistics")
     if clashes:
         cause = f"the recipe contradicts this run: {'; '.join(clashes)}."
         raise CotrainError(cause, "Remove those keys, or `fine_tune_from`.", file=earlier.path)
 
-    keys: dict[str, Any] = {"datasets": _known_rates(recipe, earlier)}
+    keys: dict[str, Any] = {"datasets": _known_rates(recipe, earlier), **spaces}
     for key in _INHERITED:
         section, _, name = key.rpartition(".")
         (keys.setdefault(section, {}) if section else keys)[name] = attrgetter(key)(then)

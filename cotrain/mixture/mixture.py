@@ -40,6 +40,7 @@ from cotrain.sampling.sampler import Phase, Sampler, Schedule, knots, shares_at,
 from cotrain.sampling.windows import StoredSet, WindowIndex
 from cotrain.set_up_cache import once
 from cotrain.steps.normalize import MotionCodec, Statistics
+from cotrain.steps.space import KINDS
 from cotrain.text.prompts import Prompt, template_of
 from cotrain.text.tokenizer import Tokenizer
 
@@ -89,6 +90,16 @@ def _refuse_all_zero(datasets: Sequence[BoundDataset], schedules: Sequence[Sched
         names = listing(dataset.name for dataset in datasets)
         where = f" at position {positions[is_empty][0]}" if len(positions) > 1 else ""
         raise CotrainError(f"The weights of {names} are all zero{where}.", "Give one a `weight` above 0.")
+
+
+def _refuse_other_spellings(datasets: Sequence[BoundDataset], recipe: Mixture) -> None:
+    """A place that robots share must mean one thing."""
+    for kind in KINDS:
+        for name in getattr(recipe, f"{kind}_space"):
+            parts = {one.name: one.chain.output[kind][name] for one in datasets if name in one.chain.output[kind]}
+            if len(holders := {part.rotation: dataset for dataset, part in parts.items() if part.rotation}) > 1:
+                spellings = listing(f"{spelling} in {dataset}" for spelling, dataset in holders.items())
+                raise CotrainError(f"In `{kind}_space`, {name!r} is {spellings}.", "Give them one `rotation` step.")
 
 
 @dataclass
@@ -150,6 +161,7 @@ class BoundMixture:
                     *(dataset.name, len(dataset.index.faults), first),
                 )
         extras = batch_extras(recipe.extras, {one.name: (one.schema, one.extra_columns) for one in datasets})
+        _refuse_other_spellings(datasets, recipe)
         weights = recipe_weights(datasets, recipe)
 
         def measure_all() -> list[Statistics]:
@@ -181,6 +193,12 @@ class BoundMixture:
     @cached_property
     def view_count(self) -> int:
         return max(len(dataset.robot.cameras) for dataset in self.datasets)
+
+    @cached_property
+    def raw_state_width(self) -> int:
+        """A state may be wider before its steps than the model's is."""
+        widths = [len(dataset.chain.spaces[0].dimensions("state")) for dataset in self.datasets]
+        return max(self.recipe.max_state_dim, *widths)
 
     @cached_property
     def training_starts(self) -> list[WindowIndex]:

@@ -122,14 +122,16 @@ def _changed_parts(found: StatisticsSet, dataset: BoundDataset, needed: list[Par
     ]
 
 
-def _frames(part: PartSpec) -> list[tuple[bool, bool]]:
-    return [(dimension.relative, dimension.in_tool_frame) for dimension in part.dimensions]
+def _frames(part: PartSpec) -> list[tuple[bool, bool, str]]:
+    return [(dimension.relative, dimension.in_tool_frame, dimension.anchor or "block") for dimension in part.dimensions]
 
 
 def _quantity(part: PartSpec) -> str:
     relative = [at for at, dimension in enumerate(part.dimensions) if dimension.relative]
     words = "relative values" if relative else "absolute values"
     words += f" in dimension(s) {listing(relative)}" if 0 < len(relative) < part.width else ""
+    anchors = {dimension.anchor for dimension in part.dimensions} & {"window", "previous"}
+    words += f" (`to: {anchors.pop()}`)" if anchors else ""
     words += " in the tool frame" if any(dimension.in_tool_frame for dimension in part.dimensions) else ""
     return words + (f" as {part.rotation}" if part.rotation else "")
 
@@ -253,7 +255,7 @@ def measurable(datasets: Sequence[BoundDataset]) -> list[StatisticsInput]:
 
 def codec_of(dataset: BoundDataset, statistics: Statistics, recipe: Mixture) -> MotionCodec:
     try:
-        return MotionCodec.bind(dataset.robot.embodiment, statistics, recipe.window.block_steps)
+        return MotionCodec.bind(dataset.robot.embodiment, statistics, recipe)
     except CotrainError as error:
         origin = pinned_file(dataset, recipe) or dataset.entry.path
         raise error.within(f"{origin}, for {dataset.name}", dataset=dataset.name) from None

@@ -32,6 +32,7 @@ Rotation = Literal[
     "quaternion",
     "quaternion_xyzw",
     "rotation_6d",
+    "rotation_6d_columns",
     "matrix",
     "euler_angles_rpy",
     "euler_angles_ryp",
@@ -45,6 +46,8 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 # A pseudo-action is one that a model supplied for a video. By kind of instance, the column that holds it.
 PSEUDO_ACTION_COLUMNS = {"lapa": "lapa_action", "dream": "dream_actions"}
+
+BOTTOM_ROW = (0.0, 0.0, 0.0, 1.0)  # of a 4×4 pose
 
 _FREE_IDS = range(64, 1024)  # above DreamZero's own
 
@@ -152,6 +155,9 @@ class Part(Section):
     """If given, any other width is an error."""
     rotation: Rotation | None = None
     """How the part spells a rotation; by default as the dataset declares."""
+    pose: Rotation | Literal["position"] | None = None
+    """Makes the parts `NAME_position` and `NAME_rotation` of a 4×4 `matrix`, or of a position and then a rotation in
+    this spelling. `position` takes only that of a 4×4 matrix."""
     absolute: bool | None = None
     """False for deltas and velocities; by default from what the dataset declares, and the names."""
     ahead: Annotated[int, Field(ge=-1, le=1000)] = 0
@@ -165,6 +171,8 @@ class Part(Section):
     def _slice_needs_column(self) -> Self:
         if self.slice and self.column is None:
             raise ValueError("`slice` needs a `column`")
+        if self.pose and self.rotation:
+            raise ValueError("`pose` says how its rotation is spelt; remove `rotation`")
         return self
 
 
@@ -316,6 +324,8 @@ class Robot(Section):
     """The rate of the actions in a sample."""
     bgr_cameras: tuple[str, ...] = ()
     """Those of `cameras` whose arrays have blue first, in the dataset and so in an observation."""
+    bottom_rows: tuple[Piece, ...] = ()
+    """The last rows of its 4×4 poses, which no part holds."""
 
 
 def stable_id(identity: str, taken: Collection[int] = ()) -> int:

@@ -111,7 +111,7 @@ class DatasetEntry(Section):
     stream: bool = False
     """Read a hub dataset's byte ranges as they are needed, in place of downloading its files at set-up."""
     format: str | None = None
-    """`lerobot`, `videos`, `hdf5`, `rlds` or a plug-in; by default recognised from the files."""
+    """`lerobot`, `videos`, `hdf5`, `rlds`, `zarr` or a plug-in; by default recognised from the files."""
     fps: PositiveFloat | None = None
     """Rows a second, where the files do not say."""
     options: dict[str, Any] = Field(default_factory=dict)
@@ -338,6 +338,10 @@ class SampleFormat(Section):
     max_state_dim: Annotated[int, Field(ge=1, le=limits.VECTOR_WIDTH)] = 64
     """The width to pad the state to. A wider one is an error."""
     max_action_dim: Annotated[int, Field(ge=1, le=limits.VECTOR_WIDTH)] = 32
+    """Likewise for the action."""
+    state_space: dict[str, NonNegativeInt] = Field(default_factory=dict)
+    """By name, the first dimension of each part that the steps give. By default parts follow one another."""
+    action_space: dict[str, NonNegativeInt] = Field(default_factory=dict)
     """Likewise for the action."""
     window: Window = Window()
     video: Video = Video()

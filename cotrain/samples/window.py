@@ -16,7 +16,7 @@ from cotrain.samples.canvas_spec import CanvasSpec
 from cotrain.sampling.sampler import SampleIndex
 from cotrain.sampling.windows import WindowRows
 from cotrain.steps.columns import part_of
-from cotrain.steps.space import KINDS, ByPart, Masked, Motion, Parts
+from cotrain.steps.space import KINDS, ByPart, Masked, Motion, Parts, window_origin
 from cotrain.text.instructions import Instruction, choose_instruction, markers_of, paraphrased
 
 _TURNS = (2 * np.pi, 360.0)
@@ -85,10 +85,9 @@ def window_numbers(
     window, real = recipe.window, rows.real_steps[:-1]
     steps = window.steps
     columns, states, actions = read_window(bound, index.episode, rows)
-    motion = Motion(
-        {name: part[: steps : window.block_steps] for name, part in states.items()},
-        {name: part[:steps].reshape(window.blocks, window.block_steps, -1) for name, part in actions.items()},
-    )
+    anchors = {name: part[: steps : window.block_steps] for name, part in states.items()}
+    blocks = {name: part[:steps].reshape(window.blocks, window.block_steps, -1) for name, part in actions.items()}
+    motion = Motion(anchors, blocks, window_origin(anchors) if codec.chain.refers_to_window else None)
     embodiment, raw = bound.robot.embodiment, ByPart(states, actions)
     with np.errstate(all="ignore"):  # what is not finite is refused below
         state, action = codec.encode(motion, real.reshape(window.blocks, -1))
@@ -110,7 +109,7 @@ def window_numbers(
 
     keys = _extra_keys(mixture.extras, {name: columns[at][:steps] for name, at in bound.extra_columns.items()}, real)
     if RAW_STATE in recipe.extras:
-        keys[RAW_STATE] = _raw_state({} if kind else motion.state, window.blocks, recipe.max_state_dim)
+        keys[RAW_STATE] = _raw_state({} if kind else motion.state, window.blocks, mixture.raw_state_width)
     if window.history:
         past_state, past_action = ({name: part[steps:] for name, part in one.items()} for one in (states, actions))
         keys |= history_keys(
@@ -131,7 +130,7 @@ def filler_numbers(mixture: BoundMixture, dataset: int) -> tuple[Inputs, Sample]
     recipe, window = mixture.recipe, mixture.recipe.window
     keys = _extra_keys(mixture.extras, {}, np.zeros(window.steps, bool))
     if RAW_STATE in recipe.extras:
-        keys[RAW_STATE] = _raw_state({}, window.blocks, recipe.max_state_dim)
+        keys[RAW_STATE] = _raw_state({}, window.blocks, mixture.raw_state_width)
     if window.history:
         keys |= history_keys(
             mixture.codecs[dataset], recipe, {}, {}, np.zeros(len(window.history), bool), has_motion=False

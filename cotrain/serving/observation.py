@@ -11,11 +11,12 @@ import numpy as np
 from cotrain.arrays import as_finite, as_numpy, as_pictures, flattened
 from cotrain.artifacts.state import SavedProcessor
 from cotrain.errors import CotrainError, listing
-from cotrain.recipe.embodiment import Robot, gather
+from cotrain.recipe.embodiment import Part, Robot
 from cotrain.render.canvas import paint_canvas
 from cotrain.samples.assembly import Inputs, Sample, assemble, context_keys, history_keys, picture_keys
 from cotrain.samples.canvas_spec import CanvasSpec
 from cotrain.samples.transforms import Transforms
+from cotrain.steps.columns import masked, part_of
 from cotrain.steps.normalize import MotionCodec, measured_parts
 from cotrain.steps.space import KINDS, Kind, Masked, Motion, Parts
 from cotrain.text.instructions import Instruction, choose_instruction, is_label
@@ -103,26 +104,34 @@ def read_moment(given: dict[str, Any], robot: Robot, size: int, *, has_motion: b
 def read_parts(given: dict[str, Any], robot: Robot, kind: Kind) -> dict[str, np.ndarray]:
     """Parts [..., width], from the dataset's own columns, or from keys such as `state.PART`."""
     parts: dict[str, np.ndarray] = {}
-    for name, pieces in getattr(robot, kind).items():
-        columns = {piece.column: robot.column_widths[piece.column] for piece in pieces}
-        if all(column in given for column in columns):
-            values = {column: _vectors(given[column], column, width) for column, width in columns.items()}
-            parts |= gather({name: pieces}, _aligned(values))
-        elif (key := f"{kind}.{name}") in given:
-            parts[name] = _vectors(given[key], key, sum(piece.width for piece in pieces))
+    for part in getattr(robot.embodiment, kind):
+        name, key, pieces = part.name, f"{kind}.{part.name}", getattr(robot, kind)[part.name]
+        columns = [key] if _is_later(part, kind) else list(dict.fromkeys(piece.column for piece in pieces))
+        if all(column in given for column in columns) and not _is_later(part, kind):
+            read = dict.fromkeys([*columns, *filter(given.__contains__, part.valid)])
+            values = {column: _vectors(given[column], column, robot.column_widths[column]) for column in read}
+            parts[name] = part_of(part, pieces, _aligned(values))
+        elif key in given:
+            parts[name] = masked(part, _vectors(given[key], key, sum(piece.width for piece in pieces)), {})
         else:
             raise CotrainError(
                 f"The observation has no {listing(columns)}; it has: {listing(given)}.", f"Add the {kind}."
             )
-        as_finite(parts[name], f"{kind} part {name!r}")
+        if not part.sparse:
+            as_finite(parts[name], f"{kind} part {name!r}")
     return parts
+
+
+def _is_later(part: Part, kind: Kind) -> bool:
+    """Whether it is an action that an observation's own columns do not hold, as it comes from later rows."""
+    return kind == "action" and part.ahead > 0
 
 
 def action_keys(robot: Robot) -> set[str]:
     """Those under which an observation may hold an action. A column that the state also uses is none."""
-    action, state = (
-        {piece.column for pieces in parts.values() for piece in pieces} for parts in (robot.action, robot.state)
-    )
+    own = [part.name for part in robot.embodiment.action if not _is_later(part, "action")]
+    action = {piece.column for name in own for piece in robot.action[name]}
+    state = {piece.column for pieces in robot.state.values() for piece in pieces}
     return (action | {f"action.{name}" for name in robot.action}) - state
 
 
@@ -131,7 +140,8 @@ def camera_keys(robot: Robot) -> list[str]:
 
 
 def _action(given: dict[str, Any], robot: Robot, size: int, batched: bool) -> dict[str, np.ndarray]:
-    if all(given.get(key) is None for key in action_keys(robot)):
+    later = [f"action.{part.name}" for part in robot.embodiment.action if _is_later(part, "action")]
+    if all(given.get(key) is None for key in later or action_keys(robot)):
         return {}
     parts = {name: _with_axes(part, 3, batched) for name, part in read_parts(given, robot, "action").items()}
     shapes = {part.shape[:2] for part in parts.values()}
@@ -181,6 +191,8 @@ def _vectors(value: Any, key: str, width: int) -> np.ndarray:
     array = as_numpy(value, key).astype(np.float64)
     if width == 1 and array.shape[-1:] != (1,):
         array = array[..., None]
+    elif array.ndim > 1 and array.shape[-1] != width == array.shape[-2] * array.shape[-1] == array.shape[-1] ** 2:
+        array = array.reshape(*array.shape[:-2], width)  # a matrix
     if array.shape[-1:] != (width,) or array.ndim > 3 or not array.size:
         raise CotrainError(
             f"{key}: shape {list(array.shape)}, but in training it was {width} wide.", "Pass the whole column."
@@ -282,10 +294,10 @@ class ObservationEncoder:
         return sample | context_keys(context, sample.get("history_mask")) | indices
 
     def _refuse_other_units(self, state: Parts, blocks: int) -> None:
-        for name, values in self._codec.chain.states(state, blocks)[-1].items():
+        for name, values in self._codec.chain.final_state(state, blocks).items():
             if (trained := self._trained_reach.get(name)) is None:
                 continue
-            reach = np.abs(values).max(axis=0, initial=0)
+            reach = np.fmax.reduce(np.abs(values), initial=0)
             # A joint that stood still near zero may well move as far as the others did.
             is_far = reach > np.maximum(_OTHER_UNITS * np.maximum(trained, np.median(trained)), 1)
             if is_far.any():
@@ -311,7 +323,7 @@ class ObservationEncoder:
         """From parts [steps, width]. As in decoding, its blocks go with the latest states."""
         horizon, steps = self._format.window.block_steps, len(next(iter(action.values())))
         blocks, given = -(-steps // horizon), next(map(len, state.values()), 0)
-        if given < blocks and any(dimension.relative for dimension in self._codec.chain.output.dimensions("action")):
+        if given < blocks and self._codec.chain.needs_block_states:
             raise CotrainError(
                 f"A relative action of {blocks} block(s) of {horizon} steps needs the state at the start of each.",
                 "Pass the state as [blocks, width], or a shorter action.",
@@ -323,6 +335,7 @@ class ObservationEncoder:
         motion = Motion(
             {name: part[latest] for name, part in state.items()},
             {name: part[rows].reshape(blocks, horizon, -1) for name, part in action.items()},
+            {name: part[[0] * blocks] for name, part in state.items()},
         )
         encoded = self._codec.encode(motion, np.ones((blocks, horizon), bool))[1]
         return Masked(encoded.values[:steps], encoded.mask[:steps])

@@ -13,11 +13,13 @@ from cotrain.artifacts.checkpoint import stored_processor
 from cotrain.artifacts.state import PROCESSOR_FILE, SavedProcessor
 from cotrain.errors import CotrainError, listing
 from cotrain.output import write_text
+from cotrain.recipe.embodiment import BOTTOM_ROW
 from cotrain.recipe.mixture import Window
 from cotrain.samples.canvas_spec import split_canvas
 from cotrain.samples.collate import Batch, CotrainCollator
 from cotrain.serving.observation import ObservationEncoder, read_parts
 from cotrain.steps.normalize import MotionCodec
+from cotrain.steps.space import Parts
 from cotrain.text.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -31,9 +33,7 @@ class Processor:
         self._saved, self.robot, self._format = saved, saved.robot, saved.sample_format
         text = self._format.text
         self._collator = CotrainCollator(tokenizer, text_length=text.length, pad_token=text.pad_token)
-        self._codec = MotionCodec.bind(
-            saved.robot.embodiment, saved.statistics.arrays(), self._format.window.block_steps
-        )
+        self._codec = MotionCodec.bind(saved.robot.embodiment, saved.statistics.arrays(), self._format)
         self._encoder = ObservationEncoder(saved, self._codec)
 
     @property
@@ -76,7 +76,7 @@ class Processor:
         """Predicted actions [B, A, width], [A, width] or [width] to named parts, float64, with the same leading axes.
 
         Relative actions need the observation's raw state: one for each block of the prediction. A batch with
-        `raw_state` will do for an observation.
+        `raw_state` will do for an observation. What refers to a masked part of the state is NaN.
         """
         if not self.robot.action:
             raise CotrainError(f"The embodiment {self.robot.embodiment.name!r} has no action parts to decode.")
@@ -88,7 +88,7 @@ class Processor:
                 "Decode each sample with the processor of its `dataset_index`.",
             )
         given = as_finite(predicted, "predicted")
-        width, horizon = len(self._codec.normalizers["action"].real), self._format.window.block_steps
+        width, horizon = self._codec.action_places.max() + 1, self._format.window.block_steps
         if not 1 <= given.ndim <= 3 or not given.size or given.shape[-1] < width:
             raise CotrainError(
                 f"predicted: shape {list(given.shape)}.", f"Pass [B, steps, width], at least {width} wide."
@@ -98,17 +98,19 @@ class Processor:
         blocks = -(-steps // horizon)
         if blocks > 1:
             action = np.pad(action, [(0, 0), (0, blocks * horizon - steps), (0, 0)], mode="edge")
-        state = self._block_states(observation, size, blocks)
-        parts = self._codec.decode(action.reshape(size * blocks, -1, action.shape[-1]), state)
+        known = self._known_states(observation, size)
+        lacks_states = any(part.shape[1] < blocks for part in known.values())
+        state, origin = _block_states(known, blocks)
+        parts = self._codec.decode(action.reshape(size * blocks, -1, action.shape[-1]), state, origin)
         is_finite = all(np.isfinite(part).all() for part in parts.values())
         # A step that thresholds turns NaN into a number, so a relative action cannot be left to show it.
-        is_relative = any(dimension.relative for dimension in self._codec.chain.output.dimensions("action"))
-        if (is_relative or not is_finite) and any(np.isnan(part).any() for part in state.values()):
+        if lacks_states and (self._codec.chain.needs_block_states or not is_finite):
             raise CotrainError(
                 f"Decoding {blocks} block(s) of {horizon} steps needs the raw state at the start of each.",
                 "Pass the observation, with the state as [B, blocks, width] for several blocks.",
             )
-        if not is_finite:
+        is_masked = "action_mask" in (observation or {}) or any(np.isnan(part).any() for part in known.values())
+        if not is_finite and not (self._codec.has_gaps and is_masked):
             raise CotrainError(
                 "predicted: does not decode to finite numbers.", "Check for a rotation that is all zero."
             )
@@ -133,6 +135,8 @@ class Processor:
             for name, width in self.robot.column_widths.items()
             if name in used
         }
+        for column, start, stop in (piece for piece in self.robot.bottom_rows if piece.column in columns):
+            columns[column][..., start:stop] = BOTTOM_ROW
         for name, pieces in self.robot.action.items():
             values, ends = as_numpy(parts[name], name), np.cumsum([piece.width for piece in pieces]).tolist()
             if values.shape != (*leading, ends[-1]):
@@ -198,13 +202,14 @@ class Processor:
     def _raw_state(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
         if "raw_state" not in given:
             return read_parts(given, self.robot, "state")
-        raw, space = as_finite(given["raw_state"], "raw_state"), self._codec.chain.spaces[0]
+        read = as_numpy if self._codec.has_gaps else as_finite
+        raw, space = read(given["raw_state"], "raw_state").astype(np.float64), self._codec.chain.spaces[0]
         if not 1 <= raw.ndim <= 3 or raw.shape[-1] < len(space.dimensions("state")):
             raise CotrainError(f"raw_state: shape {list(raw.shape)}.", "Pass that of a batch of this dataset.")
         return space.split("state", raw)
 
-    def _block_states(self, observation: Mapping[str, Any] | None, size: int, blocks: int) -> dict[str, np.ndarray]:
-        """Parts [size * blocks, width]: the latest states. NaN where not given, so that any use of them shows."""
+    def _known_states(self, observation: Mapping[str, Any] | None, size: int) -> dict[str, np.ndarray]:
+        """Parts [size, any number of blocks, width]."""
         given = {} if observation is None else self._raw_state(flattened(observation))
         states = {}
         for name, spec in self._codec.chain.spaces[0].state.items():
@@ -215,6 +220,16 @@ class Processor:
                 raise CotrainError(
                     f"The prediction is a batch of {size}, but the state of {len(part)}.", "Pass the same samples."
                 )
-            latest = part[:, -blocks:] if part.shape[1] >= blocks else np.nan
-            states[name] = np.broadcast_to(latest, (size, blocks, spec.width)).reshape(-1, spec.width)
+            states[name] = np.broadcast_to(part, (size, *part.shape[1:]))
         return states
+
+
+def _block_states(known: Parts, blocks: int) -> tuple[Parts, Parts]:
+    """Parts [size * blocks, width]: the latest states, and the first. NaN where not given, so that any use shows."""
+    latest, first = {}, {}
+    for name, part in known.items():
+        size, count, width = part.shape
+        shape = size, blocks, width
+        latest[name] = np.broadcast_to(part[:, -blocks:] if count >= blocks else np.nan, shape).reshape(-1, width)
+        first[name] = np.broadcast_to(part[:, :1] if count else np.nan, shape).reshape(-1, width)
+    return latest, first

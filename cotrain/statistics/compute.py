@@ -17,7 +17,7 @@ from cotrain.statistics.summary import Chunks, ColumnSummary, Remarks, summarize
 from cotrain.steps.base import Chain
 from cotrain.steps.columns import RowParts, blocks_of, episode_parts, finite_rows, whole_blocks
 from cotrain.steps.normalize import RARE_RANGE, REACH, MotionCodec, PartStatistics, Statistics
-from cotrain.steps.space import KINDS, ByPart, Kind, Space
+from cotrain.steps.space import KINDS, ByPart, Kind, Motion, Space
 
 _BLOCKS_AT_ONCE = 256  # few enough to stay in the processor's cache
 _LARGEST = 1e150  # whose square can be summed; some recorders write the largest double for "no reading"
@@ -40,6 +40,11 @@ class StatisticsInput:
     episodes: np.ndarray  # int64: as the index counts them
     block_offsets: np.ndarray  # int64 [H]: the rows of a block's steps
     rows_per_step: float
+    block_starts: np.ndarray | None  # int64 [K]: the rows of a window's blocks, where an action refers to its start
+
+    def motion(self, parts: RowParts, anchors: np.ndarray) -> Motion:
+        """What the steps make of the blocks that start at these rows."""
+        return self.chain.forward(blocks_of(parts, anchors, self.block_offsets, self.block_starts))
 
     def parts_of(self, columns: Columns) -> tuple[RowParts, np.ndarray]:
         """Of a whole episode; with bool [rows], whether all numbers that the robot must have are finite."""
@@ -69,6 +74,7 @@ def _identity(data: StatisticsInput) -> list[object]:
         data.reader.schema.filler_actions,
         data.episodes,
         data.block_offsets,
+        data.block_starts,
         robot.state,
         robot.action,
         steps,
@@ -164,7 +170,7 @@ def _streams(
         yield from chunks("action", space.join("action", rows.action)[has_action[finite], 0][:, ~relative])
     anchors = whole_blocks(finite & has_action, data.block_offsets) if relative.any() else np.empty(0, np.int64)
     for start in range(0, len(anchors), _BLOCKS_AT_ONCE):
-        blocks = chain.forward(blocks_of(parts, anchors[start : start + _BLOCKS_AT_ONCE], data.block_offsets))
+        blocks = data.motion(parts, anchors[start : start + _BLOCKS_AT_ONCE])
         values = space.join("action", blocks.action)
         yield from chunks("relative", values if relative.all() else values.compress(relative, axis=-1))
 

@@ -1,6 +1,6 @@
 """State and action steps, and what it takes to write one. Importing this registers the built-in steps."""
 
-from cotrain.steps import arms, relative, rotations  # noqa: F401
+from cotrain.steps import arms, poses, relative, rotations  # noqa: F401
 from cotrain.steps.base import PartStep, Step, register_step
 from cotrain.steps.space import Dimension, Motion, Parts, PartSpec, Space
 

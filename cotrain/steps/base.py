@@ -3,12 +3,13 @@
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
 from pydantic import AfterValidator, Field
 
+from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, listing, nearest
 from cotrain.recipe.embodiment import Embodiment, Part
 from cotrain.recipe.section import Section
@@ -40,6 +41,15 @@ class Step(Section):
     @abstractmethod
     def inverse(self, action: Parts, state: Parts, space: Space) -> Parts:
         """The action that entered the step, from the action that left it and the state that entered it."""
+
+    @property
+    def refers_to_window(self) -> bool:
+        """Whether it is given the state at the window's start in place of the block's, and changes only the action."""
+        return False
+
+    def moved_origin(self, origin: Parts, state: Parts, space: Space) -> Parts:
+        """What it makes of the state at the window's start, in a block that starts with `state`."""
+        return self.forward(_without_steps(origin, len(next(iter(origin.values()), ())), space), space).state
 
 
 class TwoSidedStep(Step):
@@ -161,10 +171,32 @@ class Chain:
     def output(self) -> Space:
         return self.spaces[-1]
 
+    @property
+    def refers_to_window(self) -> bool:
+        return any(step.refers_to_window for step in self.steps)
+
+    @cached_property
+    def needs_block_states(self) -> bool:
+        """Whether the action depends on the state at each block's start, and not just on that at the window's."""
+        origin = _made_up(self.spaces[0], state_seed=3).state
+        one, other = (self.forward(replace(_made_up(self.spaces[0], seed), origin=origin)).action for seed in (1, 2))
+        return not all(np.array_equal(one[name], other[name], equal_nan=True) for name in one)
+
     def forward(self, motion: Motion) -> Motion:
+        return self._run(motion)[0]
+
+    def _run(self, motion: Motion) -> tuple[Motion, list[Parts]]:
+        """The result, and the state that each step was given."""
+        given, origin = [], motion.origin if self.refers_to_window else None
         for step, space in zip(self.steps, self.spaces, strict=False):
-            motion = step.forward(motion, space)
-        return motion
+            if origin and step.refers_to_window:
+                given.append(origin)
+                motion = Motion(motion.state, step.forward(Motion(origin, motion.action), space).action)
+            else:
+                given.append(motion.state)
+                origin = origin and step.moved_origin(origin, motion.state, space)
+                motion = step.forward(motion, space)
+        return motion, given
 
     def trial_values(self) -> list[np.ndarray]:
         """What the steps make of fixed made-up values, to float32: a fingerprint of their code."""
@@ -185,23 +217,20 @@ class Chain:
             and np.allclose(one[kind][name], another[kind][name], equal_nan=True)
         }
 
-    def states(self, state: Parts, blocks: int) -> list[Parts]:
-        """The state as it enters each step, and as it leaves the last."""
-        motion = Motion(
-            state, {name: np.zeros((blocks, 0, part.width)) for name, part in self.spaces[0].action.items()}
-        )
-        states = [motion.state]
-        for step, space in zip(self.steps, self.spaces, strict=False):
-            motion = step.forward(motion, space)
-            states.append(motion.state)
-        return states
+    def final_state(self, state: Parts, blocks: int) -> Parts:
+        return self.forward(_without_steps(state, blocks, self.spaces[0])).state
 
-    def inverse(self, action: Parts, state: Parts) -> dict[str, np.ndarray]:
+    def inverse(self, action: Parts, state: Parts, origin: Parts | None = None) -> dict[str, np.ndarray]:
         """The robot's own action [N, H, width], given the raw state [N, width] at the start of each block."""
-        states = self.states(state, blocks=len(next(iter(action.values()))))
+        blocks = len(next(iter(action.values())))
+        _, states = self._run(replace(_without_steps(state, blocks, self.spaces[0]), origin=origin))
         for step, space, entering in reversed(list(zip(self.steps, self.spaces, states, strict=False))):
             action = step.inverse(action, entering, space)
         return {name: action[name] for name in self.spaces[0].action}
+
+
+def _without_steps(state: Parts, blocks: int, space: Space) -> Motion:
+    return Motion(state, {name: np.zeros((blocks, 0, part.width)) for name, part in space.action.items()})
 
 
 def _specs(parts: tuple[Part, ...]) -> dict[str, PartSpec]:
@@ -231,6 +260,7 @@ def _of_every_size(space: Space) -> Motion:
     return Motion(
         {name: values("state", name, 128) for name in space.state},
         {name: values("action", name, 128, 2) for name in space.action},
+        {name: values("state", name, 128)[::-1] for name in space.state},
     )
 
 

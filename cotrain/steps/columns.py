@@ -13,13 +13,17 @@ RowParts = ByPart[np.ndarray]  # float64 [rows, width]; in a sparse part, NaN wh
 
 def part_of(part: Part, pieces: tuple[Piece, ...], columns: Mapping[str, np.ndarray]) -> np.ndarray:
     """[..., width], from the same rows of each column."""
-    values = gather({part.name: pieces}, columns)[part.name]
+    return masked(part, gather({part.name: pieces}, columns)[part.name], columns)
+
+
+def masked(part: Part, values: np.ndarray, columns: Mapping[str, np.ndarray]) -> np.ndarray:
+    """NaN in the rows that a sparse part lacks, or that are not valid."""
     if not part.sparse:
         return values
     is_valid = np.isfinite(values).all(axis=-1)
     for name, condition in part.valid.items():
         if name in columns:  # an observation need not have it
-            is_valid &= rows_meeting(name, condition, columns[name])
+            is_valid = is_valid & rows_meeting(name, condition, columns[name])
     return np.where(is_valid[..., None], values, np.nan)
 
 
@@ -50,9 +54,14 @@ def whole_blocks(finite: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return anchors if finite.all() else anchors[finite[anchors[:, None] + offsets].all(axis=1)]
 
 
-def blocks_of(parts: RowParts, anchors: np.ndarray, offsets: np.ndarray) -> Motion:
-    """The blocks that start at these rows."""
+def blocks_of(parts: RowParts, anchors: np.ndarray, offsets: np.ndarray, starts: np.ndarray | None = None) -> Motion:
+    """The blocks that start at these rows. Given the `starts` of a window's blocks, each comes as any of those."""
+    origin = None
+    if starts is not None:
+        chosen, nth = np.nonzero(anchors[:, None] >= starts)
+        anchors = anchors[chosen]
+        origin = {name: part[anchors - starts[nth]] for name, part in parts.state.items()}
     rows = anchors[:, None] + offsets
     # `take` copies whole rows, five times as fast as indexing does.
     action = {name: part.take(rows, axis=0) for name, part in parts.action.items()}
-    return Motion({name: part[anchors] for name, part in parts.state.items()}, action)
+    return Motion({name: part[anchors] for name, part in parts.state.items()}, action, origin)

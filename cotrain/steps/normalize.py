@@ -9,6 +9,7 @@ import numpy as np
 from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, listing
 from cotrain.recipe.embodiment import Embodiment, Normalization
+from cotrain.recipe.mixture import SampleFormat
 from cotrain.steps.base import Chain
 from cotrain.steps.space import KINDS, ByPart, Kind, Masked, Motion, PartKey, Parts, Space
 
@@ -217,14 +218,19 @@ class MotionCodec:
     chain: Chain
     normalizers: dict[Kind, Normalizer]  # none for an absent state or action
     has_gaps: bool  # whether NaN is a value that is masked
+    places: dict[Kind, np.ndarray]  # int64 [width]: of each dimension in the model's vector, where the recipe sets them
 
     @classmethod
-    def bind(cls, embodiment: Embodiment, statistics: Statistics, block_steps: int) -> Self:
-        chain = Chain.bind(embodiment)
+    def bind(cls, embodiment: Embodiment, statistics: Statistics, form: SampleFormat) -> Self:
+        chain, modes, block_steps = Chain.bind(embodiment), embodiment.normalize, form.window.block_steps
         kinds = [kind for kind in KINDS if chain.output[kind]]
-        modes = embodiment.normalize
         normalizers = {kind: Normalizer.bind(kind, chain.output, modes, statistics, block_steps) for kind in kinds}
-        return cls(chain, normalizers, embodiment.has_gaps)
+        places = {kind: places_in(form, chain.output, kind) for kind in kinds if getattr(form, f"{kind}_space")}
+        return cls(chain, normalizers, embodiment.has_gaps, places)
+
+    @cached_property
+    def action_places(self) -> np.ndarray:
+        return self.places.get("action", np.arange(len(self.chain.output.dimensions("action"))))
 
     def encode(self, motion: Motion, real_steps: np.ndarray) -> tuple[Masked, Masked]:
         """State [K, width] and action [K * H, width]. `real_steps` is bool [K, H]."""
@@ -232,13 +238,12 @@ class MotionCodec:
         return self._masked("state", motion.state, real_steps[:, 0]), self._masked("action", motion.action, real_steps)
 
     def encode_state(self, state: Parts, blocks: int) -> Masked:
-        return self._masked("state", self.chain.states(state, blocks)[-1], np.ones(blocks, bool))
+        return self._masked("state", self.chain.final_state(state, blocks), np.ones(blocks, bool))
 
-    def decode(self, action: np.ndarray, state: Parts) -> dict[str, np.ndarray]:
-        """Normalised and padded [N, H, any] to the robot's parts, given the raw state [N, width] of each block."""
-        normalizer = self.normalizers["action"]
-        values = normalizer.inverse(action[..., : len(normalizer.real)])
-        return self.chain.inverse(self.chain.output.split("action", values), state)
+    def decode(self, action: np.ndarray, state: Parts, origin: Parts) -> dict[str, np.ndarray]:
+        """Normalised and padded [N, H, any] to the robot's parts. `state` and `origin` are raw, as in a `Motion`."""
+        values = self.normalizers["action"].inverse(action[..., self.action_places])
+        return self.chain.inverse(self.chain.output.split("action", values), state, origin)
 
     def _masked(self, kind: Kind, parts: Parts, real_rows: np.ndarray) -> Masked:
         if kind not in self.normalizers:
@@ -246,7 +251,11 @@ class MotionCodec:
         normalizer = self.normalizers[kind]
         joined, mask = self.chain.output.join(kind, parts), real_rows.reshape(-1, 1) & normalizer.real
         values = normalizer.forward(joined).reshape(real_rows.size, -1)
-        if not self.has_gaps:
-            return Masked(values, mask)
-        is_known = ~np.isnan(joined).reshape(values.shape)
-        return Masked(np.where(is_known, values, 0), mask & is_known)
+        if self.has_gaps:
+            is_known = ~np.isnan(joined).reshape(values.shape)
+            values, mask = np.where(is_known, values, 0), mask & is_known
+        return Masked(values, mask).placed(self.places[kind]) if kind in self.places else Masked(values, mask)
+
+
+def places_in(form: SampleFormat, space: Space, kind: Kind) -> np.ndarray:
+    return space.places(kind, getattr(form, f"{kind}_space"), getattr(form, f"max_{kind}_dim"))

@@ -1,6 +1,7 @@
-"""Actions as changes from the state at the start of their block."""
+"""Actions as changes from an anchor: the state at the start of their block or window, or the step before."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 from pydantic import Field
@@ -13,9 +14,11 @@ from cotrain.steps.space import Motion, Parts, Space
 
 @register_step("relative_action")
 class RelativeAction(Step):
-    """Subtract the block's state; a rotation is composed with the state's inverse instead. Loses nothing."""
+    """Subtract an anchor; a rotation is composed with the anchor's inverse instead. Loses nothing."""
 
     parts: PartNames
+    to: Literal["block", "window", "previous"] = "block"
+    """The anchor: the state where the block or the window starts, or the step before, which first is the block's."""
     dims: tuple[int, ...] | None = None
     """The dimensions to change in each part; by default all."""
     reference: dict[str, str] = Field(default_factory=dict)
@@ -25,11 +28,24 @@ class RelativeAction(Step):
     frame: dict[str, str] = Field(default_factory=dict)
     """For a position in the tool frame: the state part that holds the tool's rotation."""
 
+    @property
+    def refers_to_window(self) -> bool:
+        return self.to == "window"
+
     def bind(self, space: Space) -> Space:
         for key, named in (("reference", self.reference), ("frame", self.frame)):
             if unused := named.keys() - set(self.parts):
                 raise CotrainError(
                     f"`{key}` names {listing(sorted(unused))}, which `parts` does not.", "Make them agree."
+                )
+        if self.to == "previous" and len(set(map(self._partner, self.parts))) < len(self.parts):
+            raise CotrainError("two parts have one state as their `reference`.", "Give each a step of its own.")
+        for name in self.frame if self.to == "previous" else ():
+            tool = space.part("action", self._tool(name))
+            if not tool.rotation or tool.dimensions[0].anchor:
+                raise CotrainError(
+                    f"{name!r} needs the tool's rotation at each step, which {self._tool(name)!r} no longer holds.",
+                    "Make both relative in one step.",
                 )
         for name in self.parts:
             part = space.part("action", name)
@@ -40,9 +56,10 @@ class RelativeAction(Step):
                 )
             partner = space.state[self._partner(name)]
             dims, partner_dims = self._dimensions(name, space)
-            if not part.absolute or any(part.dimensions[dim].relative for dim in dims):
+            if not part.absolute or any(part.dimensions[dim].anchor for dim in dims):
                 raise CotrainError(
-                    f"{name!r} already holds changes.", "Leave it out, or mark the part `absolute: true`."
+                    f"{name!r} already holds changes.",
+                    "Leave it out." if part.absolute else "Leave it out, or mark the part `absolute: true`.",
                 )
             if part.rotation or partner.rotation:
                 rotation_of(part, name)
@@ -69,15 +86,52 @@ class RelativeAction(Step):
                         f"`frame` is for a position of 3 dimensions, which {name!r} is not.",
                         "Give the position a part of its own. A relative rotation is always in the tool frame.",
                     )
-            changed = part.with_dimensions(dims, relative=True, bounds=None, in_tool_frame=name in self.frame)
+            changed = part.with_dimensions(
+                dims, relative=True, bounds=None, in_tool_frame=name in self.frame, anchor=self.to
+            )
             space = space.with_parts("action", {name: changed})
         return space
 
     def forward(self, motion: Motion, space: Space) -> Motion:
-        return motion.with_only("action", self._moved(motion.action, motion.state, space, sign=-1))
+        if self.to != "previous":
+            return motion.with_only("action", self._moved(motion.action, motion.state, space, sign=-1))
+        # Each step becomes a block of its own.
+        steps = {name: part.reshape(-1, 1, part.shape[-1]) for name, part in motion.action.items()}
+        before = {name: part[:, :-1] for name, part in motion.action.items()}
+        anchors = self._as_states(before, motion.state, space)
+        horizon = next(iter(motion.action.values())).shape[1]
+        flat = {name: part[:, :horizon].reshape(-1, part.shape[-1]) for name, part in anchors.items()}
+        moved = self._moved(steps, flat, space, sign=-1)
+        return motion.with_only("action", {name: moved[name].reshape(one.shape) for name, one in motion.action.items()})
 
     def inverse(self, action: Parts, state: Parts, space: Space) -> Parts:
-        return self._moved(action, state, space, sign=1)
+        if self.to != "previous":
+            return self._moved(action, state, space, sign=1)
+        steps = []
+        for step in range(next(iter(action.values())).shape[1]):
+            steps.append(self._moved({name: part[:, [step]] for name, part in action.items()}, state, space, sign=1))
+            state = {name: part[:, -1] for name, part in self._as_states(steps[-1], state, space).items()}
+        return {name: np.concatenate([step[name] for step in steps], axis=1) for name in action}
+
+    def _as_states(self, action: Parts, state: Parts, space: Space) -> dict[str, np.ndarray]:
+        """The anchors [N, 1 + H, width]: the state, and then the state that each absolute action stands for."""
+        horizon = next(iter(action.values())).shape[1]
+        anchors = {name: part[:, None].repeat(1 + horizon, axis=1) for name, part in state.items()}
+        for name in dict.fromkeys([*self.parts, *map(self._tool, self.frame)]):
+            partner = self._partner(name)
+            if rotation := space.action[name].rotation:
+                matrices = to_matrices(action[name], rotation)
+                anchors[partner][:, 1:] = from_matrices(matrices, rotation_of(space.state[partner], partner))
+            else:
+                dims, partner_dims = self._dimensions(name, space)
+                anchors[partner][:, 1:, partner_dims] = action[name][..., dims]
+        return anchors
+
+    def _tool(self, position: str) -> str:
+        """The action part that holds the rotation of this position's tool."""
+        return next(
+            (name for name, state in self.reference.items() if state == self.frame[position]), self.frame[position]
+        )
 
     def subtracted(self, motion: Motion, space: Space) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """Each part that is no rotation, with its action's and its state's values, both [rows, paired dimensions]."""

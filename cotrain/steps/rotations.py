@@ -1,15 +1,16 @@
 """Rotations between representations, in PyTorch3D's conventions, as DreamZero's are."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 
 from cotrain.errors import CotrainError
 from cotrain.recipe.embodiment import Rotation
 from cotrain.steps.base import PartNames, TwoSidedStep, register_step
-from cotrain.steps.space import Dimension, Motion, Parts, PartSpec, Space
+from cotrain.steps.space import Motion, Parts, PartSpec, Space
 
-_WIDTHS = {"quaternion": 4, "quaternion_xyzw": 4, "rotation_6d": 6, "matrix": 9}
+_WIDTHS = {"quaternion": 4, "quaternion_xyzw": 4, "rotation_6d": 6, "rotation_6d_columns": 6, "matrix": 9}
 _EULER_AXES = str.maketrans("rpy", "XYZ")  # capitals are intrinsic: rpy is Rx Ry Rz
 
 
@@ -21,15 +22,15 @@ def to_matrices(values: np.ndarray, representation: str) -> np.ndarray:
     """[..., width] to the nearest proper rotations [..., 3, 3]; NaN where the values spell none."""
     from scipy.spatial.transform import Rotation  # slow to import, and most robots never need it
 
+    if representation == "rotation_6d_columns":
+        return to_matrices(values, "rotation_6d").swapaxes(-1, -2)
     flat = values.reshape(-1, rotation_width(representation))
     valid = np.isfinite(flat).all(axis=1) & (flat.any(axis=1) | (flat.shape[1] == 3))
     matrices = np.full((len(flat), 3, 3), np.nan)
     if not len(flat := flat[valid]):
         return matrices.reshape(*values.shape[:-1], 3, 3)
     if representation == "matrix":
-        left, _, right = np.linalg.svd(flat.reshape(-1, 3, 3))
-        left[..., 2] *= np.linalg.det(left @ right)[:, None]
-        matrices[valid] = left @ right
+        matrices[valid] = _nearest_rotations(flat.reshape(-1, 3, 3))
     elif representation == "rotation_6d":
         first = _unit(flat[:, :3])
         third = np.cross(first, _unit(flat[:, 3:]))
@@ -45,11 +46,27 @@ def to_matrices(values: np.ndarray, representation: str) -> np.ndarray:
     return matrices.reshape(*values.shape[:-1], 3, 3)
 
 
+def _nearest_rotations(matrices: np.ndarray) -> np.ndarray:
+    """Of [N, 3, 3]. Most are off by rounding alone, which one Newton step mends ten times as fast as an SVD."""
+    with np.errstate(all="ignore"):
+        excess = np.ascontiguousarray(matrices.swapaxes(1, 2)) @ matrices - np.eye(3)
+        nearest = matrices - matrices @ excess / 2
+        volumes = (np.cross(matrices[:, 0], matrices[:, 1]) * matrices[:, 2]).sum(axis=1)
+        is_far = ~(np.abs(excess).max(axis=(1, 2)) < 2e-6) | (volumes < 0)
+    if is_far.any():
+        left, _, right = np.linalg.svd(matrices[is_far])
+        left[..., 2] *= np.linalg.det(left @ right)[:, None]
+        nearest[is_far] = left @ right
+    return nearest
+
+
 def from_matrices(matrices: np.ndarray, representation: str) -> np.ndarray:
     """[..., 3, 3] to [..., width]. A quaternion gets w >= 0, and angles their principal values."""
     from scipy.spatial.transform import Rotation
 
     width = rotation_width(representation)
+    if representation == "rotation_6d_columns":
+        return from_matrices(matrices.swapaxes(-1, -2), "rotation_6d")
     if representation in ("matrix", "rotation_6d"):
         return matrices.reshape(*matrices.shape[:-2], 9)[..., :width]
     flat = matrices.reshape(-1, 3, 3)
@@ -111,7 +128,7 @@ class ConvertRotation(TwoSidedStep):
             for name in self.parts:
                 part = space.part(kind, name)
                 rotation_of(part, name)
-                dimensions = (Dimension(relative=part.dimensions[0].relative),) * rotation_width(self.to)
+                dimensions = (replace(part.dimensions[0], bounds=None),) * rotation_width(self.to)
                 space = space.with_parts(kind, {name: PartSpec(dimensions, self.to, part.absolute)})
         return space
 

@@ -21,6 +21,7 @@ class Dimension:
     relative: bool = False  # whether it depends on the block's state
     bounds: tuple[float, float] | None = None  # replace the measured statistics
     in_tool_frame: bool = False  # a relative position along the axes of the state's own orientation
+    anchor: str | None = None  # what `relative_action` has made it a change from: block, window or previous
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,16 @@ class ByPart(Generic[Item]):
         return replace(self, state=parts) if kind == "state" else replace(self, action=parts)
 
 
+@dataclass(frozen=True)
 class Motion(ByPart[np.ndarray]):
     """N blocks of H steps, float64: state parts are [N, width] and action parts [N, H, width]. H is 0 when serving."""
+
+    origin: Parts | None = None  # the raw state where each block's window starts; by default the block's own
+
+
+def window_origin(state: Parts) -> dict[str, np.ndarray]:
+    """`Motion.origin` for the blocks of one window."""
+    return {name: np.broadcast_to(part[:1], part.shape) for name, part in state.items()}
 
 
 class Space(ByPart[PartSpec]):
@@ -85,6 +94,24 @@ class Space(ByPart[PartSpec]):
     def join(self, kind: Kind, parts: Parts) -> np.ndarray:
         return np.concatenate([parts[name] for name in self[kind]], axis=-1)
 
+    def places(self, kind: Kind, firsts: Mapping[str, int], width: int) -> np.ndarray:
+        """int64: where each dimension goes in a vector of this width. `firsts` is the recipe's space, or empty."""
+        if not firsts:
+            check_width(kind, len(self.dimensions(kind)), width)
+            return np.arange(len(self.dimensions(kind)))
+        if homeless := [name for name in self[kind] if name not in firsts]:
+            raise CotrainError(f"`{kind}_space` has no place for {listing(homeless)}.", "Give each part one.")
+        owners: dict[int, str] = {}
+        for name, part in self[kind].items():
+            if (end := firsts[name] + part.width) > width:
+                cause = f"`{kind}_space` makes {name!r} end at {end}, but max_{kind}_dim is {width}."
+                raise CotrainError(cause, "Raise that, or move the part.")
+            for place in range(firsts[name], end):
+                if (other := owners.setdefault(place, name)) != name:
+                    cause = f"in `{kind}_space`, {other!r} and {name!r} overlap at dimension {place}."
+                    raise CotrainError(cause, f"They are {self[kind][other].width} and {part.width} wide. Move one.")
+        return np.array(list(owners), np.int64)
+
 
 @dataclass(frozen=True)
 class Masked:
@@ -100,6 +127,13 @@ class Masked:
     @classmethod
     def absent(cls, rows: int) -> Self:
         return cls.whole(np.zeros((rows, 0)))
+
+    def placed(self, places: np.ndarray) -> "Masked":
+        """With each column at its place, and the others masked."""
+        shape = len(self.values), places.max() + 1
+        values, mask = np.zeros(shape), np.zeros(shape, bool)
+        values[:, places], mask[:, places] = self.values, self.mask
+        return Masked(values, mask)
 
     def padded(self, kind: str, width: int) -> tuple[np.ndarray, np.ndarray]:
         """float32 and bool [rows, width]; zero wherever the mask is false."""

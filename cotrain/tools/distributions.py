@@ -8,7 +8,7 @@ from cotrain.arrays import evenly
 from cotrain.errors import DataFault
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.diagnostics import dimension_labels
-from cotrain.steps.columns import blocks_of, whole_blocks
+from cotrain.steps.columns import whole_blocks
 from cotrain.steps.normalize import MotionCodec
 from cotrain.steps.space import Kind
 
@@ -40,7 +40,7 @@ def distributions(dataset: BoundDataset, codec: MotionCodec) -> list[Distributio
         parts, finite = data.parts_of(columns)
         anchors = whole_blocks(finite, data.block_offsets)[::stride]
         if len(anchors):
-            motion = dataset.chain.forward(blocks_of(parts, anchors, data.block_offsets))
+            motion = data.motion(parts, anchors)
             for kind in seen:
                 seen[kind].append(dataset.chain.output.join(kind, motion[kind]))
     found = []

@@ -55,7 +55,7 @@ def test_the_page_plays_and_keeps_text_as_text(cotrain, browser, tmp_path, recip
         text in page.inner_text("body")
         for text in ("75.0%", "<b>odd, episode 0, rows 0 to 6", "2 padded frames", "% clamped")
     )
-    assert page.locator("article").last.locator("polyline").count() == 4
+    assert page.locator("article").last.locator(".trace").count() == 4
     assert page.locator("article").last.locator("rect").count() == 5  # the masked steps
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 

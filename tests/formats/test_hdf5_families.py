@@ -548,10 +548,12 @@ def test_a_shared_sample_equals_a_plain_read(name, shared, small_data):
 
 
 def test_the_manual_has_every_family_and_key():
-    manual = (Path(__file__).parents[2] / "docs/hdf5.md").read_text(encoding="utf-8")
+    manual = "".join(
+        (Path(__file__).parents[2] / f"docs/{page}.md").read_text(encoding="utf-8") for page in ("datasets", "recipes")
+    )
     assert [
         name for name in (*family_names(), *Layout.model_fields, *Source.model_fields) if f"`{name}`" not in manual
     ] == []
-    for recipe in re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL):
+    for recipe in re.findall(r"```yaml\n(.*?)```", manual.partition("## HDF5")[2].partition("\n## ")[0], re.DOTALL):
         for entry in yaml.safe_load(recipe)["datasets"]:
             Layout.model_validate(entry.get("options", {}))

@@ -156,7 +156,7 @@ def test_the_check_names_the_broken_rule(takes, reader):
 UNKNOWN = {
     "Zarr 2": ({".zgroup": "{}", "data/action/.zarray": "{}", "data/action/0.0": b"x"}, "this is Zarr"),
     "Zarr 3": ({"episode_0/zarr.json": "{}"}, "this is Zarr"),
-    "Zarr in a zip": ({"cup.zarr.zip": b"PK"}, "this is Zarr"),
+    "Zarr in a zip": ({"cup.zarr.zip": b"PK"}, "known format"),
     "Zarr beside videos": ({"replay_buffer.zarr/data/action/0.0": b"x", "videos/0/0.mp4": 0}, "this is Zarr"),
     "MCAP beside videos": ({"0/episode.MCAP": b"x", "0/top.mp4": 0, "0/metadata.json": {"n": 1}}, "this is MCAP"),
     "arrays": ({"0.npy": b"x"}, r"no meta/info\.json \(lerobot\); .*\(rlds\); .*\(hdf5\); .*\(videos\)"),
@@ -171,7 +171,6 @@ def test_an_unknown_folder_is_told_why(tmp_path, kind):
         open_format(str(write_files(tmp_path, files)))
 
 
-@pytest.mark.parametrize(("name", "kind"), [("run.mcap", "MCAP"), ("cup.zarr.zip", "Zarr")])
-def test_one_file_of_an_unread_format_is_named(tmp_path, name, kind):
-    with pytest.raises(CotrainError, match=f"this is {kind}"):
-        open_format(str(write_files(tmp_path, {name: b"x"}) / name))
+def test_one_file_of_an_unread_format_is_named(tmp_path):
+    with pytest.raises(CotrainError, match="this is MCAP"):
+        open_format(str(write_files(tmp_path, {"run.mcap": b"x"}) / "run.mcap"))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from cotrain.recipe.loading import builtin_embodiments
+from cotrain.recipe.loading import builtin_embodiments, load_embodiment
 from tests.model_inputs.generated import dataset_of
 
 YAM = (46, 46, ["top_camera-images-rgb", "left_camera-images-rgb", "right_camera-images-rgb"])
@@ -77,7 +77,10 @@ def check_serving(root, small_data, name, modality=None):
     np.testing.assert_allclose(flat, np.where(np.isin(range(action_width), order), raw[0], np.nan), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", builtin_embodiments())
+# Those with poses have tests of their own.
+@pytest.mark.parametrize(
+    "name", [name for name in builtin_embodiments() if not any(part.pose for part in load_embodiment(name).state)]
+)
 def test_without_modality_json(tmp_path, small_data, name):
     check_serving(tmp_path, small_data, name)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError
+from cotrain.recipe.mixture import SampleFormat
 from cotrain.steps.normalize import MotionCodec
 from cotrain.steps.space import ByPart
 from tests.model_inputs.generated import embodiment_of
@@ -17,7 +18,9 @@ def normalizer(modes, statistics, width=1, steps=()):
         "a": {key: np.full(width, value, float) if np.isscalar(value) else value for key, value in statistics.items()}
     }
     embodiment = embodiment_of({"a": width}, steps, normalize={"default": "none", "action": modes})
-    return MotionCodec.bind(embodiment, ByPart({}, numbers), block_steps=2).normalizers["action"]
+    return MotionCodec.bind(
+        embodiment, ByPart({}, numbers), SampleFormat(window={"block_steps": 2, "frame_stride": 1})
+    ).normalizers["action"]
 
 
 def column(values):

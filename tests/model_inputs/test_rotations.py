@@ -44,6 +44,7 @@ def test_conventions():
         "quaternion": np.array([w, x, y, z]),
         "quaternion_xyzw": np.array([x, y, z, w]),
         "rotation_6d": matrix[:2].ravel(),
+        "rotation_6d_columns": matrix.T[:2].ravel(),
         "matrix": matrix.ravel(),
     }
     pairs = [(name, values, matrix) for name, values in spelt.items()]

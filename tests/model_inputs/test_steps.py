@@ -27,7 +27,7 @@ def check_round_trip(chain, motion):
     for name, values in before.action.items():
         np.testing.assert_allclose(decoded[name], values, rtol=0, atol=1e-5, err_msg=f"{name} in {chain.steps}")
     np.testing.assert_equal(vars(motion), vars(before))
-    np.testing.assert_equal(chain.states(motion.state, len(predicted))[-1], encoded.state)
+    np.testing.assert_equal(chain.final_state(motion.state, len(predicted)), encoded.state)
 
 
 def random_step(space, rng, number):

@@ -58,7 +58,7 @@ def test_only_its_integration_and_the_example_know_lightning():
 
 
 def test_only_the_lerobot_format_knows_its_file_names():
-    knowing = modules_with(r"meta/|\binfo\.json|modality\.json|episodes\.jsonl")
+    knowing = modules_with(r"meta/(?!episode_ends)|\binfo\.json|modality\.json|episodes\.jsonl")
     assert knowing
     assert [name for name in knowing if not name.startswith(("formats/lerobot/", "demo/writing.py"))] == []
 

@@ -56,6 +56,10 @@ register_transform("second")(lambda sample, rng: sample | {"state": -sample["sta
 def part_trials(kind, other_column):
     own = EMBODIMENT[kind][0]["column"]
     by_alias = {f"{ROBOT}.{kind}": [{"name": "a", "aliases": [{"column": own}, other_column]}], f"{ROBOT}.steps": []}
+    posed = {
+        f"{ROBOT}.{kind}": [{"name": "a", "aliases": [[{"column": own, "slice": [0, 3]}] * 2]}],
+        f"{ROBOT}.steps": [],
+    }
     valid = {f"{ROBOT}.{kind}.valid": {"frame_index": {"min": 0}}}
     trials = {
         "name": Given("other", {f"{ROBOT}.steps": []}),
@@ -66,6 +70,7 @@ def part_trials(kind, other_column):
         "aliases.column_width": Given(9, by_alias),
         "width": 3,
         "ahead": 1,
+        "pose": Given("axis_angle", posed),
         "sparse": True,
         **{f"valid.{key}": Given(5, valid) for key in ("one_of", "none_of", "min", "max")},
         **dict.fromkeys(("valid.contains", "valid.lacks"), Given(None, valid)),  # which only text can meet
@@ -80,6 +85,8 @@ TRIALS = {
     "version": 1,
     "max_state_dim": 16,
     "max_action_dim": 16,
+    "state_space": {"turn": 1},
+    "action_space": {"turn": 1},
     "window.blocks": 1,
     "window.block_steps": 3,
     "window.frame_stride": 2,

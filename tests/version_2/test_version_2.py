@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainDataModule, CotrainError, CotrainStream, Processor
+from cotrain.artifacts.state import SavedProcessor
 from tests.stream.recording import digests
 from tests.version_1.test_version_1 import exact_dataset
 
@@ -32,7 +33,13 @@ def painted(tmp_path, monkeypatch):
 def test_the_state_keeps_its_position_progress_statistics_and_ids(painted):
     stream, expected = CotrainStream(HERE / "mix.yaml", state=stored("state.json")), stored("expected.json")
     assert stream.passes == passes()
-    assert stream.state_dict()["processors"] == stored("state.json")["processors"]
+    now, then = (
+        {name: SavedProcessor.model_validate(one) for name, one in state["processors"].items()}
+        for state in (stream.state_dict(), stored("state.json"))
+    )
+    assert {name: one.model_dump() for name, one in now.items()} == {
+        name: one.model_dump() for name, one in then.items()
+    }
     for name, window in expected["windows"].items():
         batch = stream.sample(name, 2, 5)
         assert batch["embodiment_id"].item() == window["embodiment_id"]

@@ -152,6 +152,8 @@ class Layout(Section):
     """New columns, by name."""
     sparse: dict[str, Several[str]] = Field(default_factory=dict)
     """By glob of arrays that may hold only some rows: the arrays that may list those rows, from the same group."""
+    fill: dict[str, float] = Field(default_factory=dict)
+    """Arrays of one number a row that a file may lack, each with the value that it then has."""
     state: DeclaredParts = Field(default_factory=dict)
     """By name: a column, a mapping with a part's `column`, `slice`, `absolute` and `rotation`, or a list to try."""
     action: DeclaredParts = Field(default_factory=dict)

@@ -132,6 +132,7 @@ def _probe(episode: EpisodeGroup, opened: OpenFile) -> Probe:
     for part in (part for choices in layout.action.values() for part in choices):
         if part.column_width and not part.absolute and part.column in arrays and index_arrays(layout, part.column):
             columns.setdefault(part.column, NumericColumn(part.column_width))  # never commanded, so it is zero
+    columns |= {name: NumericColumn(1, shape=()) for name in layout.fill if name not in arrays}
     for name, made in layout.columns.items():
         if all(array in columns and _is_in_range(opened, episode, array, made.from_range) for array in made.arrays):
             joined = [columns[array] for array in made.arrays]

@@ -58,6 +58,8 @@ def read_columns(
 
 def _array(opened: OpenFile, episode: EpisodeGroup, array: str, width: int, stored: int, rows: slice) -> np.ndarray:
     shape = opened.ask("shape", episode.inside(array))
+    if not shape and array in episode.layout.fill:
+        return np.full((rows.stop - rows.start, 1), episode.layout.fill[array])
     if not shape:
         raise _fault(episode, array, "is missing")
     if episode.layout.has_every_row(shape[0], stored):

@@ -83,6 +83,8 @@ def _action_space(dataset: BoundDataset, theirs: Embodiment, recipe: Mixture) ->
         shipped.append(f"the relative parts are {listing(relative)}")
     if dataset.robot.embodiment.normalize.model_dump() != Normalization().model_dump():
         shipped.append(f"every part is normalised by {Normalization().default}")
+    if recipe.state_space or recipe.action_space:
+        shipped.append("parts follow one another")
     if recipe.statistics.per_horizon:
         shipped.append("all steps of a block share their statistics")
     if recipe.window.block_steps != Window().block_steps:
@@ -97,7 +99,7 @@ def _foreign_steps(dataset: BoundDataset) -> Iterator[str]:
     foreign = [
         entry.step
         for entry, step in entries
-        if not isinstance(step, RelativeAction) or step.dims or step.reference or step.frame
+        if not isinstance(step, RelativeAction) or step.dims or step.reference or step.frame or step.to != "block"
     ]
     if any(part.rotation and part.dimensions[0].relative for part in dataset.chain.output.action.values()):
         foreign.append("relative rotations")

@@ -63,6 +63,8 @@ class CotrainDataModule(LightningDataModule):
         pin_memory: bool | str | None = None,
         max_state_dim: int | None = None,
         max_action_dim: int | None = None,
+        state_space: dict[str, int] | None = None,
+        action_space: dict[str, int] | None = None,
         window: dict[str, Any] | None = None,
         video: dict[str, Any] | None = None,
         text: dict[str, Any] | None = None,

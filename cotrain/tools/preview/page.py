@@ -24,6 +24,7 @@ from cotrain.mixture.diagnostics import dimension_labels
 from cotrain.mixture.mixture import BoundMixture, mixture_rows
 from cotrain.samples.assembly import Sample
 from cotrain.sampling.sampler import NO_POSITION, Phase, Sampler, shares_at
+from cotrain.steps.normalize import MotionCodec
 from cotrain.text.tokenizer import Tokenizer
 from cotrain.tools.distributions import MUCH_CLAMPED, Distribution, distributions
 from cotrain.tools.preview.pictures import context_pictures, flags_of, provenance, write_clip
@@ -149,8 +150,8 @@ def _clip(mixture: BoundMixture, sample: Sample, tokenizer: Tokenizer | None) ->
         "padded_frames": int((~sample["frame_mask"]).sum()),
         "prompt": str(sample["text"]),
         "tokens": tokenizer.count(sample["text"]) if tokenizer else None,
-        "charts": _charts(dataset, sample),
-        "masked_steps": np.flatnonzero(~sample["action_mask"].any(axis=1)).tolist(),
+        "charts": _charts(dataset, mixture.codecs[index], sample),
+        "paths": _paths(mixture.codecs[index], sample),
         "real_dimensions": int(sample["action_mask"].any(axis=0).sum()),
     }
 
@@ -160,25 +161,48 @@ def _jpeg(picture: np.ndarray) -> str:
     return base64.b64encode(content.getvalue()).decode()
 
 
-def _charts(dataset: BoundDataset, sample: Sample) -> list[dict[str, Any]]:
+def _charts(dataset: BoundDataset, codec: MotionCodec, sample: Sample) -> list[dict[str, Any]]:
     """A chart for each action part, with a line for each real dimension."""
     action, mask = sample["action"], sample["action_mask"]
-    parts = dataset.chain.output.split("action", np.arange(action.shape[1]))
-    labels = dimension_labels(dataset, "action")
+    parts = dataset.chain.output.split("action", codec.action_places)
+    labels = dict(zip(codec.action_places.tolist(), dimension_labels(dataset, "action"), strict=True))
     if sample["is_lapa_instance"] or (sample["is_dream_instance"] and not dataset.borrows_statistics):
-        parts, labels = {"pseudo-action": np.arange(action.shape[1])}, list(map(str, range(action.shape[1])))
+        parts, labels = {"pseudo-action": np.arange(action.shape[1])}, {at: str(at) for at in range(action.shape[1])}
     charts = []
     for name, dimensions in parts.items():
         reach = max(1.0, float(np.abs(action[:, dimensions]).max()))
         lines = {
-            labels[at]: " ".join(
-                f"{step + 0.5},{-action[step, at] / reach:.3f}" for step in np.flatnonzero(mask[:, at])
-            )
+            labels[at]: _outline(np.arange(len(action)) + 0.5, -action[:, at] / reach, mask[:, at])
             for at in dimensions
             if mask[:, at].any()
         }
-        charts.append({"name": name, "reach": reach, "lines": lines})
+        masked = np.flatnonzero(~mask[:, dimensions].any(axis=1)).tolist()
+        charts.append({"name": name, "reach": reach, "lines": lines, "masked": masked})
     return charts
+
+
+def _paths(codec: MotionCodec, sample: Sample) -> dict[str, str]:
+    """By pose, its position's x and y after the steps, all on one scale in the unit square. Changes are no path."""
+    space = codec.chain.output
+    places = space.split("action", np.arange(len(codec.action_places)))
+    names = [name for name, part in space.action.items() if name.endswith("_position") and part.width == 3]
+    names = [name for name in names if space.action[name].dimensions[0].anchor != "previous"]
+    if not names or sample["is_lapa_instance"] or sample["is_dream_instance"]:
+        return {}
+    blocks = sample["action"][:, codec.action_places].reshape(len(sample["state"]), -1, len(codec.action_places))
+    values = codec.normalizers["action"].inverse(blocks).reshape(len(sample["action"]), -1)
+    is_real = sample["action_mask"][:, codec.action_places]
+    points = np.stack([np.where(is_real, values, np.nan)[:, places[name][:2]] for name in names])  # [poses, A, 2]
+    low, high = np.fmin.reduce(points, axis=(0, 1)), np.fmax.reduce(points, axis=(0, 1))
+    points = 0.5 + (points - (low + high) / 2) / max((high - low).max(), 1e-9)
+    outlines = (_outline(x, y, ~np.isnan(x)) for x, y in points.swapaxes(1, 2))
+    return {name.removesuffix("_position"): one for name, one in zip(names, outlines, strict=True) if one}
+
+
+def _outline(x: np.ndarray, y: np.ndarray, is_real: np.ndarray) -> str:
+    """An SVG path that breaks where a step is masked."""
+    follows = np.append(False, is_real[:-1])
+    return "".join(f"{'L' if follows[at] else 'M'}{x[at]:.3f},{y[at]:.3f}h0" for at in np.flatnonzero(is_real))
 
 
 def _histogram(one: Distribution) -> dict[str, Any]:
