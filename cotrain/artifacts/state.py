@@ -76,6 +76,7 @@ class SavedProcessor(Section):
     statistics: StoredStatistics
     view_count: int
     """The width of `view_mask`: the most views in the mixture."""
+    gives_fps: bool = False
 
     @classmethod
     def read(cls, stored: Any, origin: object) -> Self:

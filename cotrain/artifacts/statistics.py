@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load
 
+from cotrain.artifacts.foreign_statistics import foreign_statistics
 from cotrain.artifacts.state import PROCESSOR_FILE, STATE_FILE, STATE_KEY, StoredStatistics, check_state, check_version
 from cotrain.cache import digest
 from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, Outage, listing
-from cotrain.recipe.embodiment import Embodiment, Part
+from cotrain.recipe.embodiment import Embodiment, Part, Robot
 from cotrain.steps.base import Chain
 from cotrain.steps.normalize import PartStatistics, Statistics
 from cotrain.steps.space import KINDS, ByPart
@@ -147,10 +150,12 @@ class StatisticsFile:
         else:
             self._by_embodiment = stored
 
-    def set_for(self, owner: Owner, *, name_is_chosen: bool, has_namesakes: bool) -> tuple[StatisticsSet, list[str]]:
+    def set_for(
+        self, owner: Owner, robot: Robot, *, name_is_chosen: bool, has_namesakes: bool
+    ) -> tuple[StatisticsSet, list[str]]:
         """The dataset's own set; or its embodiment's, where the file has only one. With notes on what was assumed."""
         if self._sets is None:
-            return self._only or self._dreamzero_set(owner.embodiment_name), []
+            return self._only or self._foreign_set(robot), []
         if own := self._sets.of_dataset(owner, name_is_chosen=name_is_chosen, has_namesakes=has_namesakes):
             return own, []
         if len(alike := self._sets.of_embodiment(owner.embodiment_name)) == 1:
@@ -167,7 +172,11 @@ class StatisticsFile:
             file=self.path,
         )
 
-    def _dreamzero_set(self, embodiment: str) -> StatisticsSet:
+    def _foreign_set(self, robot: Robot) -> StatisticsSet:
+        """DreamZero's file goes by embodiment. The others hold one robot."""
+        embodiment = robot.embodiment.name
+        if numbers := foreign_statistics(self._by_embodiment, robot, self.path):
+            return StatisticsSet(Owner("", embodiment), numbers)
         if (entry := self._by_embodiment.get(embodiment)) is None:
             raise CotrainError(
                 f"has no statistics for the embodiment {embodiment!r}, only for: {listing(self._by_embodiment)}.",
@@ -200,6 +209,12 @@ def read_stored(path: Path) -> tuple[str, dict[str, Any]]:
     """The file that a path stands for, and what it holds."""
     if path.is_dir():
         path = next((path / name for name in _IN_A_FOLDER if os.path.lexists(path / name)), path / PROCESSOR_FILE)
+    if path.suffix == ".safetensors":  # a normaliser of LeRobot's, whose keys are COLUMN.STATISTIC
+        tensors = local_file(path).read_with(lambda content: load(content.read() or b""), SafetensorError)
+        columns: dict[str, Any] = defaultdict(dict)
+        for key, values in tensors.items():
+            columns[key.rpartition(".")[0]][key.rpartition(".")[2]] = values
+        return str(path), dict(columns)
     if not zipfile.is_zipfile(path) and path.suffix not in _CHECKPOINTS:
         return str(path), read_json(local_file(path))
     from cotrain.artifacts.checkpoint import stored_state  # torch, which `cotrain stats` does not otherwise need

@@ -97,7 +97,7 @@ def _train(recipe: "Mixture", steps: int, folder: Path, devices: int = 1, resume
     names, batch = data.dataset_names, outcome.fixed_samples
     rows = [{key: value[row] for key, value in batch.items()} for row in range(len(batch["position"]))]
     written = [outcome.checkpoint]
-    if "images" in batch:
+    if "latents" not in batch:
         contact_sheet(rows, names).save(picture := folder / "batch.png")
         written.insert(0, picture)
     say(f"{data}\n")

@@ -102,6 +102,10 @@ def fit(
     data: CotrainDataModule, *, steps: int, folder: Path, devices: int = 1, resume: Path | None = None
 ) -> Outcome | None:
     """None on every rank but the first."""
+    if data.recipe.tokenizer is None or data.recipe.window.offsets:
+        raise CotrainError(
+            "The example model takes token ids and whole blocks.", "Name a `tokenizer`, and no `offsets`."
+        )
     torch.manual_seed(data.recipe.seed)
     model = WorldActionModel(data.recipe.max_state_dim, data.recipe.max_action_dim)
     fixed = data.sample_at(range(_FIXED_SAMPLES))

@@ -110,7 +110,7 @@ class WorldActionModel(LightningModule):
         inputs = {key: value.to(self.device) for key, value in inputs.items() if isinstance(value, Tensor)}
         size, blocks = inputs["state"].shape[:2]
         is_window = "action" in inputs
-        first = _block_frames(inputs, self.dtype)[0] if is_window else _pooled(inputs["images"][:, -1], self.dtype)
+        first = _block_frames(inputs, self.dtype)[0] if is_window else _pooled(_canvases(inputs)[:, -1], self.dtype)
         context, first = self.observe(inputs, first), _patches(first[:, None])
         mask = self.action_masks[inputs["embodiment_id"] % len(self.action_masks)].repeat_interleave(blocks, dim=0)
 
@@ -186,8 +186,12 @@ def _block_frames(batch: Batch, dtype: Any) -> tuple[Tensor, Tensor]:
         frames = functional.adaptive_avg_pool3d(_evenly(batch["latents"].transpose(1, 2), blocks).float(), (3, *SIZE))
         frames = frames.movedim(2, -1)
     else:
-        frames = _pooled(_evenly(batch["images"], blocks).flatten(0, 1), dtype).unflatten(0, (size, -1))
+        frames = _pooled(_evenly(_canvases(batch), blocks).flatten(0, 1), dtype).unflatten(0, (size, -1))
     return frames[:, :-1:FRAMES].flatten(0, 1).to(dtype), _by_block(frames[:, 1:], blocks).to(dtype)
+
+
+def _canvases(batch: Batch) -> Tensor:
+    return batch["images"] if "images" in batch else rearrange(batch["view_images"], "b v t h w c -> b t h (v w) c")
 
 
 def _pooled(images: Tensor, dtype: Any) -> Tensor:

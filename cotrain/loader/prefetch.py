@@ -87,7 +87,7 @@ class Prefetcher:
         return self._pool
 
     def _submitted(self, pool: Pool, indices: Sequence[SampleIndex]) -> list[Future]:
-        lease = pool.buffers.lease(memory_shape(self.loader.mixture.recipe, len(indices)))
+        lease = pool.buffers.lease(memory_shape(self.loader.mixture, indices))
         paths = {self.loader.mixture.datasets[index.dataset].entry.path for index in indices if pool.workers}
         early = partial(fetch_row, borrow=lend_credentials(paths))
         return [pool.submit(load_row, lease, index, row, early=early) for row, index in enumerate(indices)]
@@ -100,7 +100,7 @@ class Prefetcher:
         if self._text:
             self._expect_prompts(self._text, following)
         samples = [self.faults.checked(loaded) for loaded in results]
-        is_stacked = all(sample.get("images", ...) is None for sample in samples)  # no transform made others
+        is_stacked = all(sample.get(recipe.video.key, ...) is None for sample in samples)  # no transform made others
         samples = [
             with_pictures(sample, self.loader.canvases(memory, row), recipe) for row, sample in enumerate(samples)
         ]
@@ -108,11 +108,11 @@ class Prefetcher:
         # Pinning would initialise CUDA, which a look at the loader before training must not.
         pins = distributed.pinned and (recipe.pin_memory is True or torch.cuda.is_initialized())
         copies = not is_stacked or (is_crowded and not pins)
-        images = split_memory(memory, recipe.window.frames)[0]
+        images = split_memory(memory, recipe.window.context_frames)[0]
         batch = self._collator(samples, images=None if copies else torch.from_numpy(images))
         if pins:
             # A copy: only torch's own pinned memory knows when a transfer on any CUDA stream has finished with it.
-            batch = {key: value.pin_memory() for key, value in batch.items()}
+            batch = {key: value if isinstance(value, list) else value.pin_memory() for key, value in batch.items()}
         return Delivery(batch, samples, sum(bool(loaded.faults) for loaded in results))
 
     def _result(self, future: Future) -> Loaded:

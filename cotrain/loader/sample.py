@@ -3,7 +3,8 @@
 It runs in a worker process, or with none in the caller's thread. So this module does not import torch.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,7 @@ from cotrain.errors import CotrainError, DataFault
 from cotrain.loader.frame_cache import FrameCache
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.mixture import Mixture
-from cotrain.samples.assembly import Sample, context_keys, draw_scene, picture_keys
+from cotrain.samples.assembly import Sample, context_keys, draw_scene, picture_keys, split_context
 from cotrain.samples.canvas_spec import Adjustment, CanvasSpec, RenderResult
 from cotrain.samples.transforms import Transforms
 from cotrain.samples.window import draft_sample, read_window
@@ -34,8 +35,8 @@ _MOST_ATTEMPTS = 200
 class Canvases:
     """Where one sample's pictures are painted."""
 
-    images: np.ndarray  # uint8 [T, H, W, 3]
-    context: np.ndarray  # uint8 [C, H, W, 3]: the history, and then the goal
+    images: np.ndarray  # uint8 [T, H, W, 3], or with the views apart [V, T, H, W, 3]
+    context: np.ndarray  # likewise of C frames: the history, and then the goal
 
 
 @dataclass(frozen=True)
@@ -47,17 +48,17 @@ class Loaded:
     adjustments: tuple[Adjustment, ...] = ()
 
 
-def memory_shape(recipe: Mixture, samples: int) -> tuple[int, ...]:
+def memory_shape(mixture: BoundMixture, indices: Sequence[SampleIndex]) -> tuple[int, ...]:
     """Of the uint8 that a batch's pictures are painted into."""
-    return samples, recipe.window.frames + recipe.window.context_frames, recipe.video.height, recipe.video.width, 3
+    recipe = mixture.recipe
+    return len(indices), *recipe.video.shape(recipe.window.frames + recipe.window.context_frames, mixture.view_count)
 
 
-def split_memory(memory: np.ndarray, frames: int) -> tuple[np.ndarray, np.ndarray]:
-    """A batch's memory holds all its images, [B, T, H, W, 3], and then all its context, [B, C, H, W, 3]."""
-    size, total, *picture = memory.shape
-    pictures = memory.reshape(-1, *picture)
-    images, context = pictures[: size * frames], pictures[size * frames :]
-    return images.reshape(size, frames, *picture), context.reshape(size, total - frames, *picture)
+def split_memory(memory: np.ndarray, context_frames: int) -> tuple[np.ndarray, np.ndarray]:
+    """A batch's memory holds all its images, [B, ..., T, H, W, 3], and then all its context, [B, ..., C, H, W, 3]."""
+    leading, frames, picture = memory.shape[:-4], memory.shape[-4] - context_frames, memory.shape[-3:]
+    images, context = np.split(memory.reshape(-1, *picture), [math.prod(leading) * frames])
+    return images.reshape(*leading, frames, *picture), context.reshape(*leading, context_frames, *picture)
 
 
 class SampleLoader:
@@ -68,16 +69,17 @@ class SampleLoader:
         self._transforms = Transforms.of(mixture.recipe.transforms)
         self._threads: dict[type, FetchThreads] = {}  # by format
 
-    def canvases(self, memory: np.ndarray | None = None, row: int = 0) -> Canvases:
-        """One sample's part of a batch's memory; by default memory of its own."""
-        recipe = self.mixture.recipe
-        memory = np.empty(memory_shape(recipe, 1), np.uint8) if memory is None else memory
-        images, context = split_memory(memory, recipe.window.frames)
+    def canvases(self, memory: np.ndarray, row: int = 0) -> Canvases:
+        """One sample's part of a batch's memory."""
+        images, context = split_memory(memory, self.mixture.recipe.window.context_frames)
         return Canvases(images[row], context[row])
+
+    def new_canvases(self, index: SampleIndex) -> Canvases:
+        return self.canvases(np.empty(memory_shape(self.mixture, [index]), np.uint8))
 
     def load_sample(self, index: SampleIndex, out: Canvases | None = None) -> Loaded:
         """The window's sample or, if its data is bad, that of a stand-in."""
-        out, tried = out or self.canvases(), index
+        out, tried = out or self.new_canvases(index), index
         faults: list[DataFault] = []
         for attempt in range(1, _MOST_ATTEMPTS + 1):
             try:
@@ -91,7 +93,7 @@ class SampleLoader:
 
     def load_exactly(self, index: SampleIndex, out: Canvases | None = None) -> Loaded:
         """With no stand-in: bad data is a `DataFault`."""
-        out = out or self.canvases()
+        out = out or self.new_canvases(index)
         with self.blaming(index):
             draft = draft_sample(self.mixture, index, is_stored=self.latents is not None)
             if self.latents:
@@ -99,7 +101,7 @@ class SampleLoader:
             else:
                 assert draft.scene
                 result = self.render(index, draft.scene, draft.rows, out)
-        frame_mask = draft.real_frames & result.frames[: len(out.images)]
+        frame_mask = draft.real_frames & result.frames[: len(draft.real_frames)]
         pictures = picture_keys(out.images, frame_mask, result.views, self.mixture.view_count)
         if result.tensors is not None:
             pictures = result.tensors | {key: value for key, value in pictures.items() if key != "images"}
@@ -111,7 +113,7 @@ class SampleLoader:
         from cotrain.render.canvas import paint_canvas  # numba, which a process with workers never needs
 
         clips, real, adjustments = self.read_views(index, scene, rows)
-        window, context = np.split(np.arange(len(rows)), [len(out.images)])
+        window, context = np.split(np.arange(len(rows)), [out.images.shape[-4]])
         if len(context):
             paint_canvas(scene, [clip and clip.take(context) for clip in clips], out.context)
             clips = [clip and clip.take(window) for clip in clips]
@@ -164,7 +166,7 @@ class SampleLoader:
         if not dataset.is_remote:
             return
         window = dataset.window_rows(index.episode, index.start, index.goal_draw(seed))
-        rows = window.frames(dataset.shape.window.frame_stride)
+        rows = window.pictures
 
         def fetch_frames(camera: str) -> None:
             if not self.frame_cache.get(index.dataset, camera, index.episode, rows):
@@ -226,7 +228,7 @@ def render_row(
     # Drawn from the window's key, so that it does not depend on the rank, the run, or the recipe's other datasets.
     rng = np.random.default_rng(key % 2**64) if index.augmentation else None
     scene, _ = draw_scene(dataset.robot.embodiment, recipe, rng)
-    rows = dataset.window_rows(index.episode, index.start).frames(recipe.window.frame_stride)
+    rows = dataset.window_rows(index.episode, index.start).pictures
     try:
         return loader.render(index, scene, rows, loader.canvases(memory, row))
     except DataFault as fault:
@@ -253,9 +255,7 @@ def _without_tracebacks(fault: DataFault) -> DataFault:
 
 
 def _by_key(out: Canvases, recipe: Mixture) -> dict[str, np.ndarray]:
-    past = len(recipe.window.history)
-    goal = {"goal_image": out.context[past]} if len(out.context) > past else {}
-    return {"images": out.images, "history_images": out.context[:past], **goal}
+    return {recipe.video.key: out.images, **split_context(out.context, len(recipe.window.history))}
 
 
 def _is_same(value: np.ndarray, other: np.ndarray) -> bool:

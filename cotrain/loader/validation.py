@@ -115,6 +115,8 @@ def validation_groups(mixture: BoundMixture) -> dict[str, list[int]]:
 
 def action_errors(mixture: BoundMixture, predicted: np.ndarray, batch: Batch) -> dict[str, np.ndarray]:
     """By part, float32 [B]. All datasets of an entry give the same names, so that ranks can average them."""
+    if mixture.recipe.window.offsets:
+        raise CotrainError("`action_errors` takes windows of whole blocks.", "Remove `window.offsets`.")
     numbers = batch["dataset_index"].tolist()
     entries = {mixture.datasets[number].entry.group for number in numbers}
     names = [name for dataset in mixture.datasets if dataset.entry.group in entries for name in dataset.robot.action]

@@ -63,7 +63,7 @@ _BOOKKEEPING = re.compile(
 
 _MATRICES = ("matrix", "position")  # the kinds of pose that are stored 4×4
 
-RAW_STATE = "raw_state"
+RAW_STATE, FPS = MADE_EXTRAS = "raw_state", "fps"  # which are no columns
 _NO_COLUMN = "(the action before)"
 
 
@@ -116,8 +116,9 @@ def bind(
             "No instructions were found, so every sample has the default one. "
             f"Sources that `instructions` can name: {listing(schema.texts)}."
         )
+    prompt = template_of(embodiment, absent).replace("{fps}", f"{steps_per_second:g}")
     robot = Robot(
-        embodiment=embodiment.with_changes(prompt=template_of(embodiment, absent), **described),
+        embodiment=embodiment.with_changes(prompt=prompt, **described),
         cameras=cameras,
         instructions=instructions,
         state=pieces["state"],
@@ -478,7 +479,7 @@ def extra_columns(names: Sequence[str], renamed: Mapping[str, str], schema: Sche
         if column not in schema.columns:
             raise CotrainError(f"the dataset has no column {column!r}.", f"Name one of: {listing(schema.columns)}.")
     found = dict(renamed)
-    for name in (name for name in names if name != RAW_STATE and name not in renamed):
+    for name in (name for name in names if name not in MADE_EXTRAS and name not in renamed):
         endings = [column for column in schema.columns if column.endswith((f".{name}", f"/{name}"))]
         columns = [name] if name in schema.columns else endings
         if len(columns) > 1:
@@ -493,7 +494,7 @@ def extra_columns(names: Sequence[str], renamed: Mapping[str, str], schema: Sche
 def batch_extras(names: Sequence[str], datasets: Mapping[str, tuple[Schema, Mapping[str, str]]]) -> dict[str, Extra]:
     """`datasets` gives, by name, each one's schema and its `extra_columns`."""
     extras = {}
-    for name in (name for name in names if name != RAW_STATE):
+    for name in (name for name in names if name not in MADE_EXTRAS):
         columns = {key: schema.columns[found[name]] for key, (schema, found) in datasets.items() if name in found}
         if not columns:
             known = dict.fromkeys(column for schema, _ in datasets.values() for column in schema.columns)

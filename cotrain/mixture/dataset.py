@@ -117,7 +117,10 @@ class BoundDataset:
         selection = select(entry, recipe, lambda dataset: _bound(entry, dataset, recipe)[0].instructions)
         dataset, removals = selection.dataset, selection.removals
         robot, chain, notes = _bound(entry, dataset, recipe)
-        shape = WindowShape.of(recipe.window, dataset.schema.fps / robot.steps_per_second)
+        rows_per_step = dataset.schema.fps / robot.steps_per_second
+        ahead = max((part.ahead for part in robot.embodiment.action), default=0)
+        actionless = max(math.ceil(ahead * rows_per_step), bool(robot.action) and -1 in dataset.schema.filler_actions)
+        shape = WindowShape.of(recipe.window, rows_per_step, actionless)
         with _about(entry):
             extras = extra_columns(recipe.extras, entry.extra_columns, dataset.schema)
         cameras = list(dict.fromkeys(filter(None, robot.cameras))) if videos else []
@@ -341,7 +344,7 @@ class BoundDataset:
             )
             advice = "Set window.short to pad, or lower window.blocks."
         else:
-            cause = f"its episodes are empty or unreadable, or {self.reader.barred_by} bars every start."
+            cause = f"its episodes are empty, unreadable or too short, or {self.reader.barred_by} bars every start."
             advice = "Fix that, or set its weight to 0."
         raise CotrainError(f"no usable window: {cause}", advice, file=self.entry.path, dataset=self.name)
 

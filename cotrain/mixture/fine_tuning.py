@@ -26,7 +26,7 @@ from cotrain.text.tokenizer import FILE_NAME, Tokenizer, load_tokenizer
 _INHERITED = (
     *("max_state_dim", "max_action_dim", "lapa_embodiment_id", "dream_embodiment_id", "formalize_language"),
     *("window.blocks", "window.block_steps", "window.frame_stride", "window.rate", "window.history", "window.goal"),
-    *("video.height", "video.width", "video.crop"),
+    *("video.height", "video.width", "video.crop", "video.tile", "text.lowercase"),
     *("text.length", "text.pad_token", "text.default_instruction", "text.negative_prompt"),
 )
 

@@ -17,7 +17,7 @@ import numpy as np
 from cotrain.arrays import evenly, flattened
 from cotrain.cache import Arrays, cached, digest
 from cotrain.errors import DataFault
-from cotrain.mixture.bind import RAW_STATE
+from cotrain.mixture.bind import MADE_EXTRAS
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.statistics import pinned_digest, pinned_file
@@ -124,8 +124,8 @@ def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> str:
 
 
 def _extra_columns(extras: list[str]) -> list[str]:
-    """`raw_state` only shows what a sample holds already."""
-    return [name for name in extras if name != RAW_STATE]
+    """The others only show what a sample holds already."""
+    return [name for name in extras if name not in MADE_EXTRAS]
 
 
 def _dataset_facts(dataset: BoundDataset) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from cotrain.artifacts.state import SavedProcessor, StoredStatistics
 from cotrain.cache import digest
 from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, listing
-from cotrain.mixture.bind import Extra, batch_extras
+from cotrain.mixture.bind import FPS, Extra, batch_extras
 from cotrain.mixture.dataset import BoundDataset, held_out_by_number, held_out_together, with_ids
 from cotrain.mixture.diagnostics import ALLOW_MISMATCH, mismatches, own_mismatches
 from cotrain.mixture.entries import ResolvedEntry, for_each_dataset, resolve_entries, setting_up
@@ -242,7 +242,7 @@ class BoundMixture:
         for dataset in self.datasets:
             template = template_of(dataset.robot.embodiment)
             if fields := sorted(set(re.findall(r"\{\w+\}", template)) - {"{instruction}"}):
-                cause = f"{dataset.name}: its template has {listing(fields)}, and only {{instruction}} is filled in."
+                cause = f"{dataset.name}: its template has {listing(fields)}, beside {{instruction}} and {{fps}}."
                 raise CotrainError(cause, "Write the words out in the embodiment's `prompt`.", dataset=dataset.name)
             try:
                 tokenizer.encode(Prompt(template, ""))
@@ -271,12 +271,13 @@ class BoundMixture:
             sample_format=self.recipe.sample_format,
             statistics=StoredStatistics.of(self.statistics[dataset]),
             view_count=self.view_count,
+            gives_fps=FPS in self.recipe.extras,
         )
 
 
 def overview(recipe: Mixture, mixture: BoundMixture | None) -> str:
     window, video = recipe.window, recipe.video
-    shape = f"{window.frames} frames of {video.height}x{video.width} and {window.steps} actions a sample"
+    shape = f"{window.frames} frames of {video.height}x{video.width} and {window.actions} actions a sample"
     table = as_text(mixture_rows(mixture) if mixture else _recipe_rows(recipe))
     removals = [f"{one.name}: {removal}." for one in (mixture.datasets if mixture else ()) for removal in one.curation]
     commits = [f"{name} is commit {commit}." for name, commit in (mixture.commits if mixture else {}).items()]

@@ -55,7 +55,7 @@ def pinned_set(dataset: BoundDataset, file: str) -> tuple[StatisticsSet, list[st
     """With notes on what was assumed to find it."""
     entry = dataset.entry
     return entry.files.statistics(file).set_for(
-        owner_of(dataset), name_is_chosen=entry.name_is_chosen, has_namesakes=entry.has_namesakes
+        owner_of(dataset), dataset.robot, name_is_chosen=entry.name_is_chosen, has_namesakes=entry.has_namesakes
     )
 
 

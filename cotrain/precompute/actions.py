@@ -132,6 +132,8 @@ def _pictures_alone(recipe: Mixture, entries: Sequence[DatasetEntry]) -> Mixture
         changes |= {"validation_episodes": (), "resample_deltas": True}
         return entry.with_changes(embodiment=embodiment, instance="cotrain", **changes)
 
+    if recipe.window.offsets:
+        raise CotrainError("Labelling takes whole windows.", "Remove `window.offsets` for this command.")
     window = recipe.window.with_changes(history=(), goal=None, short="pad")
     return recipe.with_changes(
         datasets=tuple(map(bare, entries)),
@@ -176,7 +178,7 @@ def _labelled(
         if waiting:
             yield np.array(waiting, np.int64)
 
-    answers = (one for batch in rendered(run.mixture.recipe, pool, batches()) for one in _answers(run, labeller, batch))
+    answers = (one for batch in rendered(run.mixture, pool, batches()) for one in _answers(run, labeller, batch))
     for key, windows in groupby(answers, lambda answer: answer[0]):
         (number, episode), found = episodes[key], [(start, answer) for _, start, answer in windows]
         dataset, columns = datasets[number], dict[str, torch.Tensor]()

@@ -96,7 +96,7 @@ def precompute_latents(
         shares = np.bincount(windows[is_new, 0], minlength=len(datasets)) / max(is_new.sum(), 1)
         faults = FaultLog(run.mixture)
         with closing(pool_for(SampleLoader(run.mixture), run.ranks, shares.tolist())) as pool:
-            batches = (_checked(run, batch, records, faults) for batch in rendered(loaded, pool, own))
+            batches = (_checked(run, batch, records, faults) for batch in rendered(run.mixture, pool, own))
             run.write(store, summary, files, (_encoded(model, batch, run.device) for batch in batches), len(firsts))
         return summary
 
@@ -131,7 +131,7 @@ def _entry_bytes(run: Run, store: Store, encoder: Encoder, stored: np.ndarray, n
     for windows in (stored, new):
         for window in windows[evenly(len(windows), _TRIALS)]:
             try:
-                [trial] = rendered(run.mixture.recipe, pool, [window[None]])
+                [trial] = rendered(run.mixture, pool, [window[None]])
             except CotrainError:
                 if windows is new:
                     raise

@@ -177,7 +177,7 @@ class Run:
             write_file(location, name, content, self.storage.retry_seconds)
 
 
-def rendered(recipe: Mixture, pool: Pool, batches: Iterable[np.ndarray]) -> Iterator[Rendered]:
+def rendered(mixture: BoundMixture, pool: Pool, batches: Iterable[np.ndarray]) -> Iterator[Rendered]:
     """Each batch is int64 [B, 5], as in `Rendered`."""
     waiting: deque[tuple[np.ndarray, list[Future]]] = deque()
 
@@ -187,11 +187,9 @@ def rendered(recipe: Mixture, pool: Pool, batches: Iterable[np.ndarray]) -> Iter
 
     for windows in batches:
         pool.collect()
-        submit = partial(
-            pool.submit, render_row, pool.buffers.lease(memory_shape(recipe, len(windows))), early=fetch_row
-        )
-        rows = enumerate(windows.tolist())
-        waiting.append((windows, [submit(SampleIndex(*window), row, key) for row, (*window, key) in rows]))
+        indices = [SampleIndex(*window) for window in windows[:, :-1].tolist()]
+        submit = partial(pool.submit, render_row, pool.buffers.lease(memory_shape(mixture, indices)), early=fetch_row)
+        waiting.append((windows, [submit(index, row, windows.item(row, -1)) for row, index in enumerate(indices)]))
         if (len(waiting) - 1) * len(windows) > samples_ahead(pool):
             yield finished()
     while waiting:

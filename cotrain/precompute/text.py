@@ -41,6 +41,8 @@ def precompute_text(
     with ranks_together():
         run = Run("text", loaded := load_recipe(recipe), output, device)
         tokenizer = collator_for(loaded).tokenizer
+        if tokenizer.is_absent:
+            raise CotrainError("Encoding text needs its token ids.", "Name a `tokenizer`.")
         model, store = run.open(os.fspath(encoder or ""), precision, text_facts(tokenizer))
         check_text_settings(store, tokenizer)
         _check_same_ids(model, tokenizer)

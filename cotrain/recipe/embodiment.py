@@ -23,10 +23,10 @@ from pydantic import (
 from cotrain.recipe.conditions import Where
 from cotrain.recipe.section import Section
 
-LayoutName = Literal["auto", "single", "side_by_side", "grid", "wrist_wide", "custom"]
+LayoutName = Literal["auto", "single", "side_by_side", "grid", "wrist_wide", "one_above_two", "custom"]
 Instance = Literal["ordinary", "cotrain", "lapa", "dream", "segmentation"]
 ResizeMode = Literal["stretch", "pad", "center_crop"]
-NormalizationMode = Literal["q99", "min_max", "mean_std", "scale", "binary", "q01_q99", "unit", "none"]
+NormalizationMode = Literal["q99", "min_max", "mean_std", "z_score", "scale", "binary", "q01_q99", "unit", "none"]
 Rotation = Literal[
     "axis_angle",
     "quaternion",
@@ -86,6 +86,10 @@ SLOTS: dict[str, tuple[Slot, ...]] = {
         Slot(top=0.5, left=0, height=0.5, width=0.5),
         Slot(top=0.5, left=0.5, height=0.5, width=0.5),
         Slot(top=0, left=0, height=0.5, width=1, double_width=True),
+    ),
+    "one_above_two": (
+        Slot(top=0, left=0, height=2 / 3, width=1),
+        *(Slot(top=2 / 3, left=left, height=1 / 3, width=0.5) for left in (0, 0.5)),
     ),
 }
 
@@ -232,7 +236,7 @@ class Embodiment(Section):
     layout: LayoutName = "auto"
     """`auto` is `single` for one view and `grid` for more."""
     prompt: str | None = None
-    """A template holding {instruction}; by default worded from the layout and the views."""
+    """A template holding {instruction}, and perhaps {fps}; by default worded from the layout and the views."""
     instructions: tuple[Annotated[Lookup, _or_text(Lookup, "name")], ...] = ()
     """Where the text is; training draws among several. By default found in the dataset."""
     state: PartList = ()

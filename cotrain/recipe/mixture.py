@@ -177,6 +177,31 @@ class DatasetEntry(Section):
         return self
 
 
+Steps = Annotated[
+    tuple[Annotated[int, Field(ge=-limits.WINDOW_STEPS, le=limits.WINDOW_STEPS)], ...],
+    Field(min_length=1, max_length=limits.WINDOW_STEPS),
+]
+
+
+class Offsets(Section):
+    """The steps that a sample shows, counted from its start. Past an episode's end they repeat it, and are masked."""
+
+    frames: Steps = (0,)
+    """Of its frames."""
+    states: Steps = (0,)
+    """Of its states."""
+    actions: Steps = (0,)
+    """Of its actions. Those from 0 on are one block, and each earlier one refers to its own state."""
+    skip_first: NonNegativeInt = 0
+    """No window starts in so many of an episode's first steps."""
+    skip_last: NonNegativeInt = 0
+    """Likewise of its last."""
+
+    @property
+    def earlier_actions(self) -> list[int]:
+        return [step for step in self.actions if step < 0]
+
+
 class Window(Section):
     """The stretch of an episode that one sample shows."""
 
@@ -192,12 +217,26 @@ class Window(Section):
     """Steps a second; by default each dataset's own fps."""
     interpolate: bool = False
     """Where a step falls between two rows, interpolate the absolute parts of state and action."""
-    min_blocks: PositiveInt | None = None
-    """A window may start wherever so many whole blocks remain; the rest of it is masked."""
+    min_blocks: NonNegativeInt | None = None
+    """A window may start wherever so many whole blocks remain, and with 0 at any action. The rest of it is masked."""
     history: Annotated[tuple[StepsBefore, ...], Field(max_length=256)] = ()
     """Steps before the start, such as [-6, -3], whose frames, states and actions the batch also holds."""
     goal: Literal["last"] | Count | tuple[Count, Count] | None = None
     """A goal frame: the last of the instruction's span, or so many steps after the start, or [least, most] steps."""
+    offsets: Offsets | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_block(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("offsets") is None:
+            return given
+        steps = max(0, *Offsets.parse(given["offsets"], "offsets").actions) + 1
+        implied = {"blocks": 1, "block_steps": steps, "frame_stride": 1, "short": "pad", "min_blocks": 0}
+        if clashes := [key for key, value in implied.items() if given.get(key, value) != value] + [
+            key for key in ("history", "goal") if given.get(key)
+        ]:
+            raise ValueError(f"`offsets` takes the place of {', '.join(clashes)}; remove those")
+        return given | implied
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -219,7 +258,15 @@ class Window(Section):
 
     @property
     def frames(self) -> int:
-        return self.steps // self.frame_stride + 1
+        return len(self.offsets.frames) if self.offsets else self.steps // self.frame_stride + 1
+
+    @property
+    def states(self) -> int:
+        return len(self.offsets.states) if self.offsets else self.blocks
+
+    @property
+    def actions(self) -> int:
+        return len(self.offsets.actions) if self.offsets else self.steps
 
     @property
     def context_frames(self) -> int:
@@ -247,6 +294,8 @@ class Video(Section):
     """Of the whole canvas, in pixels."""
     width: Annotated[int, Field(ge=2, le=limits.CANVAS_SIDE)] = 640
     """Likewise."""
+    tile: bool = True
+    """With false, batches have `view_images` in place of `images`, and the height and the width are one view's."""
     crop: Annotated[float, Field(gt=0, le=1)] = 0.95
     """The share of each side of a view that is kept."""
     augment: bool = True
@@ -254,6 +303,15 @@ class Video(Section):
     jitter: Jitter = Jitter()
     exterior_dropout: Fraction = 0.0
     """The probability of blacking out one exterior view in training."""
+
+    def shape(self, frames: int, views: int) -> tuple[int, ...]:
+        """Of one sample's pictures: [T, H, W, 3], or with the views apart [V, T, H, W, 3]."""
+        return *(() if self.tile else (views,)), frames, self.height, self.width, 3
+
+    @property
+    def key(self) -> str:
+        """Under which a batch has them."""
+        return "images" if self.tile else "view_images"
 
 
 class Text(Section):
@@ -263,6 +321,10 @@ class Text(Section):
     """For a sample that has none; by default DreamZero's."""
     negative_prompt: str | None = None
     """What `text_negative` holds; by default DreamZero's."""
+    lowercase: bool = True
+    """With false, instructions keep their case."""
+    strings: bool = False
+    """Batches gain `prompt` and `instruction`, which are lists of strings."""
     length: Annotated[int, Field(ge=2, le=limits.TEXT_LENGTH)] = 512
     """Token ids in a prompt, padding included."""
     empty_prob: Fraction = 0.0
@@ -384,12 +446,12 @@ class Mixture(SampleFormat):
     """A list of entries, or of paths."""
     size_temperature: Annotated[float, Field(ge=0.01)] | None = None
     """Weigh datasets by steps ** (1 / temperature), in place of explicit weights. 1 is by size."""
-    tokenizer: str = "google/umt5-xxl"
-    """A hub name, or a folder that holds a tokenizer.json."""
+    tokenizer: str | None = "google/umt5-xxl"
+    """A hub name, or a folder that holds a tokenizer.json. With null, batches have strings and no token ids."""
     fine_tune_from: Annotated[str, Field(min_length=1)] | None = None
     """A checkpoint or a saved processor, whose sample format, tokenizer, ids and statistics this run takes."""
     extras: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    """Columns to pass through with each step of the window, and `raw_state`."""
+    """Columns to pass through with each step of the window; and `raw_state` and `fps`."""
     batch_size: Count | None = None
     """For each rank; by default 1."""
     global_batch_size: Count | None = None
@@ -426,6 +488,8 @@ class Mixture(SampleFormat):
         weighted = [entry.path for entry in self.datasets if entry.weight is not None or entry.schedule is not None]
         if weighted and self.size_temperature is not None:
             raise ValueError(f"`size_temperature` sets every share, but {weighted[0]} has its own weight; keep one")
+        if self.tokenizer is None and self.precomputed.text:
+            raise ValueError("`precomputed.text` needs a `tokenizer`")
         self.rank_batch_size(world_size=self.global_batch_size or 1)
         return self
 

@@ -50,10 +50,14 @@ def _largest_inside(height: int, width: int, *, aspect: float) -> Box:
 
 
 def paint_canvas(scene: CanvasSpec, clips: Sequence[Clip | None], canvas: np.ndarray) -> tuple[bool, ...]:
-    """Fill every pixel of a contiguous uint8 canvas [T, H, W, 3]. Returns whether each view is shown, and not black."""
+    """Fill every pixel of a contiguous uint8 canvas [T, H, W, 3], or of one for each view, [V, T, H, W, 3].
+
+    Returns whether each view is shown, and not black.
+    """
     shown = scene.shows([clip is not None for clip in clips])
-    painted = []
-    for view, clip, is_shown in zip(scene.views, clips, shown, strict=False):
+    canvases = canvas if canvas.ndim == 5 else canvas[None]
+    painted: list[list[Box]] = [[] for _ in canvases]
+    for number, (view, clip, is_shown) in enumerate(zip(scene.views, clips, shown, strict=False)):
         if clip is None or not is_shown:
             continue
         clip = clip.oriented(quarter_turns=view.quarter_turns, flip_axes=view.flip_axes)
@@ -70,9 +74,11 @@ def paint_canvas(scene: CanvasSpec, clips: Sequence[Clip | None], canvas: np.nda
         if view.region:
             crop = placement.source
             placement = replace(placement, source=replace(crop, top=crop.top + whole.top, left=crop.left + whole.left))
-        paint_clip(clip, placement, scene.augmentation, canvas)
-        painted.append(placement.target)
-    _blacken_around(painted, canvas)
+        own = number if canvas.ndim == 5 else 0
+        paint_clip(clip, placement, scene.augmentation, canvases[own])
+        painted[own].append(placement.target)
+    for boxes, one in zip(painted, canvases, strict=True):
+        _blacken_around(boxes, one)
     return shown
 
 

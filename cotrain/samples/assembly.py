@@ -17,6 +17,9 @@ from cotrain.text.prompts import Prompt, default_instruction, negative_prompt, t
 
 Sample = dict[str, Any]  # numpy arrays, and strings under `text` and `text_negative`
 
+PICTURE_KEYS = ("images", "view_images")
+_BY_BLOCK = ("state", "state_mask", "raw_state", "action", "action_mask", "lapa_action", "lapa_action_mask")
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -81,7 +84,7 @@ def draw_scene(
     augmentation = Augmentation.draw(rng, [strength for _, strength in form.video.jitter]) if rng else Augmentation()
     text_draw, view_draw, which_view = rng.random(3) if rng else (1.0, 1.0, 0.0)
     scene = CanvasSpec(
-        view_specs(embodiment, *(canvas_size or (form.video.height, form.video.width))),
+        view_specs(embodiment, *(canvas_size or (form.video.height, form.video.width)), tile=form.video.tile),
         form.video.crop,
         augmentation if form.video.augment else Augmentation(),
         blackout=float(which_view) if view_draw < form.video.exterior_dropout else None,
@@ -91,7 +94,7 @@ def draw_scene(
 
 def prompt_of(embodiment: Embodiment, form: SampleFormat, instruction: str | None) -> Prompt:
     text = instruction or default_instruction(form.text)
-    template, text = template_of(embodiment), cleaned(text, form.formalize_language)
+    template, text = template_of(embodiment), cleaned(text, form.formalize_language, form.text.lowercase)
     # A robot's prompts stay as checkpoints know them. Captions of plain video are often whole sentences.
     return Prompt(template, text) if embodiment.action else with_one_subject(template, text)
 
@@ -99,7 +102,7 @@ def prompt_of(embodiment: Embodiment, form: SampleFormat, instruction: str | Non
 def picture_keys(images: np.ndarray, frame_mask: np.ndarray, shown: Sequence[bool], view_count: int) -> Sample:
     """What a sample gains once its canvas is painted."""
     view_mask = np.array([*shown, *[False] * (view_count - len(shown))], bool)
-    return {"images": images, "frame_mask": frame_mask, "view_mask": view_mask}
+    return {"view_images" if images.ndim == 5 else "images": images, "frame_mask": frame_mask, "view_mask": view_mask}
 
 
 def _embodiment_id(embodiment: Embodiment, form: SampleFormat, pseudo_kind: str | None) -> int:
@@ -148,12 +151,17 @@ def history_keys(
 
 
 def context_keys(context: np.ndarray, history_mask: np.ndarray | None) -> Sample:
-    """From the painted canvases, uint8 [C, H, W, 3]. Those that would lie before the episode are made black."""
-    keys, past = {}, 0 if history_mask is None else len(history_mask)
-    if history_mask is not None:
-        keys["history_images"] = context[:past]
-        keys["history_images"][~history_mask] = 0
-    return keys | ({"goal_image": context[past]} if len(context) > past else {})
+    """From the painted canvases, uint8 [..., C, H, W, 3]. Those that would lie before the episode are made black."""
+    if history_mask is None:
+        return split_context(context, 0)
+    keys = split_context(context, len(history_mask))
+    keys["history_images"][..., ~history_mask, :, :, :] = 0
+    return keys
+
+
+def split_context(context: np.ndarray, past: int) -> dict[str, np.ndarray]:
+    history = {"history_images": context[..., :past, :, :, :]} if past else {}
+    return history | ({"goal_image": context[..., past, :, :, :]} if context.shape[-4] > past else {})
 
 
 def pseudo_action_kind(markers: frozenset[str]) -> str | None:
@@ -198,3 +206,15 @@ def segmentation_target(action: Masked) -> tuple[np.ndarray, np.ndarray]:
         raise CotrainError("a segmentation action must end in the target's two numbers and its mask.", "Add them.")
     last = action.values[0, -3:].astype(np.float32)
     return last[:2], last[2:]
+
+
+def first_blocks(key: str, value: Any, kept: int, blocks: int, *, axis: int = 0) -> Any:
+    """The start of a value that runs along the window. `axis` is 1 in a batch, and 0 in a sample."""
+    if key in (*PICTURE_KEYS, "frame_mask", "frame_index"):
+        last = 1
+    elif key in _BY_BLOCK or key.startswith(("extras.", "extras_mask.")):
+        last = 0
+    else:
+        return value
+    axis += key == "view_images"
+    return value[*[slice(None)] * axis, : (value.shape[axis] - last) // blocks * kept + last]

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from cotrain.errors import CotrainError
-from cotrain.recipe.embodiment import Embodiment, Slot, View
+from cotrain.recipe.embodiment import SLOTS, Embodiment, Slot, View
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 GREY_WEIGHTS = (0.2989, 0.587, 0.114)
@@ -109,8 +109,9 @@ class RenderResult:
     tensors: dict[str, Any] | None = None  # from a store of latents, by batch key: they stand for the images
 
 
-def view_specs(embodiment: Embodiment, height: int, width: int) -> tuple[ViewSpec, ...]:
-    return _view_specs(embodiment.listed_views, embodiment.slots, height, width)
+def view_specs(embodiment: Embodiment, height: int, width: int, *, tile: bool = True) -> tuple[ViewSpec, ...]:
+    views = embodiment.listed_views
+    return _view_specs(views, embodiment.slots if tile else SLOTS["single"] * len(views), height, width)
 
 
 @lru_cache(maxsize=1024)

@@ -9,9 +9,10 @@ import tree
 
 from cotrain.errors import CotrainError, listing
 from cotrain.recipe.mixture import Mixture
+from cotrain.samples.assembly import PICTURE_KEYS, first_blocks
 from cotrain.text.tokenizer import TokenizerLike, load_tokenizer
 
-Batch = dict[str, torch.Tensor]
+Batch = dict[str, Any]  # tensors, and lists of strings under `prompt` and `instruction`
 Embed = Callable[[Sequence[str], int], torch.Tensor]
 
 _NESTED = (dict, list, tuple)
@@ -29,11 +30,12 @@ class CotrainCollator:
     """Stack samples of any embodiments into one batch.
 
     Args:
-        tokenizer: A hub name, a folder, or a fast tokenizer of transformers.
+        tokenizer: A hub name, a folder, or a fast tokenizer of transformers. With None, there are `strings` and no ids.
         has_real_action_as_column: Shape `has_real_action` as [B, 1], for DreamZero's unmodified loss.
         trim_padding: Cut the trailing blocks that are padding in every sample.
         text_length: Token ids in a prompt, padding included; by default 512.
         pad_token: For a tokenizer whose padding token is not found by itself.
+        strings: Add `prompt` and `instruction`, which are lists of strings.
         embed: Takes prompts and `text_length`, and gives `text_embedding` or `text_negative_embedding`.
     """
 
@@ -45,12 +47,14 @@ class CotrainCollator:
         trim_padding: bool = False,
         text_length: int | None = None,
         pad_token: str | None = None,
+        strings: bool = False,
         embed: Embed | None = None,
     ) -> None:
         loaded = load_tokenizer(tokenizer)
         self.tokenizer = loaded.with_settings(text_length or loaded.length, pad_token or loaded.pad_token)
         self.has_real_action_as_column = has_real_action_as_column
         self.trim_padding = trim_padding
+        self.strings = strings or loaded.is_absent
         self.embed = embed
 
     def __call__(
@@ -70,7 +74,10 @@ class CotrainCollator:
                 "Give every `DreamTransform` the same `training`, and let your transforms add the same keys to all.",
             )
         batch: Batch = {}
-        for key in rows[0]:
+        if self.strings:
+            batch["prompt"] = [str(row["text"]) for row in rows]
+            batch["instruction"] = [getattr(row["text"], "instruction", row["text"]) for row in rows]
+        for key in (key for key in rows[0] if not (key in _TEXT_MASKS and self.tokenizer.is_absent)):
             values = [row[key] for row in rows]
             if key in _TEXT_MASKS:
                 ids, masks = zip(*map(self.tokenizer.encode, values), strict=True)
@@ -81,7 +88,7 @@ class CotrainCollator:
                 views = max(map(len, values))
                 batch[key] = _stacked(key, [[*mask, *[False] * (views - len(mask))] for mask in values])
             else:
-                batch[key] = images if key == "images" and images is not None else _stacked(key, values)
+                batch[key] = images if key in PICTURE_KEYS and images is not None else _stacked(key, values)
         if self.has_real_action_as_column and "has_real_action" in batch:
             batch["has_real_action"] = batch["has_real_action"][:, None]
         return _trimmed(batch) if self.trim_padding else batch
@@ -94,6 +101,7 @@ def collator_for(recipe: Mixture, embed: Embed | None = None) -> CotrainCollator
         trim_padding=recipe.window.short == "trim",
         text_length=recipe.text.length,
         pad_token=recipe.text.pad_token,
+        strings=recipe.text.strings,
         embed=embed,
     )
 
@@ -157,11 +165,5 @@ def _trimmed(batch: Batch) -> Batch:
     used = batch["frame_mask"][:, :-1].reshape(-1, blocks, per_block).any(dim=2)
     used |= batch["state_mask"].any(dim=2)
     kept = 1 + max(used.any(dim=0).nonzero().flatten().tolist(), default=0)
-    steps = batch["action"].shape[1] // blocks * kept if "action" in batch else 0
-    lengths = {
-        **dict.fromkeys(("images", "frame_mask", "frame_index"), kept * per_block + 1),
-        **dict.fromkeys(("state", "state_mask", "raw_state"), kept),
-        **{key: steps for key in batch if key.startswith(("extras.", "extras_mask."))},
-        **dict.fromkeys(("action", "action_mask", "lapa_action", "lapa_action_mask"), steps),
-    }
-    return {key: value[:, : lengths[key]].contiguous() if key in lengths else value for key, value in batch.items()}
+    cut = {key: first_blocks(key, value, kept, blocks, axis=1) for key, value in batch.items()}
+    return {key: value if value is batch[key] else value.contiguous() for key, value in cut.items()}

@@ -7,15 +7,17 @@ import numpy as np
 
 from cotrain.errors import DataFault
 from cotrain.formats.base import Columns
-from cotrain.mixture.bind import RAW_STATE, Extra, lacks_state
+from cotrain.mixture.bind import FPS, RAW_STATE, Extra, lacks_state
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Part, Piece, gather
+from cotrain.recipe.mixture import Offsets
 from cotrain.samples.assembly import Inputs, Sample, assemble, history_keys, pseudo_action_kind, sample_values
 from cotrain.samples.canvas_spec import CanvasSpec
 from cotrain.sampling.sampler import SampleIndex
 from cotrain.sampling.windows import WindowRows
-from cotrain.steps.columns import part_of
+from cotrain.steps.columns import RowParts, part_of
+from cotrain.steps.normalize import MotionCodec
 from cotrain.steps.space import KINDS, ByPart, Masked, Motion, Parts, window_origin
 from cotrain.text.instructions import Instruction, choose_instruction, markers_of, paraphrased
 
@@ -39,7 +41,7 @@ def draft_sample(mixture: BoundMixture, index: SampleIndex, *, is_stored: bool) 
     if index.episode < 0:
         return _filler(mixture, index)
     dataset, recipe = mixture.datasets[index.dataset], mixture.recipe
-    embodiment, stride = dataset.robot.embodiment, recipe.window.frame_stride
+    embodiment = dataset.robot.embodiment
     rng = index.generator(recipe.seed)
     rows = dataset.window_rows(index.episode, index.start, index.goal_draw(recipe.seed))
     instruction = choose_instruction(dataset.index.texts_at(index.episode, index.start), rng)
@@ -51,9 +53,11 @@ def draft_sample(mixture: BoundMixture, index: SampleIndex, *, is_stored: bool) 
         values = sample_values(embodiment, recipe, inputs, rng.random() if rng else None)
     else:
         values, scene = assemble(embodiment, recipe, inputs, rng)
-    indices = _indices(index, int(dataset.index.ids[index.episode]), rows.steps[::stride])
+    if offsets := recipe.window.offsets:
+        values |= _masked_outside(values, offsets, rows)
+    indices = _indices(mixture, index, int(dataset.index.ids[index.episode]), rows.pictures[: len(rows.real_frames)])
     seed = int(rng.integers(2**63)) if rng and recipe.transforms else None
-    return UnpaintedSample(values | more | indices, scene, rows.frames(stride), rows.real_steps[::stride], seed)
+    return UnpaintedSample(values | more | indices, scene, rows.pictures, rows.real_frames, seed)
 
 
 def _filler(mixture: BoundMixture, index: SampleIndex) -> UnpaintedSample:
@@ -63,18 +67,55 @@ def _filler(mixture: BoundMixture, index: SampleIndex) -> UnpaintedSample:
     values, scene = assemble(embodiment.with_changes(instance="ordinary"), mixture.recipe, inputs, None)
     rows = np.full(window.frames + window.context_frames, -1)
     return UnpaintedSample(
-        values | more | _indices(index, -1, rows[: window.frames]), scene, rows, np.zeros(window.frames, bool)
+        values | more | _indices(mixture, index, -1, rows[: window.frames]), scene, rows, np.zeros(window.frames, bool)
     )
 
 
-def _indices(index: SampleIndex, episode_number: int, frame_rows: np.ndarray) -> Sample:
+def _indices(mixture: BoundMixture, index: SampleIndex, episode_number: int, frame_rows: np.ndarray) -> Sample:
     indices = {
         "position": index.position,
         "dataset_index": index.dataset,
         "episode_index": episode_number,
         "frame_index": frame_rows,
+        **({"start": index.start} if mixture.recipe.window.offsets else {}),
     }
-    return {key: np.array(value, np.int64) for key, value in indices.items()}
+    rate = np.array(mixture.datasets[index.dataset].robot.steps_per_second, np.float32)
+    return {key: np.array(value, np.int64) for key, value in indices.items()} | (
+        {FPS: rate} if FPS in mixture.recipe.extras else {}
+    )
+
+
+def _action_rows(offsets: Offsets, steps: int) -> list[int]:
+    """Where each action is among the rows that are read: the block's, and then the earlier actions'."""
+    return [step if step >= 0 else steps + offsets.earlier_actions.index(step) for step in offsets.actions]
+
+
+def _at_offsets(codec: MotionCodec, offsets: Offsets, raw: RowParts, block: Masked) -> tuple[Masked, Masked]:
+    """The state and the action, given the action from the start on."""
+    steps, count = len(block.values), len(offsets.earlier_actions)
+    state = codec.encode_state({name: part[steps + count :] for name, part in raw.state.items()}, len(offsets.states))
+    actions = [block]
+    if count:
+        own = slice(steps, steps + count)
+        motion = Motion(
+            {name: one[own] for name, one in raw.state.items()},
+            {name: one[own, None] for name, one in raw.action.items()},
+        )
+        actions.append(codec.encode(motion, np.ones((count, 1), bool))[1])
+    values = np.vstack([one.values for one in actions])
+    mask = np.vstack([np.broadcast_to(one.mask, one.values.shape) for one in actions])
+    chosen = _action_rows(offsets, steps)
+    return state, Masked(values[chosen], mask[chosen])
+
+
+def _masked_outside(values: Sample, offsets: Offsets, rows: WindowRows) -> Sample:
+    """Steps outside the episode keep the values that they repeat, as models which do not mask them expect."""
+    has_action = rows.numbers[_action_rows(offsets, len(rows.steps) - 1)] == offsets.actions
+    has_state = rows.numbers[-len(offsets.states) :] == offsets.states
+    return {
+        "action_mask": values["action_mask"] & has_action[:, None],
+        "state_mask": values["state_mask"] & has_state[:, None],
+    }
 
 
 def window_numbers(
@@ -91,23 +132,28 @@ def window_numbers(
     embodiment, raw = bound.robot.embodiment, ByPart(states, actions)
     with np.errstate(all="ignore"):  # what is not finite is refused below
         state, action = codec.encode(motion, real.reshape(window.blocks, -1))
+        shown: slice | list[int] = slice(steps)
+        if window.offsets:
+            state, action = _at_offsets(codec, window.offsets, raw, action)
+            shown, real = _action_rows(window.offsets, steps), np.ones(window.actions, bool)
         checked = [raw[kind][part.name] for kind in KINDS for part in getattr(embodiment, kind) if not part.sparse]
         checked += [state.values.astype(np.float32), action.values.astype(np.float32)]
-    action = Masked(action.values, action.mask & bound.reader.has_action(index.episode, rows.steps[:-1])[:, None])
-    state = Masked.absent(window.blocks) if lacks_state(embodiment) else state
+    has_action = bound.reader.has_action(index.episode, np.append(rows.steps[:-1], rows.history)[shown])
+    action = Masked(action.values, action.mask & has_action[:, None])
+    state = Masked.absent(window.states) if lacks_state(embodiment) else state
     pseudo_actions, labelled = {}, real
     kind = None if bound.borrows_statistics else pseudo_action_kind(markers_of(embodiment, instruction))
     if kind:
         checked = []
         if (name := PSEUDO_ACTION_COLUMNS[kind]) in columns:
             is_flat = columns[name].shape[1] > recipe.max_action_dim
-            labels = columns[name][:1] if is_flat else columns[name][:steps]
+            labels = columns[name][:1] if is_flat else columns[name][shown]
             if bound.schema.columns[name].is_sparse:
                 labelled, labels = real & ~np.isnan(labels).any(axis=1), np.where(np.isnan(labels), 0, labels)
             pseudo_actions[name] = labels[0] if is_flat else labels
             checked = [labels]
 
-    keys = _extra_keys(mixture.extras, {name: columns[at][:steps] for name, at in bound.extra_columns.items()}, real)
+    keys = _extra_keys(mixture.extras, {name: columns[at][shown] for name, at in bound.extra_columns.items()}, real)
     if RAW_STATE in recipe.extras:
         keys[RAW_STATE] = _raw_state({} if kind else motion.state, window.blocks, mixture.raw_state_width)
     if window.history:
@@ -128,14 +174,14 @@ def window_numbers(
 def filler_numbers(mixture: BoundMixture, dataset: int) -> tuple[Inputs, Sample]:
     """The same, all masked."""
     recipe, window = mixture.recipe, mixture.recipe.window
-    keys = _extra_keys(mixture.extras, {}, np.zeros(window.steps, bool))
+    keys = _extra_keys(mixture.extras, {}, np.zeros(window.actions, bool))
     if RAW_STATE in recipe.extras:
         keys[RAW_STATE] = _raw_state({}, window.blocks, mixture.raw_state_width)
     if window.history:
         keys |= history_keys(
             mixture.codecs[dataset], recipe, {}, {}, np.zeros(len(window.history), bool), has_motion=False
         )
-    return Inputs(Instruction(), Masked.absent(window.blocks), Masked.absent(window.steps)), keys
+    return Inputs(Instruction(), Masked.absent(window.states), Masked.absent(window.actions)), keys
 
 
 def read_window(dataset: BoundDataset, episode: int, rows: WindowRows) -> tuple[Columns, Parts, Parts]:
@@ -148,7 +194,7 @@ def read_window(dataset: BoundDataset, episode: int, rows: WindowRows) -> tuple[
         columns = dataset.numbers(episode, nearest)
         return columns, gather(robot.state, columns), gather(robot.action, columns)
 
-    steps = np.append(np.arange(shape.window.steps), shape.window.history) + np.array(aheads)[:, None]
+    steps = rows.numbers + np.array(aheads)[:, None]
     is_real = np.append(rows.real_steps[:-1], rows.real_history)
     exact = np.where(is_real, np.maximum(rows.steps[0] + steps * shape.rows_per_step, 0), nearest)  # [aheads, A + N]
     near = np.where(np.equal(aheads, 0)[:, None], nearest, np.floor(exact + 0.5).astype(np.int64))

@@ -1,13 +1,13 @@
 """Which rows a window covers, and where in a dataset windows may start."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from cotrain.formats.episode_index import EpisodeIndex
-from cotrain.recipe.mixture import Window
+from cotrain.recipe.mixture import Offsets, Window
 from cotrain.sampling.shuffle import hash64
 
 Row = TypeVar("Row", int, np.ndarray)
@@ -18,13 +18,11 @@ class WindowRows(NamedTuple):
 
     steps: np.ndarray  # int64 [A + 1]: each step's row, repeating the last real one
     real_steps: np.ndarray  # bool [A + 1]
-    history: np.ndarray  # int64 [N]: row 0 where it would lie before the episode
+    history: np.ndarray  # int64 [N]: row 0 where it would lie before the episode. Under `offsets`, of the other steps
     real_history: np.ndarray  # bool [N]
-    goal: np.ndarray  # int64 [1], or [0] with no goal
-
-    def frames(self, stride: int) -> np.ndarray:
-        """int64 [T + C]: the rows whose pictures it shows, with the history and the goal last."""
-        return np.concatenate([self.steps[::stride], self.history, self.goal])
+    numbers: np.ndarray  # int64 [A + N]: those steps, counted from the start
+    pictures: np.ndarray  # int64 [T + C]: the rows of its frames, and then of the history and the goal
+    real_frames: np.ndarray  # bool [T]
 
 
 @dataclass(frozen=True)
@@ -35,12 +33,13 @@ class WindowShape:
     rows_per_step: float
     offsets: np.ndarray  # int64 [A + 1]: each step's row, counted from the start
     history_offsets: np.ndarray  # int64 [N]
+    actionless: int  # rows at an episode's end that have no action
 
     @classmethod
-    def of(cls, window: Window, rows_per_step: float = 1.0) -> Self:
+    def of(cls, window: Window, rows_per_step: float = 1.0, actionless: int = 0) -> Self:
         """At another rate than the dataset's, each step takes the nearest row, so pictures and numbers still agree."""
-        steps, history = np.arange(window.steps + 1), np.array(window.history)
-        return cls(window, rows_per_step, _nearest_rows(steps, rows_per_step), _nearest_rows(history, rows_per_step))
+        rows = (_nearest_rows(np.array(steps), rows_per_step) for steps in (range(window.steps + 1), window.history))
+        return cls(window, rows_per_step, next(rows), next(rows), actionless)
 
     @property
     def falls_between_rows(self) -> bool:
@@ -57,10 +56,16 @@ class WindowShape:
     def start_ends(self, index: EpisodeIndex) -> np.ndarray:
         """int64 [S]: one past the last start of a whole window, or of `min_blocks`. A short span has none."""
         stops = index.span_stops
+        if self.window.min_blocks == 0:
+            skipped = self.rows_in(self.window.offsets.skip_last if self.window.offsets else 0)
+            return np.minimum(stops, index.lengths[index.span_episodes] - max(skipped, self.actionless))
         ends = np.minimum(stops - self.last_block, index.lengths[index.span_episodes] - self.offsets[-1])
         if self.window.min_blocks is None:
             return ends
         return np.maximum(ends, stops - self.offsets[self.window.min_blocks * self.window.block_steps])
+
+    def rows_in(self, steps: int) -> int:
+        return int(_nearest_rows(np.array(steps), self.rows_per_step))
 
     def stop(self, start: Row, span_stop: Row, length: Row) -> Row:
         """A window whose blocks all start in its instruction's span may finish after it. Any other stops with it."""
@@ -68,10 +73,31 @@ class WindowShape:
 
     def rows(self, start: int, span_stop: int, length: int, goal_draw: float = 1.0) -> WindowRows:
         """`goal_draw`, in [0, 1], says where in its range a goal lies."""
-        stop = self.stop(start, span_stop, length)
+        if self.window.offsets:
+            return self._rows_at(self.window.offsets, start, length)
+        stop, stride = self.stop(start, span_stop, length), self.window.frame_stride
         rows, history = start + self.offsets, start + self.history_offsets
         goal = np.minimum(start + self._goal_offsets(goal_draw, span_stop), span_stop - 1)
-        return WindowRows(np.minimum(rows, stop - 1), rows < stop, np.maximum(history, 0), history >= 0, goal)
+        steps, is_real, past = np.minimum(rows, stop - 1), rows < stop, np.maximum(history, 0)
+        numbers = np.array([*range(self.window.steps), *self.window.history])
+        pictures = np.concatenate([steps[::stride], past, goal])
+        return WindowRows(steps, is_real, past, history >= 0, numbers, pictures, is_real[::stride])
+
+    def _rows_at(self, offsets: Offsets, start: int, length: int) -> WindowRows:
+        """A step outside the episode is its nearest inside, and so has a value. A new instruction ends nothing."""
+
+        def inside(steps: Sequence[int], last_row: int) -> np.ndarray:
+            first, last = (int(rows / self.rows_per_step) for rows in (-start, max(last_row - start, 0)))
+            return np.clip(np.array(steps, np.int64), first, last)
+
+        block = inside(range(self.window.steps + 1), length - 1 - self.actionless)
+        others = inside([*offsets.earlier_actions, *offsets.states], length - 1)
+        frames = inside(offsets.frames, length - 1)
+        steps, history, pictures = (start + _nearest_rows(one, self.rows_per_step) for one in (block, others, frames))
+        numbers, is_shown = np.append(block[:-1], others), frames == offsets.frames
+        return WindowRows(
+            steps, np.ones(len(steps), bool), history, np.ones(len(history), bool), numbers, pictures, is_shown
+        )
 
     def _goal_offsets(self, draw: float, farthest: int) -> np.ndarray:
         goal = self.window.goal
@@ -136,6 +162,10 @@ class WindowIndex:
         episodes, firsts, stops = index.span_episodes[keep], index.span_starts[keep], index.span_stops[keep]
         ends = shape.start_ends(index)[keep]
         is_short, is_padded = ends <= firsts, window.short != "drop"
+        if window.min_blocks == 0:  # each start comes once in a pass, and there are no others
+            firsts = np.maximum(firsts, shape.rows_in(window.offsets.skip_first if window.offsets else 0))
+            stops = ends = np.maximum(ends, firsts)
+            is_short, late_starts = np.zeros_like(is_short), False
         ends = np.where(is_short, firsts + is_padded, ends)
         if late_starts and is_padded:
             block = shape.offsets[window.block_steps]

@@ -246,6 +246,7 @@ class ObservationEncoder:
             for name, part in saved.statistics.arrays().state.items()
             if part and ("state", name) in measured_parts(codec.chain.output, self._robot.embodiment.normalize)
         }
+        self._rate = {"fps": np.array(saved.robot.steps_per_second, np.float32)} if saved.gives_fps else {}
         self._warned: set[str] = set()
 
     def samples(self, observation: Mapping[str, Any], batched: bool | None) -> list[Sample]:
@@ -276,7 +277,8 @@ class ObservationEncoder:
         context = self._canvas(len(past) + len(goal))
         for nth, moment in enumerate([*past, *goal]):
             if moment:
-                _paint(scene, moment.clips, index, context[nth : nth + 1])
+                _paint(scene, moment.clips, index, still := self._canvas(1))
+                context[..., nth : nth + 1, :, :, :] = still
         if past:
             real = np.array([moment is not None for moment in past])
             known = [moment or next(filter(None, past), None) for moment in past]  # what stands in is masked
@@ -291,7 +293,7 @@ class ObservationEncoder:
             )
             sample |= history_keys(self._codec, self._format, states, actions, real, has_motion=bool(real.any()))
         indices = {key: values[index] for key, values in seen.indices.items()}
-        return sample | context_keys(context, sample.get("history_mask")) | indices
+        return sample | context_keys(context, sample.get("history_mask")) | indices | self._rate
 
     def _refuse_other_units(self, state: Parts, blocks: int) -> None:
         for name, values in self._codec.chain.final_state(state, blocks).items():
@@ -358,7 +360,7 @@ class ObservationEncoder:
             raise error.within(name) from None
 
     def _canvas(self, frames: int) -> np.ndarray:
-        return np.empty((frames, self._format.video.height, self._format.video.width, 3), np.uint8)
+        return np.empty(self._format.video.shape(frames, self._view_count), np.uint8)
 
 
 def _paint(scene: CanvasSpec, clips: list[np.ndarray | None], index: int, canvas: np.ndarray) -> tuple[bool, ...]:

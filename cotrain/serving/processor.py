@@ -32,7 +32,9 @@ class Processor:
     def __init__(self, saved: SavedProcessor, tokenizer: Tokenizer) -> None:
         self._saved, self.robot, self._format = saved, saved.robot, saved.sample_format
         text = self._format.text
-        self._collator = CotrainCollator(tokenizer, text_length=text.length, pad_token=text.pad_token)
+        self._collator = CotrainCollator(
+            tokenizer, text_length=text.length, pad_token=text.pad_token, strings=text.strings
+        )
         self._codec = MotionCodec.bind(saved.robot.embodiment, saved.statistics.arrays(), self._format)
         self._encoder = ObservationEncoder(saved, self._codec)
 
@@ -55,6 +57,11 @@ class Processor:
     def history_offsets(self) -> tuple[int, ...]:
         """The steps before the present one that the model also sees, such as (-6, -3)."""
         return self.window.history
+
+    @property
+    def has_relative_actions(self) -> bool:
+        """Whether they depend on a state."""
+        return any(dimension.relative for dimension in self._codec.chain.output.dimensions("action"))
 
     def __repr__(self) -> str:
         robot = self.robot
@@ -152,6 +159,8 @@ class Processor:
 
         It may have any size. `channel_axis` is needed only where two axes could be the colours.
         """
+        if not self._format.video.tile:
+            raise CotrainError("With `video.tile: false` there is no canvas.", "The views are in the robot's order.")
         array = as_numpy(canvas, "canvas")
         axes = [axis for axis in (-1, -3, -4) if array.ndim >= max(3, -axis) and array.shape[axis] == 3]
         if channel_axis is not None:

@@ -57,6 +57,8 @@ class DreamTransform:
         seed: int = 0,
     ) -> None:
         self.embodiment = load_embodiment(embodiment)
+        if "{fps}" in (self.embodiment.prompt or ""):
+            raise CotrainError("DreamTransform knows no rate to put for {fps}.", "Write it out in the `prompt`.")
         self.training = training
         settings = {
             "max_state_dim": max_state_dim,
@@ -137,7 +139,8 @@ class DreamTransform:
             size = asked if self._has_canvas else natural_size(embodiment, *video.shape[2:4])
             inputs = Inputs(instruction, state, action, pseudo_actions=numbers)
             values, scene = assemble(embodiment, self._format, inputs, rng, size)
-            shown = paint_canvas(scene, clips, canvas := np.empty((len(video), *size, 3), np.uint8))
+            shape = (*self._format.video.shape(len(video), len(scene.views))[:-3], *size, 3)
+            shown = paint_canvas(scene, clips, canvas := np.empty(shape, np.uint8))
             return values | picture_keys(canvas, np.ones(len(video), bool), shown, len(scene.views))
         except CotrainError as error:
             raise error.within(f"DreamTransform({self.embodiment.name!r}), {name} with text {texts!r:.100}") from None

@@ -22,6 +22,7 @@ RARE_RANGE = ("rare_min", "rare_max")
 REACH = ("reach_min", "reach_max")
 
 _EPSILON = 1e-6
+_LIMITS = {"q99": 1.0, "min_max": 1.0, "z_score": 5.0}
 _NEEDS = {
     "q99": ("q01", "q99"),
     "q01_q99": ("q01", "q99"),
@@ -29,6 +30,7 @@ _NEEDS = {
     "unit": ("min", "max"),
     "scale": ("min", "max"),
     "mean_std": ("mean", "std"),
+    "z_score": ("mean", "std"),
 }
 
 
@@ -49,7 +51,7 @@ class Normalizer:
     """For the concatenated parts of the state, or of the action."""
 
     line: _Line  # each float64 [H or 1, width]
-    clamped: np.ndarray  # bool [width]
+    limits: np.ndarray  # float64 [width]: where it clamps, either way
     binary: np.ndarray  # bool [width]
     real: np.ndarray  # bool [width]
 
@@ -77,7 +79,8 @@ class Normalizer:
         fields = (
             np.stack(np.broadcast_arrays(*map(np.atleast_1d, field)), axis=-1) for field in zip(*lines, strict=True)
         )
-        return cls(_Line(*fields), np.isin(flat_modes, ["q99", "min_max"]), flat_modes == "binary", real)
+        limits = np.array([_LIMITS.get(mode, np.inf) for mode in flat_modes])
+        return cls(_Line(*fields), limits, flat_modes == "binary", real)
 
     def unclamped(self, values: np.ndarray) -> np.ndarray:
         """[..., H, width], or a state [N, width]."""
@@ -86,19 +89,15 @@ class Normalizer:
         return (np.where(self.binary, values > 0.5, result) if self._has_binary else result) * self.real
 
     def forward(self, values: np.ndarray) -> np.ndarray:
-        return np.minimum(np.maximum(self.unclamped(values), -self._limits), self._limits)
+        return np.minimum(np.maximum(self.unclamped(values), -self.limits), self.limits)
 
     @cached_property
     def _has_binary(self) -> bool:
         return bool(self.binary.any())
 
-    @cached_property
-    def _limits(self) -> np.ndarray:
-        return np.where(self.clamped, 1.0, np.inf)
-
     def clamps(self, values: np.ndarray) -> np.ndarray:
         """bool, like `values`: where `forward` loses the value."""
-        return self.clamped & (np.abs(self.unclamped(values)) > 1 + _EPSILON)
+        return np.abs(self.unclamped(values)) > self.limits + _EPSILON
 
     def inverse(self, values: np.ndarray) -> np.ndarray:
         """Not clamped, as DreamZero's server does not clamp; but a dimension that rarely moves stays in its range."""
@@ -175,6 +174,8 @@ def _line(mode: str, low: np.ndarray, high: np.ndarray) -> _Line:
     """`low` and `high` are the two statistics that the mode needs."""
     if mode == "mean_std":
         return _Line(np.where(high == 0, 0, low), _reciprocal(high, of_zero=1), 0.0, high, low)
+    if mode == "z_score":
+        return _Line(low, 1 / (high + 1e-8), 0.0, high + 1e-8, low)
     if mode == "scale":
         largest = np.maximum(np.abs(low), np.abs(high))
         return _Line(gain=_reciprocal(largest, of_zero=0), span=largest)

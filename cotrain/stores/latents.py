@@ -105,9 +105,10 @@ def check_picture_settings(store: Store, mixture: BoundMixture) -> None:
 def check_storable(recipe: Mixture) -> None:
     window = recipe.window
     unfit = {"window.history": window.history, "window.goal": window.goal, "window.short: trim": window.short == "trim"}
+    unfit |= {"window.offsets": bool(window.offsets), "video.tile: false": not recipe.video.tile}
     for key in filter(unfit.get, unfit):
         raise CotrainError(
-            f"`{key}` cannot be had with stored latents, which hold a whole window's frames and no others.",
+            f"`{key}` cannot be had with stored latents, which hold a whole window's canvases and no others.",
             "Remove it, or precompute the text alone.",
         )
 

@@ -76,10 +76,11 @@ def is_label(name: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def cleaned(text: str, formalize: bool) -> str:
+def cleaned(text: str, formalize: bool, lowercase: bool = True) -> str:
     """Repaired before it is lower-cased, as repairing reads the case of mangled letters."""
     text = html.unescape(html.unescape(ftfy.fix_text(text)))
-    return " ".join((regex.sub(r"[^\w\s]", "", text) if formalize else text).lower().split())
+    text = " ".join((regex.sub(r"[^\w\s]", "", text) if formalize else text).split())
+    return text.lower() if lowercase else text
 
 
 def _wordings(whole: Instruction) -> list[Instruction]:

@@ -18,9 +18,9 @@ NEGATIVE_PROMPT = (
     "many people in the background, walking backwards."
 )
 
-_PERSON = regex.compile(r"(c|he|she|someone|(a |the )?person|a human) (?=\w+s\b)")  # Ego4D's wearer is C
+_PERSON = regex.compile(r"(?i)(c|he|she|someone|(a |the )?person|a human) (?=\w+s\b)")  # Ego4D's wearer is C
 _SUBJECT = regex.compile(
-    r"(an?|the|(in )?this|in the|these|there|he|she|they|someone|person|people|(wo)?man|two|three|several) "
+    r"(?i)(an?|the|(in )?this|in the|these|there|he|she|they|someone|person|people|(wo)?man|two|three|several) "
 )
 _TEMPLATES_SUBJECT = regex.compile(r"\b(a|[Tt]he) (human|robot) (?=\{instruction\})")
 _COUNTS = {2: "two", 3: "three", 4: "four", 5: "five", 6: "six"}

@@ -19,6 +19,8 @@ FILE_NAME = "tokenizer.json"
 _LONGEST_TOKEN = 32  # characters
 _T5_CONTROLS = ("<pad>", "</s>", "<unk>")
 _PAD_TOKENS = ("<pad>", "[PAD]", "<|pad|>", "<|endoftext|>")
+# What `tokenizer: null` stands for: it knows no word, so states and processors have one form with or without text ids.
+_ABSENT = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0}, "<pad>")).to_str()
 
 
 class Tokenizer:
@@ -50,6 +52,10 @@ class Tokenizer:
             added = backend.get_added_tokens_decoder()
             self._controls = {number: token.content for number, token in added.items() if token.special} | t5
         self._set(length, pad_token)
+
+    @property
+    def is_absent(self) -> bool:
+        return self._backend.get_vocab_size() == 1
 
     def with_settings(self, length: int, pad_token: str | None) -> Self:
         """Shares the vocabulary, which is large."""
@@ -134,6 +140,8 @@ def load_tokenizer(source: TokenizerLike) -> Tokenizer:
     """From a hub name, a folder, or a tokenizer of transformers."""
     if isinstance(source, Tokenizer):
         return source
+    if source is None:
+        return Tokenizer(_ABSENT, "tokenizer")
     if hasattr(source, "backend_tokenizer"):
         fast: Any = source
         return Tokenizer(fast.backend_tokenizer.to_str(), type(fast).__name__, pad_token=fast.pad_token)

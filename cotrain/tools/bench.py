@@ -72,7 +72,7 @@ def measure_stages(recipe: Mixture) -> dict[str, float]:
 
     mixture = BoundMixture.open(recipe)
     loader, sampler = SampleLoader(mixture), mixture.sampler()
-    images = loader.canvases().images
+    images = loader.new_canvases(sampler[0]).images
     loader.load_sample(sampler[0])  # which loads the compiled code
     spent: Counter[str] = Counter()
     done = 0

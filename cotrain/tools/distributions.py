@@ -62,7 +62,7 @@ def distributions(dataset: BoundDataset, codec: MotionCodec) -> list[Distributio
                 label,
                 normalised[known[:, at], at],
                 float(clamped[known[:, at], at].mean()),
-                bool(normalizer.clamped[at]),
+                bool((normalizer.limits == 1)[at]),
             )
             for at, label in enumerate(dimension_labels(dataset, kind))
             if normalizer.real[at] and known[:, at].any()

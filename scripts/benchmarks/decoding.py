@@ -50,7 +50,7 @@ def decode_barely(video: Video, rows: np.ndarray, spent: Counter[str]) -> None:
 
 def measure(loader: SampleLoader, positions: range) -> dict[str, float]:
     """Milliseconds a window. The two take turns on each window, so a busy machine slows both alike."""
-    mixture, canvas, spent = loader.mixture, loader.canvases().images, Counter[str]()
+    mixture, canvas, spent = loader.mixture, loader.new_canvases(loader.mixture.sampler()[0]).images, Counter[str]()
     sampler, dataset = mixture.sampler(), mixture.datasets[0]
     canvas.fill(0)  # a batch's memory is used again, and so costs no page faults
     for position in positions:

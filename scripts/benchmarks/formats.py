@@ -171,7 +171,10 @@ def bare(recipe: Mixture, decode: Decode) -> tuple[float, float]:
         loader, sampler = SampleLoader(stream.mixture), stream.mixture.sampler()
     indices = [sampler[position] for position in range(WARM_UP, WARM_UP + TIMED)]
     drafts = [draft_sample(loader.mixture, index, is_stored=False) for index in indices]
-    clips, canvas = loader.read_views(indices[0], drafts[0].scene, drafts[0].rows)[0], loader.canvases().images
+    clips, canvas = (
+        loader.read_views(indices[0], drafts[0].scene, drafts[0].rows)[0],
+        loader.new_canvases(indices[0]).images,
+    )
     paint_canvas(drafts[0].scene, clips, canvas)  # which touches the memory
     began = time.process_time()
     for draft in drafts:

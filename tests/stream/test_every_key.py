@@ -46,6 +46,7 @@ WHERE, IDLE = {"datasets.where": {"length": {"min": 1}}}, {"datasets.skip_idle":
 ROWS = {"datasets.where_rows": {"frame_index": {"min": 0}}}
 LABELS = {"datasets.annotations": [{"files": "{folder}/low/{episode}.npz"}], "extras": ["score"]}
 REGION = {f"{ROBOT}.views.region": {"top": 0, "left": 0, "height": 0.5, "width": 0.5}}
+OFFSETS = {"window": {"offsets": {}}}
 FOUND = {f"{ROBOT}.views": {"first": 2}}
 
 
@@ -87,6 +88,12 @@ TRIALS = {
     "max_action_dim": 16,
     "state_space": {"turn": 1},
     "action_space": {"turn": 1},
+    **{f"window.offsets.{key}": Given([0, 1], OFFSETS) for key in ("frames", "states")},
+    **{f"window.offsets.skip_{end}": Given(3, OFFSETS) for end in ("first", "last")},
+    "window.offsets.actions": Given([-1, 0], OFFSETS),
+    "video.tile": False,
+    "text.lowercase": False,
+    "text.strings": True,
     "window.blocks": 1,
     "window.block_steps": 3,
     "window.frame_stride": 2,

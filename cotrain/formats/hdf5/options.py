@@ -72,6 +72,7 @@ class Source(Section):
     holds_json: bool = False
     """Whether the attribute or array is one string of JSON, as `key` implies."""
     spans: Spans | None = None
+    """The keys of a list of records, each of which gives a text for some rows."""
     when: dict[str, str] = Field(default_factory=dict)
     """Attributes, and the values that they must have."""
 

@@ -20,6 +20,9 @@ def recipe_of(config: Any) -> Mixture:
         raise CotrainError("The launch line names no recipe.", "Add +recipe=mix.yaml.")
     # Even with the loss replaced, the model works out its own, which needs the column.
     recipe = load_recipe(config.recipe, {**config.get("recipe_overrides", {}), "has_real_action_as_column": True})
+    if recipe.tokenizer is None or recipe.window.offsets or not recipe.video.tile or recipe.text.strings:
+        advice = "Name a `tokenizer`, and remove `window.offsets`, `video.tile` and `text.strings`."
+        raise CotrainError("DreamZero takes token ids, whole blocks and one canvas.", advice)
     recipe = _with_tokenizer(recipe, config.get("tokenizer_path"))
     if mismatches := list(_mismatches(recipe, config.model.config.action_head_cfg.config)):
         lines = "".join(f"\n  {line}" for line in mismatches)

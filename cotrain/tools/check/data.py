@@ -137,7 +137,8 @@ def check_instructions(dataset: BoundDataset, recipe: Mixture, tokenizer: Tokeni
 
     def is_cut(usable: list[Instruction]) -> bool:
         prompts = (
-            Prompt(template_of(embodiment), cleaned(one.text or "", recipe.formalize_language)) for one in usable
+            Prompt(template_of(embodiment), cleaned(one.text or "", recipe.formalize_language, recipe.text.lowercase))
+            for one in usable
         )
         return tokenizer is not None and any(tokenizer.count(prompt) > recipe.text.length for prompt in prompts)
 

@@ -22,12 +22,13 @@ from cotrain.loader.sample import SampleLoader
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.diagnostics import dimension_labels
 from cotrain.mixture.mixture import BoundMixture, mixture_rows
+from cotrain.recipe.embodiment import Slot
 from cotrain.samples.assembly import Sample
 from cotrain.sampling.sampler import NO_POSITION, Phase, Sampler, shares_at
 from cotrain.steps.normalize import MotionCodec
 from cotrain.text.tokenizer import Tokenizer
 from cotrain.tools.distributions import MUCH_CLAMPED, Distribution, distributions
-from cotrain.tools.preview.pictures import context_pictures, flags_of, provenance, write_clip
+from cotrain.tools.preview.pictures import as_canvases, context_pictures, flags_of, provenance, write_clip
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,10 @@ def _named(mixture: BoundMixture, sample: Sample) -> Sample:
     first, last = sample["frame_index"][[0, -1]].tolist()
     tracks = [dataset.reader.track(dataset.episode_numbered(number), key) for key in dataset.robot.cameras if key]
     sources = [f"{footage.file.name}, {footage.bounds(first, last, episode)}" for footage, episode in tracks]
-    return sample | {"episode_name": dataset.episode_labels([number])[0], "sources": list(dict.fromkeys(sources))}
+    return as_canvases(sample) | {
+        "episode_name": dataset.episode_labels([number])[0],
+        "sources": list(dict.fromkeys(sources)),
+    }
 
 
 def render_page(mixture: BoundMixture, samples: Iterable[Sample], tokenizer: Tokenizer | None) -> str:
@@ -139,11 +143,16 @@ def _clip(mixture: BoundMixture, sample: Sample, tokenizer: Tokenizer | None) ->
         view.name + " (black)" * (not shown)
         for view, shown in zip(embodiment.listed_views, sample["view_mask"], strict=False)
     ]
-    labels += ["unused"] * (len(embodiment.slots) - len(labels))
+    count = mixture.view_count
+    apart = tuple(Slot(top=0, left=nth / count, height=1, width=1 / count) for nth in range(count))
+    slots = embodiment.slots if mixture.recipe.video.tile else apart
+    labels += ["unused"] * (len(slots) - len(labels))
     return {
         "video": video,
+        "size": sample["images"].shape[1:3],
+        "steps": len(sample["action"]),
         "stills": [(label, _jpeg(picture)) for label, picture in context_pictures(sample)],
-        "slots": list(zip(embodiment.slots, labels, strict=True)),
+        "slots": list(zip(slots, labels, strict=True)),
         "provenance": provenance(sample, [dataset.name for dataset in mixture.datasets]),
         "sources": sample["sources"],
         "flags": [f"id {sample['embodiment_id']}", *flags_of(sample)],
@@ -151,7 +160,7 @@ def _clip(mixture: BoundMixture, sample: Sample, tokenizer: Tokenizer | None) ->
         "prompt": str(sample["text"]),
         "tokens": tokenizer.count(sample["text"]) if tokenizer else None,
         "charts": _charts(dataset, mixture.codecs[index], sample),
-        "paths": _paths(mixture.codecs[index], sample),
+        "paths": {} if mixture.recipe.window.offsets else _paths(mixture.codecs[index], sample),
         "real_dimensions": int(sample["action_mask"].any(axis=0).sum()),
     }
 

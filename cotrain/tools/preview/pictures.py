@@ -26,6 +26,14 @@ def provenance(sample: Mapping[str, Any], names: Sequence[str]) -> str:
     return where + (f", position {position}" if position >= 0 else "")
 
 
+def as_canvases(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """With any views that are apart put side by side."""
+    if "view_images" not in sample:
+        return dict(sample)
+    keys = {"images": "view_images", **{key: key for key in ("history_images", "goal_image") if key in sample}}
+    return {**sample, **{key: np.concatenate(np.asarray(sample[apart]), axis=-2) for key, apart in keys.items()}}
+
+
 def context_pictures(sample: Mapping[str, Any]) -> list[tuple[str, np.ndarray]]:
     """Each frame of the history and then the goal, with its label."""
     past = zip(sample.get("history_images", ()), sample.get("history_mask", ()), strict=False)
@@ -36,7 +44,7 @@ def context_pictures(sample: Mapping[str, Any]) -> list[tuple[str, np.ndarray]]:
 
 def contact_sheet(samples: Iterable[Mapping[str, Any]], names: Sequence[str]) -> Image.Image:
     """A captioned row for each sample, from its first frame to its last, and then its history and goal."""
-    rows = [_row(sample, names) for sample in samples]
+    rows = [_row(as_canvases(sample), names) for sample in samples]
     sheet = Image.new("RGB", (rows[0].width, sum(row.height for row in rows)))
     for index, row in enumerate(rows):
         sheet.paste(row, (0, index * row.height))
