@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -36,6 +36,7 @@ def check(
     from cotrain.artifacts.episode_lists import write_episode_lists
     from cotrain.loader.distributed import worker_count
     from cotrain.tools.check.run import check as run_checks
+    from cotrain.tools.check.waste import waste_lines
 
     mixture = recipe_from(recipe, overrides, embodiment, tokenizer).without_stores
     listed = _listed_already(mixture, output_of(mixture, bad_episodes)) if bad_episodes else {}
@@ -45,7 +46,14 @@ def check(
         findings = [finding.as_json() for finding in report.findings]
         say(
             json.dumps(
-                {"errors": errors, "warnings": warnings, "datasets": report.datasets, "findings": findings}, indent=1
+                {
+                    "errors": errors,
+                    "warnings": warnings,
+                    "datasets": report.datasets,
+                    "waste": report.waste,
+                    "findings": findings,
+                },
+                indent=1,
             )
         )
     else:
@@ -62,6 +70,9 @@ def check(
             say(f"{name}: {', '.join(f'{figures[key]:,} {key}' for key in ('episodes', 'steps', 'windows'))}{clamped}.")
             for removal in cast("list[str]", figures.get("removed", [])):
                 say(f"{name}: {removal}.")
+        wastes: dict[str, Any] = {name: one["waste"] for name, one in report.datasets.items() if "waste" in one}
+        for line in waste_lines(report.waste, wastes) if report.waste else ():
+            say(line)
         say(f"{errors} error(s), {warnings} warning(s)." + ("" if deep else " --deep also decodes every frame."))
     if bad_episodes:
         write_episode_lists(bad_episodes, listed, report.bad_episodes())

@@ -45,6 +45,9 @@ def preview(
     """Show what the model will see."""
     from itertools import chain
 
+    import numpy as np
+    from PIL import Image
+
     from cotrain.mixture.mixture import BoundMixture
     from cotrain.text.tokenizer import load_tokenizer
     from cotrain.tools.preview.page import as_in_checkpoint, examples, frames_per_second, render_page, samples_at
@@ -63,13 +66,16 @@ def preview(
     bound = BoundMixture.open(mixture.without_stores)
     bound.probe_cameras()
     bound, sampler = as_in_checkpoint(bound, checkpoint) if checkpoint else (bound, bound.sampler())
+    sampler = sampler if checkpoint else sampler.for_batches(0, mixture.samples_per_batch(1))
     samples = samples_at(bound, sampler, positions) if positions else examples(bound, clips)
     samples = tracked(samples, "Rendering clips", len(positions) or clips * len(bound.datasets))
     if kind == ".png":
         contact_sheet(samples, [dataset.name for dataset in bound.datasets]).save(output)
     elif kind == ".mp4":
         first = next(samples)
-        frames = chain.from_iterable(sample["images"] for sample in chain([first], samples))
+        shown = chain.from_iterable(sample["images"] for sample in chain([first], samples))
+        size = first["images"].shape[2:0:-1]
+        frames = (np.asarray(Image.fromarray(frame).resize(size)) for frame in shown)  # canvases may differ
         write_clip(output, frames, frames_per_second(bound, int(first["dataset_index"])))
     else:
         try:

@@ -94,10 +94,10 @@ def _train(recipe: "Mixture", steps: int, folder: Path, devices: int = 1, resume
     data = CotrainDataModule(recipe.model_dump(mode="json", exclude_unset=True))
     if (outcome := fit_example(data, steps=steps, folder=folder, devices=devices, resume=resume)) is None:
         return
-    names, batch = data.dataset_names, outcome.fixed_samples
-    rows = [{key: value[row] for key, value in batch.items()} for row in range(len(batch["position"]))]
+    names = data.dataset_names
+    rows = [{key: value[0] for key, value in batch.items()} for batch in outcome.fixed_samples]
     written = [outcome.checkpoint]
-    if "latents" not in batch:
+    if "latents" not in rows[0]:
         contact_sheet(rows, names).save(picture := folder / "batch.png")
         written.insert(0, picture)
     say(f"{data}\n")

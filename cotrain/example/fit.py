@@ -92,7 +92,7 @@ class StepProgress(Callback):
 class Outcome:
     steps: int
     metrics: dict[str, float]  # the monitor's last
-    fixed_samples: Batch
+    fixed_samples: list[Batch]  # one in each, as their shapes may differ
     loss_before: float  # on the fixed samples
     loss_after: float
     checkpoint: Path
@@ -108,7 +108,7 @@ def fit(
         )
     torch.manual_seed(data.recipe.seed)
     model = WorldActionModel(data.recipe.max_state_dim, data.recipe.max_action_dim)
-    fixed = data.sample_at(range(_FIXED_SAMPLES))
+    fixed = [data.sample_at(position) for position in range(_FIXED_SAMPLES)]
     loss_before = _loss(model, fixed)
 
     monitor = MixtureMonitor()
@@ -143,5 +143,5 @@ def fit(
 
 
 @torch.no_grad()
-def _loss(model: WorldActionModel, batch: Batch) -> float:
-    return float(sum(model.losses(batch)))
+def _loss(model: WorldActionModel, batches: list[Batch]) -> float:
+    return sum(float(sum(model.losses(batch))) for batch in batches) / len(batches)

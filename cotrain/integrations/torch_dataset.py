@@ -57,6 +57,11 @@ class CotrainDataset(Dataset[Sample]):
         if split == "validation" and length is not None:
             raise CotrainError("`length` is for the training split.", "Set validation.max_windows instead.")
         self.recipe = load_recipe(recipe, overrides)
+        if self.recipe.batching == "by_shape":
+            raise CotrainError(
+                "`batching: by_shape` needs cotrain to make the batches.",
+                "Use CotrainStream, CotrainDataModule or CotrainTrainer.",
+            )
         self._mixture = mixture = BoundMixture.open(self.recipe)
         self._stores = Stores.open(mixture)
         if self._stores.text or self._stores.latents:

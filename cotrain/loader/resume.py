@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, Self
 
@@ -89,14 +89,14 @@ class ResumedState:
         # Without a change, or the processors that tell datasets apart, each is the one that was in its place.
         in_place = [number if number < saved_count else None for number in range(len(mixture.datasets))]
         numbers = _saved_numbers(opened, sets) if changes and sets.all else in_place
-        saved = Sampler(mixture.training_starts, phases, mixture.recipe.seed)
         if numbers != list(range(saved_count)):
+            saved = Sampler(mixture.training_starts, phases, mixture.recipe.seed)
             sampler = _for_other_datasets(saved, position, numbers, mixture)
         elif any(then.get(key) != value for key, value in now.items() if key.endswith(SHARES_FACT)):
-            sampler = saved.reweighted(position, mixture.weights)
+            sampler = mixture.sampler(phases).reweighted(position, mixture.weights)
         else:  # the recipe's weights may have another scale, which `set_weights` follows
             is_recipes = len(phases) == 1 and shares_facts(phases[0].weights) == shares_facts(mixture.weights)
-            sampler = mixture.sampler() if is_recipes else saved
+            sampler = mixture.sampler([replace(phases[0], weights=mixture.weights)] if is_recipes else phases)
         return cls(mixture, now, changes, position, sampler, notes, digest(state.get("processors")))
 
 
@@ -132,7 +132,7 @@ def _for_other_datasets(saved: Sampler, position: int, numbers: Sequence[int | N
     """`numbers` are each dataset's index in the saved mixture, or None for a new one."""
     before = saved.taken(position)
     phase = Phase(position, mixture.weights, [0 if number is None else before[number] for number in numbers])
-    return Sampler(mixture.training_starts, [Phase.first(mixture.weights), phase], mixture.recipe.seed)
+    return mixture.sampler([Phase.first(mixture.weights), phase])
 
 
 def _migrated(

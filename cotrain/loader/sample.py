@@ -50,8 +50,9 @@ class Loaded:
 
 def memory_shape(mixture: BoundMixture, indices: Sequence[SampleIndex]) -> tuple[int, ...]:
     """Of the uint8 that a batch's pictures are painted into."""
-    recipe = mixture.recipe
-    return len(indices), *recipe.video.shape(recipe.window.frames + recipe.window.context_frames, mixture.view_count)
+    recipe = mixture.recipes[indices[0].dataset]
+    frames = recipe.window.frames_in(mixture.blocks_of(indices[0])) + recipe.window.context_frames
+    return len(indices), *recipe.video.shape(frames, mixture.view_count)
 
 
 def split_memory(memory: np.ndarray, context_frames: int) -> tuple[np.ndarray, np.ndarray]:
@@ -86,7 +87,7 @@ class SampleLoader:
                 loaded = self.load_exactly(tried, out)
             except DataFault as fault:
                 faults.append(_without_tracebacks(fault))
-                tried = index.stand_in(self.mixture.training_starts[index.dataset], self.mixture.recipe.seed, attempt)
+                tried = self.mixture.stand_in(index, attempt)
             else:
                 return Loaded(loaded.sample, tuple(faults), loaded.adjustments)
         return Loaded(None, tuple(faults))
@@ -97,7 +98,7 @@ class SampleLoader:
         with self.blaming(index):
             draft = draft_sample(self.mixture, index, is_stored=self.latents is not None)
             if self.latents:
-                result = self.latents.read(index)
+                result = self.latents.read(index, len(draft.real_frames))
             else:
                 assert draft.scene
                 result = self.render(index, draft.scene, draft.rows, out)
@@ -166,7 +167,7 @@ class SampleLoader:
         if not dataset.is_remote:
             return
         window = dataset.window_rows(index.episode, index.start, index.goal_draw(seed))
-        rows = window.pictures
+        rows = window.pictures  # those of padded blocks repeat one that is shown
 
         def fetch_frames(camera: str) -> None:
             if not self.frame_cache.get(index.dataset, camera, index.episode, rows):
@@ -224,11 +225,11 @@ def render_row(
     loader: SampleLoader, memory: np.ndarray, index: SampleIndex, row: int, key: int
 ) -> RenderResult | DataFault:
     """A pool's job: only the pictures, for a store of latents."""
-    dataset, recipe = loader.mixture.datasets[index.dataset], loader.mixture.recipe
+    dataset, recipe = loader.mixture.datasets[index.dataset], loader.mixture.recipes[index.dataset]
     # Drawn from the window's key, so that it does not depend on the rank, the run, or the recipe's other datasets.
     rng = np.random.default_rng(key % 2**64) if index.augmentation else None
     scene, _ = draw_scene(dataset.robot.embodiment, recipe, rng)
-    rows = dataset.window_rows(index.episode, index.start).pictures
+    rows = dataset.window_rows(index.episode, index.start).pictures[: memory.shape[-4]]
     try:
         return loader.render(index, scene, rows, loader.canvases(memory, row))
     except DataFault as fault:

@@ -80,6 +80,8 @@ class SetUp:
         mixture.check_templates(collator.tokenizer)
         once("stores checked", recipe.precomputed.model_dump_json(), partial(stores.check, mixture, collator.tokenizer))
         mixture = stores.served(mixture)
+        if recipe.batching == "by_shape":
+            log.info("%s", mixture.shapes)
         return cls(mixture, stores, collator, fingerprint(mixture, collator.tokenizer))
 
 

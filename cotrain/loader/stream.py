@@ -15,7 +15,7 @@ import torch
 from cotrain.arrays import as_finite, flattened
 from cotrain.artifacts.state import STATE_KEY, STATE_VERSION, pack_text, saved_commits
 from cotrain.cache import digest
-from cotrain.errors import CotrainError, DataFault
+from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.loader.distributed import (
     DistributedConfig,
     Ranks,
@@ -36,7 +36,7 @@ from cotrain.mixture.mixture import changed_weights, overview
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.collate import Batch
-from cotrain.sampling.sampler import SampleIndex
+from cotrain.sampling.sampler import SampleIndex, Sampler
 
 if TYPE_CHECKING:
     from cotrain.serving.processor import Processor
@@ -101,6 +101,7 @@ class CotrainStream(Iterator[Batch]):
     def __next__(self) -> Batch:
         began = time.perf_counter()
         with self._prefetcher.lock():
+            self._sampler = self._batched()
             ahead, self._ahead = self._ahead, None  # after an error, the same batch is tried again
             deliveries = ahead[1] if ahead and ahead[0] == self._whereabouts() else self._deliveries()
             del ahead  # which drops what was queued for another position or other weights
@@ -121,7 +122,7 @@ class CotrainStream(Iterator[Batch]):
     def passes(self) -> dict[str, float]:
         """By dataset: the passes over it that all ranks together have made."""
         progress = zip(
-            self.dataset_names, self._sampler.taken(self.position), self.mixture.training_starts, strict=True
+            self.dataset_names, self._batched().taken(self.position), self.mixture.training_starts, strict=True
         )
         return {name: taken / max(starts.steps, 1) for name, taken, starts in progress}
 
@@ -131,7 +132,7 @@ class CotrainStream(Iterator[Batch]):
         return self._distributed
 
     def configure(self, distributed: DistributedConfig | None = None, *, batch_size: int | None = None) -> None:
-        """For a trainer that settles these late. They hold from the next batch, and change no sample."""
+        """For a trainer that settles these late. They hold from the next batch."""
         self._distributed = distributed or self._distributed
         if batch_size not in (None, self.recipe.batch_size):
             self.recipe = load_mixture(self.recipe, {"batch_size": batch_size})
@@ -172,7 +173,7 @@ class CotrainStream(Iterator[Batch]):
                         "Give it a `weight` there, and run `cotrain precompute latents` again.",
                     )
             if schedules != list(current):
-                self._sampler, self._is_compared = self._sampler.reweighted(self.position, schedules), False
+                self._sampler, self._is_compared = self._batched().reweighted(self.position, schedules), False
 
     def seek(self, position: SupportsIndex) -> None:
         """Make this the position of the next batch. Weights that were set beyond it hold from it."""
@@ -214,9 +215,11 @@ class CotrainStream(Iterator[Batch]):
         """The training samples at these positions, exactly as the run gets them."""
         load, faults = self._prefetcher.loader.load_sample, FaultLog(self.mixture)
         with self._prefetcher.lock():
-            return self._opened.collator(
-                [faults.checked(load(self._sampler[position])) for position in _positions(positions)]
-            )
+            indices = list(map(self._batched().__getitem__, _positions(positions)))
+            if len(shapes := set(map(self.mixture.shape_of, indices))) > 1:
+                cause = f"These positions have the shapes {listing(sorted(shapes))}."
+                raise CotrainError(cause, "Ask for one at a time, or for those of one batch.")
+            return self._opened.collator([faults.checked(load(index)) for index in indices])
 
     def action_errors(self, predicted: torch.Tensor, batch: Batch) -> dict[str, torch.Tensor]:
         """How far predicted actions, shaped as the batch's, are from the recorded ones in each robot's own units.
@@ -337,6 +340,10 @@ class CotrainStream(Iterator[Batch]):
             **recipe.model_dump(include={"global_batch_size", "batches_per_epoch", "passes_per_epoch", "validation"}),
         }
         return self._fingerprint | {key: str(value) for key, value in flattened(settings).items()}
+
+    def _batched(self) -> Sampler:
+        """It is kept only once a batch is taken, as a trainer may settle the ranks after a state is loaded."""
+        return self._sampler.for_batches(self.position, self.batch_size * self._distributed.ranks.world_size)
 
     def _whereabouts(self) -> object:
         return self.position, self._sampler, self._distributed, self.batch_size, os.getpid()

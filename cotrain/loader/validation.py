@@ -46,11 +46,12 @@ class EvaluationLoader:
         self.batch_size = batch_size or recipe.rank_batch_size(ranks.world_size)
         self.num_workers = worker_count(recipe, ranks.on_this_machine)
         windows = held_out_samples(mixture, datasets)
-        filler = [SampleIndex.filler(self.dataset_index)]
-        self._batches = [
-            [windows[number] for number in numbers] or filler
-            for numbers in evaluation_batches(len(windows), ranks.rank, ranks.world_size, self.batch_size)
-        ]
+        self._batches: list[list[SampleIndex]] = []
+        for blocks in sorted(set(map(mixture.blocks_of, windows)), reverse=True):
+            alike = [window for window in windows if mixture.blocks_of(window) == blocks]
+            filler = [SampleIndex.filler(alike[0].dataset, blocks)]
+            for numbers in evaluation_batches(len(alike), ranks.rank, ranks.world_size, self.batch_size):
+                self._batches.append([alike[number] for number in numbers] or filler)
 
     def __len__(self) -> int:
         return len(self._batches)

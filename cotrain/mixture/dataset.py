@@ -113,6 +113,7 @@ class BoundDataset:
 
     @classmethod
     def _opened(cls, entry: ResolvedEntry, recipe: Mixture, *, videos: bool) -> Self:
+        recipe = recipe.for_entry(entry)
         check_shared_cache(recipe, entry)
         selection = select(entry, recipe, lambda dataset: _bound(entry, dataset, recipe)[0].instructions)
         dataset, removals = selection.dataset, selection.removals
@@ -268,6 +269,10 @@ class BoundDataset:
         span_stop = self.index.span_at(episode, start)[1]
         return self.shape.rows(start, span_stop, int(self.index.lengths[episode]), goal_draw)
 
+    def real_blocks(self, episode: int, start: int) -> int:
+        """Of a window: those that start under its instruction."""
+        return int(self.shape.block_starts.searchsorted(self.index.span_at(episode, start)[1] - start))
+
     def numbers(self, episode: int, rows: np.ndarray) -> Columns:
         """Every column in use. `rows` is int64, in any order, and may repeat."""
         names = dict.fromkeys([*self.robot.column_widths, *self.pseudo_action_columns, *self.extra_columns.values()])
@@ -325,7 +330,7 @@ class BoundDataset:
             episodes,
             self.shape.offsets[: self.shape.window.block_steps],
             self.shape.rows_per_step,
-            self.shape.offsets[: -1 : self.shape.window.block_steps] if self.chain.refers_to_window else None,
+            self.shape.block_starts if self.chain.refers_to_window else None,
         )
 
     def require_windows(self) -> None:

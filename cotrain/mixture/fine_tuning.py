@@ -16,7 +16,7 @@ from cotrain.mixture.dataset import BoundDataset, has_own_id
 from cotrain.output import write_text
 from cotrain.recipe.embodiment import Embodiment, Robot
 from cotrain.recipe.loading import MixtureLike, load_mixture
-from cotrain.recipe.mixture import Mixture
+from cotrain.recipe.mixture import Mixture, SampleFormat
 from cotrain.steps.base import Chain
 from cotrain.steps.normalize import dimension_modes
 from cotrain.steps.space import KINDS, ByPart
@@ -86,7 +86,7 @@ def load_recipe(source: MixtureLike | None, overrides: Mapping[str, Any] | None 
     if not recipe.fine_tune_from:
         return recipe
     earlier = EarlierRun.read(recipe.fine_tune_from)
-    then = earlier.processors[0].sample_format
+    then = max((saved.sample_format for saved in earlier.processors), key=_shape)
     written = flattened(recipe.model_dump(exclude_unset=True))
     clashes = [
         f"`{key}` is {json.dumps(written[key])}, and was {json.dumps(attrgetter(key)(then))}"
@@ -106,7 +106,9 @@ def load_recipe(source: MixtureLike | None, overrides: Mapping[str, Any] | None 
         cause = f"the recipe contradicts this run: {'; '.join(clashes)}."
         raise CotrainError(cause, "Remove those keys, or `fine_tune_from`.", file=earlier.path)
 
-    keys: dict[str, Any] = {"datasets": _known_rates(recipe, earlier), **spaces}
+    rates, shapes = _known_rates(recipe, earlier), _known_shapes(recipe, earlier, then)
+    entries = {number: rates.get(number, {}) | shapes.get(number, {}) for number in rates | shapes}
+    keys: dict[str, Any] = {"datasets": entries, **spaces, **({"batching": "by_shape"} if shapes else {})}
     for key in _INHERITED:
         section, _, name = key.rpartition(".")
         (keys.setdefault(section, {}) if section else keys)[name] = attrgetter(key)(then)
@@ -124,6 +126,22 @@ def _known_rates(recipe: Mixture, earlier: EarlierRun) -> dict[int, Any]:
         rates = {robot.steps_per_second for robot in earlier.robots(getattr(entry.embodiment, "name", ""))}
         if len(rates) == 1 and entry.rate is None and entry.frame_stride is None:
             changes[number] = {"rate": rates.pop()}
+    return changes
+
+
+def _shape(form: SampleFormat) -> tuple[int, int, int]:
+    return form.video.height, form.video.width, form.window.blocks
+
+
+def _known_shapes(recipe: Mixture, earlier: EarlierRun, usual: SampleFormat) -> dict[int, Any]:
+    """Likewise for those that set no shape, and whose robot the model knows at one of its own."""
+    changes = {}
+    for number, entry in enumerate(recipe.datasets):
+        name = getattr(entry.embodiment, "name", "")
+        shapes = {_shape(one.sample_format) for one in earlier.processors if one.robot.embodiment.name == name}
+        if len(shapes) == 1 and _shape(usual) not in shapes and not (entry.video or entry.window):
+            height, width, blocks = shapes.pop()
+            changes[number] = {"video": {"height": height, "width": width}, "window": {"blocks": blocks}}
     return changes
 
 

@@ -4,6 +4,7 @@ import io
 import logging
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -36,7 +37,8 @@ from cotrain.mixture.statistics import (
     statistics_of,
 )
 from cotrain.recipe.mixture import Mixture
-from cotrain.sampling.sampler import Phase, Sampler, Schedule, knots, shares_at, weights_at
+from cotrain.sampling.sampler import Phase, SampleIndex, Sampler, Schedule, knots, shares_at, weights_at
+from cotrain.sampling.shapes import Group, Shape, ShapeSampler
 from cotrain.sampling.windows import StoredSet, WindowIndex
 from cotrain.set_up_cache import once
 from cotrain.steps.normalize import MotionCodec, Statistics
@@ -191,6 +193,30 @@ class BoundMixture:
         return cls(recipe, datasets, weights, statistics, codecs, extras)
 
     @cached_property
+    def recipes(self) -> list[Mixture]:
+        """For each dataset, with its own canvas and blocks."""
+        return [self.recipe.for_entry(dataset.entry) for dataset in self.datasets]
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """Of the training windows, for batching by shape."""
+        return [
+            Group(number, Shape(recipe.video.height, recipe.video.width, blocks), part, part.steps / starts.steps)
+            for number, (recipe, starts) in enumerate(zip(self.recipes, self.training_starts, strict=True))
+            for blocks, part in enumerate(starts.by_real_blocks(self.datasets[number].index), start=1)
+            if part.steps
+        ]
+
+    @property
+    def shapes(self) -> str:
+        """Those that batching by shape gives, each with its share of the batches."""
+        shares: dict[Shape, float] = defaultdict(float)
+        for group in (group for group in self.groups if self.mean_shares[group.dataset]):
+            shares[group.shape] += self.mean_shares[group.dataset] * group.share
+        listed = ", ".join(f"{shape} ({shares[shape]:.1%})" for shape in sorted(shares, reverse=True))
+        return f"Batches come in {len(shares)} shape(s): {listed}."
+
+    @cached_property
     def view_count(self) -> int:
         return max(len(dataset.robot.cameras) for dataset in self.datasets)
 
@@ -249,9 +275,34 @@ class BoundMixture:
             except CotrainError as error:
                 raise error.within(dataset.name, dataset=dataset.name) from None
 
-    def sampler(self) -> Sampler:
-        """With the recipe's weights."""
-        return Sampler(self.training_starts, [Phase.first(self.weights)], self.recipe.seed)
+    def sampler(self, phases: Sequence[Phase] = ()) -> Sampler:
+        """By default with the recipe's weights."""
+        phases = phases or [Phase.first(self.weights)]
+        if self.recipe.batching == "mixed":
+            return Sampler(self.training_starts, phases, self.recipe.seed)
+        return ShapeSampler(self.training_starts, self.groups, phases, self.recipe.seed)
+
+    def blocks_of(self, index: SampleIndex) -> int:
+        """That a sample has in its batch."""
+        dataset = self.datasets[index.dataset]
+        if self.recipe.batching == "mixed":
+            return dataset.shape.window.blocks
+        return index.filler_blocks or dataset.real_blocks(index.episode, index.start)
+
+    def shape_of(self, index: SampleIndex) -> Shape:
+        video = self.recipes[index.dataset].video
+        return Shape(video.height, video.width, self.blocks_of(index))
+
+    def stand_in(self, index: SampleIndex, attempt: int) -> SampleIndex:
+        """For a bad window: one of its dataset and its shape, or in evaluation a filler."""
+        blocks, starts = self.blocks_of(index), self.training_starts[index.dataset]
+        if not index.is_training:
+            return SampleIndex.filler(index.dataset, blocks)
+        if self.recipe.batching == "by_shape":
+            starts = next(
+                one.starts for one in self.groups if (one.dataset, one.shape.blocks) == (index.dataset, blocks)
+            )
+        return index.stand_in(starts, self.recipe.seed, attempt)
 
     def index_of(self, dataset: int | str) -> int:
         names = [dataset.name for dataset in self.datasets]
@@ -268,7 +319,7 @@ class BoundMixture:
         normalize = robot.embodiment.normalize.with_changes(full_reach=False)
         return SavedProcessor(
             robot=robot.with_changes(embodiment=robot.embodiment.with_changes(normalize=normalize)),
-            sample_format=self.recipe.sample_format,
+            sample_format=self.recipes[dataset].sample_format,
             statistics=StoredStatistics.of(self.statistics[dataset]),
             view_count=self.view_count,
             gives_fps=FPS in self.recipe.extras,
@@ -281,6 +332,7 @@ def overview(recipe: Mixture, mixture: BoundMixture | None) -> str:
     table = as_text(mixture_rows(mixture) if mixture else _recipe_rows(recipe))
     removals = [f"{one.name}: {removal}." for one in (mixture.datasets if mixture else ()) for removal in one.curation]
     commits = [f"{name} is commit {commit}." for name, commit in (mixture.commits if mixture else {}).items()]
+    shape = mixture.shapes if mixture and recipe.batching == "by_shape" else shape
     return "\n".join([shape, table, *removals, *commits])
 
 

@@ -128,7 +128,9 @@ def _pictures_alone(recipe: Mixture, entries: Sequence[DatasetEntry]) -> Mixture
         embodiment = robot.with_changes(state=(), action=(), steps=(), normalize=Normalization(), instructions=())
         needless = ("annotations", "keep_ranges", "where_rows", "skip_idle", "balance", "extra_columns", "statistics")
         defaults = DatasetEntry(path=entry.path)
-        changes = {key: getattr(defaults, key) for key in (*needless, "weight", "schedule", "embodiment_id")}
+        changes = {
+            key: getattr(defaults, key) for key in (*needless, "weight", "schedule", "embodiment_id", "video", "window")
+        }
         changes |= {"validation_episodes": (), "resample_deltas": True}
         return entry.with_changes(embodiment=embodiment, instance="cotrain", **changes)
 
@@ -138,6 +140,7 @@ def _pictures_alone(recipe: Mixture, entries: Sequence[DatasetEntry]) -> Mixture
     return recipe.with_changes(
         datasets=tuple(map(bare, entries)),
         window=window,
+        batching="mixed",
         extras=(),
         transforms=(),
         statistics=StatisticsSettings(),

@@ -122,7 +122,10 @@ def _wanted(run: Run, store: Store, number: int, windows: Windows) -> tuple[np.n
     """One dataset's windows, as in `Rendered`; and the records of its videos now, with those of other recipes."""
     dataset = run.mixture.datasets[number]
     keys, records = run.video_keys(store, dataset, np.unique(windows.episodes))
-    return np.column_stack([np.full(len(windows.starts), number), *windows, windows.keys(dataset, keys)]), records
+    table = np.column_stack([np.full(len(windows.starts), number), *windows, windows.keys(dataset, keys)])
+    if run.mixture.recipe.batching == "by_shape":  # a shard holds one shape
+        table = table[np.argsort([-dataset.real_blocks(*window) for window in table[:, 1:3].tolist()], kind="stable")]
+    return table, records
 
 
 def _entry_bytes(run: Run, store: Store, encoder: Encoder, stored: np.ndarray, new: np.ndarray) -> int:

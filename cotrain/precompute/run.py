@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -178,14 +179,17 @@ class Run:
 
 
 def rendered(mixture: BoundMixture, pool: Pool, batches: Iterable[np.ndarray]) -> Iterator[Rendered]:
-    """Each batch is int64 [B, 5], as in `Rendered`."""
+    """Each batch is int64 [B, 5], as in `Rendered`. One of several shapes is cut up."""
     waiting: deque[tuple[np.ndarray, list[Future]]] = deque()
 
     def finished() -> Rendered:
         windows, futures = waiting.popleft()
         return Rendered(windows, futures[0].memory, [future.result() for future in futures])
 
-    for windows in batches:
+    def shape(window: np.ndarray) -> object:
+        return mixture.shape_of(SampleIndex(*window[:-1].tolist()))
+
+    for windows in (np.array(list(alike)) for batch in batches for _, alike in groupby(batch, shape)):
         pool.collect()
         indices = [SampleIndex(*window) for window in windows[:, :-1].tolist()]
         submit = partial(pool.submit, render_row, pool.buffers.lease(memory_shape(mixture, indices)), early=fetch_row)

@@ -23,7 +23,7 @@ from pydantic import (
 from cotrain.recipe.conditions import Where
 from cotrain.recipe.section import Section
 
-LayoutName = Literal["auto", "single", "side_by_side", "grid", "wrist_wide", "one_above_two", "custom"]
+LayoutName = Literal["auto", "single", "side_by_side", "grid", "wrist_wide", "one_above_two", "row", "custom"]
 Instance = Literal["ordinary", "cotrain", "lapa", "dream", "segmentation"]
 ResizeMode = Literal["stretch", "pad", "center_crop"]
 NormalizationMode = Literal["q99", "min_max", "mean_std", "z_score", "scale", "binary", "q01_q99", "unit", "none"]
@@ -289,6 +289,9 @@ class Embodiment(Section):
         """The layout's slots in view order, unused ones included."""
         if self.layout == "custom":
             return tuple(view.slot for view in self.listed_views if view.slot)
+        if self.layout == "row":
+            count = len(self.listed_views) if self.listed_views else FoundViews().first
+            return tuple(Slot(top=0, left=nth / count, height=1, width=1 / count) for nth in range(count))
         if self.layout == "auto":
             return SLOTS["single" if len(self.listed_views) == 1 else "grid"]
         return SLOTS[self.layout]

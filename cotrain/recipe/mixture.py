@@ -1,5 +1,6 @@
 """The mixture recipe: which datasets and episodes, in what shares, and the shape of a sample."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -97,6 +98,22 @@ class Balance(Section):
     """A task's share follows its rows to this power. With 0, all are alike."""
 
 
+class OwnCanvas(Section):
+    """A dataset's own canvas, which needs `batching: by_shape`."""
+
+    height: Annotated[int, Field(ge=2, le=limits.CANVAS_SIDE)]
+    """In pixels."""
+    width: Annotated[int, Field(ge=2, le=limits.CANVAS_SIDE)]
+    """Likewise."""
+
+
+class OwnWindow(Section):
+    """A dataset's own length of window, which needs `batching: by_shape`."""
+
+    blocks: PositiveInt
+    """In place of `window.blocks`."""
+
+
 class DatasetEntry(Section):
     """One dataset, or a group of them."""
 
@@ -153,6 +170,8 @@ class DatasetEntry(Section):
     """Train on these of the test and validation splits that the dataset declares, which are otherwise held out."""
     trust_video_times: bool = False
     """Use a shared video although its frames do not add up to its episodes' rows."""
+    video: OwnCanvas | None = None
+    window: OwnWindow | None = None
     rate: PositiveFloat | Literal["native"] | None = None
     """Overrides `window.rate`."""
     frame_stride: Count | None = None
@@ -259,6 +278,10 @@ class Window(Section):
     @property
     def frames(self) -> int:
         return len(self.offsets.frames) if self.offsets else self.steps // self.frame_stride + 1
+
+    def frames_in(self, blocks: int) -> int:
+        """Of its first blocks."""
+        return self.frames - (self.blocks - blocks) * self.block_steps // self.frame_stride
 
     @property
     def states(self) -> int:
@@ -456,6 +479,8 @@ class Mixture(SampleFormat):
     """For each rank; by default 1."""
     global_batch_size: Count | None = None
     """In place of `batch_size`: over all ranks."""
+    batching: Literal["mixed", "by_shape"] = "mixed"
+    """With `by_shape`, a batch holds one canvas and one number of real blocks, the same on every rank."""
     batches_per_epoch: Annotated[int, Field(gt=0, le=limits.EPOCH_BATCHES)] = 1000
     """The stream is endless; this only cuts it into epochs."""
     passes_per_epoch: Annotated[float, Field(gt=0, le=limits.EPOCH_PASSES)] | None = None
@@ -488,6 +513,11 @@ class Mixture(SampleFormat):
         weighted = [entry.path for entry in self.datasets if entry.weight is not None or entry.schedule is not None]
         if weighted and self.size_temperature is not None:
             raise ValueError(f"`size_temperature` sets every share, but {weighted[0]} has its own weight; keep one")
+        shaped = [entry.path for entry in self.datasets if entry.video or entry.window]
+        if shaped and self.batching == "mixed":
+            raise ValueError(f"{shaped[0]} has its own `video` or `window`; set `batching: by_shape`")
+        if self.window.offsets and self.batching == "by_shape":
+            raise ValueError("`batching: by_shape` goes by blocks; remove it, or `window.offsets`")
         if self.tokenizer is None and self.precomputed.text:
             raise ValueError("`precomputed.text` needs a `tokenizer`")
         self.rank_batch_size(world_size=self.global_batch_size or 1)
@@ -501,7 +531,10 @@ class Mixture(SampleFormat):
                 "Use a multiple of the number of ranks.",
             )
         size = self.global_batch_size // world_size if self.global_batch_size else self.batch_size or 1
-        size_bytes = size * (self.window.frames + self.window.context_frames) * self.video.height * self.video.width * 3
+        forms = [self, *(self.for_entry(entry) for entry in self.datasets if entry.video or entry.window)]
+        size_bytes = size * max(
+            math.prod(one.video.shape(one.window.frames + one.window.context_frames, 1)) for one in forms
+        )
         if size_bytes > limits.BATCH_BYTES:
             raise CotrainError(
                 f"A batch of {size} would hold {size_bytes >> 30} GiB of images, past the limit of "
@@ -509,6 +542,15 @@ class Mixture(SampleFormat):
                 "Lower the batch size, `video` or `window`.",
             )
         return size
+
+    def for_entry(self, entry: DatasetEntry) -> Self:
+        """With the entry's own canvas and blocks."""
+        recipe = self.with_changes(video=self.video.with_changes(**dict(entry.video))) if entry.video else self
+        if entry.window is None:
+            return recipe
+        least = self.window.min_blocks and min(self.window.min_blocks, entry.window.blocks)
+        keys = dict(self.window) | {"blocks": entry.window.blocks, "min_blocks": least}
+        return recipe.with_changes(window=Window.parse(keys, f"{entry.path}: window"))
 
     def samples_per_batch(self, world_size: int) -> int:
         """Over all ranks."""

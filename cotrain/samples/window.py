@@ -1,7 +1,7 @@
 """Build all of a window's sample but the pixels, from its rows of numbers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,7 +12,15 @@ from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Part, Piece, gather
 from cotrain.recipe.mixture import Offsets
-from cotrain.samples.assembly import Inputs, Sample, assemble, history_keys, pseudo_action_kind, sample_values
+from cotrain.samples.assembly import (
+    Inputs,
+    Sample,
+    assemble,
+    first_blocks,
+    history_keys,
+    pseudo_action_kind,
+    sample_values,
+)
 from cotrain.samples.canvas_spec import CanvasSpec
 from cotrain.sampling.sampler import SampleIndex
 from cotrain.sampling.windows import WindowRows
@@ -38,9 +46,18 @@ class UnpaintedSample:
 
 def draft_sample(mixture: BoundMixture, index: SampleIndex, *, is_stored: bool) -> UnpaintedSample:
     """Bad numbers are a `DataFault`."""
-    if index.episode < 0:
-        return _filler(mixture, index)
-    dataset, recipe = mixture.datasets[index.dataset], mixture.recipe
+    whole = _filler(mixture, index) if index.episode < 0 else _whole_window(mixture, index, is_stored=is_stored)
+    window, kept = mixture.recipes[index.dataset].window, mixture.blocks_of(index)
+    if kept == window.blocks:
+        return whole
+    values = {key: first_blocks(key, value, kept, window.blocks) for key, value in whole.values.items()}
+    frames = window.frames_in(kept)
+    rows = np.delete(whole.rows, slice(frames, window.frames))
+    return replace(whole, values=values, rows=rows, real_frames=whole.real_frames[:frames])
+
+
+def _whole_window(mixture: BoundMixture, index: SampleIndex, *, is_stored: bool) -> UnpaintedSample:
+    dataset, recipe = mixture.datasets[index.dataset], mixture.recipes[index.dataset]
     embodiment = dataset.robot.embodiment
     rng = index.generator(recipe.seed)
     rows = dataset.window_rows(index.episode, index.start, index.goal_draw(recipe.seed))
@@ -62,9 +79,10 @@ def draft_sample(mixture: BoundMixture, index: SampleIndex, *, is_stored: bool) 
 
 def _filler(mixture: BoundMixture, index: SampleIndex) -> UnpaintedSample:
     """Stands in an evaluation batch that would be empty: black, every mask false, and `position` -1."""
-    embodiment, window = mixture.datasets[index.dataset].robot.embodiment, mixture.recipe.window
+    embodiment, recipe = mixture.datasets[index.dataset].robot.embodiment, mixture.recipes[index.dataset]
+    window = recipe.window
     inputs, more = filler_numbers(mixture, index.dataset)
-    values, scene = assemble(embodiment.with_changes(instance="ordinary"), mixture.recipe, inputs, None)
+    values, scene = assemble(embodiment.with_changes(instance="ordinary"), recipe, inputs, None)
     rows = np.full(window.frames + window.context_frames, -1)
     return UnpaintedSample(
         values | more | _indices(mixture, index, -1, rows[: window.frames]), scene, rows, np.zeros(window.frames, bool)
@@ -122,7 +140,11 @@ def window_numbers(
     mixture: BoundMixture, index: SampleIndex, rows: WindowRows, instruction: Instruction
 ) -> tuple[Inputs, Sample]:
     """What `assemble` takes, and the keys of the history and the extras. NaN or infinity is a `DataFault`."""
-    recipe, bound, codec = mixture.recipe, mixture.datasets[index.dataset], mixture.codecs[index.dataset]
+    recipe, bound, codec = (
+        mixture.recipes[index.dataset],
+        mixture.datasets[index.dataset],
+        mixture.codecs[index.dataset],
+    )
     window, real = recipe.window, rows.real_steps[:-1]
     steps = window.steps
     columns, states, actions = read_window(bound, index.episode, rows)
@@ -173,7 +195,7 @@ def window_numbers(
 
 def filler_numbers(mixture: BoundMixture, dataset: int) -> tuple[Inputs, Sample]:
     """The same, all masked."""
-    recipe, window = mixture.recipe, mixture.recipe.window
+    recipe, window = mixture.recipes[dataset], mixture.recipes[dataset].window
     keys = _extra_keys(mixture.extras, {}, np.zeros(window.actions, bool))
     if RAW_STATE in recipe.extras:
         keys[RAW_STATE] = _raw_state({}, window.blocks, mixture.raw_state_width)

@@ -1,10 +1,11 @@
 """From a position in the stream to a dataset and a window, in exact shares and shuffled passes."""
 
+import copy
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -39,17 +40,23 @@ def shares_at(schedules: Sequence[Schedule], positions: Sequence[float] | np.nda
     return weights / weights.sum(axis=1, keepdims=True)
 
 
+class Dealer(Protocol):
+    def __getitem__(self, position: int) -> tuple[int, int]: ...
+
+    def counts(self, position: int) -> list[int]: ...
+
+
 class Interleaving:
-    """Deals the positions from `first` on to datasets, so that each one's count is known anywhere without a replay.
+    """Deals the positions on to datasets, so that each one's count is known anywhere without a replay.
 
     The positions are cut into intervals of level shares, in each of which a dataset gets a whole number of samples.
     Within an interval the datasets are the leaves of a binary tree, and each fork sends its left side that side's due.
     """
 
-    def __init__(self, schedules: Sequence[Schedule], first: int, key: int) -> None:
-        self._key, self._datasets, self._firsts = key, len(schedules), _intervals(schedules, first)
-        lengths = np.append(np.diff(self._firsts), _ENDLESS)
-        totals = shares_at(schedules, self._firsts + (lengths - 1) / 2).cumsum(axis=1)
+    def __init__(self, firsts: list[int], weights: np.ndarray, key: int) -> None:
+        """`firsts` are each interval's first position, rising, and `weights` float64 [intervals, datasets]."""
+        self._key, self._datasets, self._firsts = key, weights.shape[1], firsts
+        lengths, totals = np.append(np.diff(firsts), _ENDLESS).astype(np.int64), weights.cumsum(axis=1)
         # Rounded up or down at random, or a share of less than one sample an interval would never be met.
         rounding = np.array([hash64(key, -1 - first) >> 40 for first in self._firsts]) / 2**24
         edges = (totals / totals[:, -1:] * lengths[:, None] + rounding[:, None]).astype(np.int64)
@@ -97,14 +104,14 @@ class Interleaving:
         return before + ((count - start) * (after - before) + shift) // size
 
 
-def _intervals(schedules: Sequence[Schedule], first: int) -> list[int]:
-    """The first position of each interval of level shares."""
+def level_shares(schedules: Sequence[Schedule], first: int, run: int = 1) -> tuple[list[int], np.ndarray]:
+    """Intervals of whole runs of positions from `first`: where each begins, and its shares [intervals, datasets]."""
     corners = [first, *(position for position in knots(schedules) if position > first)]
     steps = max(1, _STEPS_IN_RAMPS // len(corners))
     ramps = pairwise(corners)
-    return sorted(
-        {*corners, *(start + (stop - start) * step // steps for start, stop in ramps for step in range(steps))}
-    )
+    positions = {*corners, *(start + (stop - start) * step // steps for start, stop in ramps for step in range(steps))}
+    firsts = sorted({position + (first - position) % run for position in positions})
+    return firsts, shares_at(schedules, firsts + (np.append(np.diff(firsts), _ENDLESS) - 1) / 2)
 
 
 class SampleIndex(NamedTuple):
@@ -116,10 +123,11 @@ class SampleIndex(NamedTuple):
     augmentation: int = 0  # which of the window's, in a run from stored latents
     position: int = NO_POSITION
     is_training: bool = False
+    filler_blocks: int = 0  # as a filler has no window to take its shape from
 
     @classmethod
-    def filler(cls, dataset: int) -> Self:
-        return cls(dataset, -1, -1)
+    def filler(cls, dataset: int, blocks: int) -> Self:
+        return cls(dataset, -1, -1, filler_blocks=blocks)
 
     def generator(self, seed: int) -> np.random.Generator | None:
         """For a training sample's instruction, augmentation and transforms."""
@@ -132,9 +140,7 @@ class SampleIndex(NamedTuple):
         return hash64(hash64(seed, _GOAL), self.position) / 2**64 if self.is_training else 1.0
 
     def stand_in(self, starts: WindowIndex, seed: int, attempt: int) -> Self:
-        """For a bad window: in training another of its dataset, the same in every run, and else a filler."""
-        if not self.is_training:
-            return self.filler(self.dataset)
+        """For a bad window in training: another of these, the same in every run."""
         key = hash64(hash64(hash64(seed, _STAND_IN), self.position), attempt)
         return type(self)(self.dataset, *starts.window(key % starts.steps, key), self.position, is_training=True)
 
@@ -146,6 +152,8 @@ class Phase:
     position: int
     weights: Sequence[Schedule]
     taken: Sequence[int]
+    run: int = 0  # when batching by shape: so many positions in a row have one shape; 0 until the batch's size is known
+    taken_by_blocks: Sequence[Sequence[int]] = ()  # likewise: each dataset's `taken`, by its windows' real blocks
 
     @classmethod
     def first(cls, weights: Sequence[Schedule]) -> Self:
@@ -153,12 +161,14 @@ class Phase:
 
     def stored(self) -> dict[str, object]:
         weights = [[list(point) for point in schedule.items()] for schedule in self.weights]
-        return {"position": self.position, "weights": weights, "taken": list(self.taken)}
+        shapes = {"run": self.run, "taken_by_blocks": list(map(list, self.taken_by_blocks))} if self.run else {}
+        return {"position": self.position, "weights": weights, "taken": list(self.taken), **shapes}
 
     @classmethod
     def read(cls, stored: Mapping) -> Self:
         weights = [{int(position): float(weight) for position, weight in points} for points in stored["weights"]]
-        return cls(int(stored["position"]), weights, [int(count) for count in stored["taken"]])
+        taken, *by_blocks = (list(map(int, counts)) for counts in (stored["taken"], *stored.get("taken_by_blocks", ())))
+        return cls(int(stored["position"]), weights, taken, int(stored.get("run", 0)), by_blocks)
 
 
 class Sampler:
@@ -167,31 +177,47 @@ class Sampler:
     def __init__(self, starts: Sequence[WindowIndex], phases: Sequence[Phase], seed: int) -> None:
         """`starts` are for each dataset. The phases rise from position 0."""
         self._starts, self.phases, self._seed = starts, phases, seed
-        self._latest: tuple[Phase, Interleaving] | None = None
+        self._latest: tuple[Phase, Dealer] | None = None
 
     def __getitem__(self, position: int) -> SampleIndex:
         phase, interleaving = self._phase_at(position)
         dataset, earlier = interleaving[position]
-        starts = self._starts[dataset]
-        passes, within = divmod(phase.taken[dataset] + earlier, starts.steps)
-        key = hash64(hash64(hash64(self._seed, _PASS), dataset), passes)
-        window = starts.window(permute_index(key, within, starts.steps), key)
-        return SampleIndex(dataset, *window, position, is_training=True)
+        return self._window(position, dataset, self._starts[dataset], phase.taken[dataset] + earlier, dataset)
 
     def taken(self, position: int) -> list[int]:
         """For each dataset, how many of the samples before a position are its own."""
         phase, interleaving = self._phase_at(position)
         return [before + since for before, since in zip(phase.taken, interleaving.counts(position), strict=True)]
 
-    def reweighted(self, position: int, weights: Sequence[Schedule]) -> "Sampler":
+    def reweighted(self, position: int, weights: Sequence[Schedule]) -> Self:
         """The same samples before `position`. From there on, each dataset goes on with its pass at the new weight."""
-        earlier = [phase for phase in self.phases if phase.position < position]
-        return Sampler(self._starts, [*earlier, Phase(position, weights, self.taken(position))], self._seed)
+        return self._followed_by(Phase(position, weights, self.taken(position)))
 
-    def _phase_at(self, position: int) -> tuple[Phase, Interleaving]:
+    def for_batches(self, position: int, size: int) -> Self:
+        """Fit to be taken from `position` on, `size` samples at a time by all ranks together."""
+        return self
+
+    def _followed_by(self, phase: Phase) -> Self:
+        return self._with_phases([*(one for one in self.phases if one.position < phase.position), phase])
+
+    def _with_phases(self, phases: Sequence[Phase]) -> Self:
+        other = copy.copy(self)
+        other.phases, other._latest = phases, None
+        return other
+
+    def _window(self, position: int, dataset: int, starts: WindowIndex, nth: int, stream: int) -> SampleIndex:
+        """The nth of endless passes over `starts`. `stream` keeps their shuffles apart from others'."""
+        passes, within = divmod(nth, starts.steps)
+        key = hash64(hash64(hash64(self._seed, _PASS), stream), passes)
+        window = starts.window(permute_index(key, within, starts.steps), key)
+        return SampleIndex(dataset, *window, position, is_training=True)
+
+    def _phase_at(self, position: int) -> tuple[Phase, Dealer]:
         phase = self.phases[bisect_right(self.phases, position, key=lambda phase: phase.position) - 1]
         latest = self._latest
         if latest is None or latest[0] is not phase:
-            key = hash64(hash64(self._seed, _INTERLEAVE), phase.position)
-            latest = self._latest = phase, Interleaving(phase.weights, phase.position, key)
+            latest = self._latest = phase, self._dealer(phase, hash64(hash64(self._seed, _INTERLEAVE), phase.position))
         return latest
+
+    def _dealer(self, phase: Phase, key: int) -> Dealer:
+        return Interleaving(*level_shares(phase.weights, phase.position), key)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -63,6 +64,11 @@ class WindowShape:
         if self.window.min_blocks is None:
             return ends
         return np.maximum(ends, stops - self.offsets[self.window.min_blocks * self.window.block_steps])
+
+    @property
+    def block_starts(self) -> np.ndarray:
+        """int64 [K]: each block's first row, counted from the start."""
+        return self.offsets[: -1 : self.window.block_steps]
 
     def rows_in(self, steps: int) -> int:
         return int(_nearest_rows(np.array(steps), self.rows_per_step))
@@ -150,6 +156,7 @@ class WindowIndex:
     stored: StoredSet = StoredSet(1, 0)  # noqa: RUF009 - a tuple
     repeats: np.ndarray | float = 1.0  # float64 [S]: how many times more often `balance` makes each span come
     balance: tuple[int, float, float] = (1, 1.0, 1.0)  # its groups, and the largest one's share before and after
+    skips: np.ndarray | None = None  # int64 [S]: the earlier starts of each span, which another index has
 
     @classmethod
     def of(cls, index: EpisodeIndex, chosen: np.ndarray, shape: WindowShape, *, late_starts: bool = True) -> Self:
@@ -206,6 +213,29 @@ class WindowIndex:
             self, counts=counts, step_totals=_totals(counts * len(stored.numbers), self.repeats), stored=stored
         )
 
+    def by_real_blocks(self, index: EpisodeIndex) -> list[Self]:
+        """Its windows with 1, 2 and up to K blocks that start in their span. Together they have its samples."""
+        samples = np.diff(self.step_totals, prepend=0)
+        # For each block, how many of a span's starts are early enough to reach it.
+        reaching = [self._starts_before(index.span_stops[self.spans] - row) for row in self.shape.block_starts]
+        parts = []
+        for stop, first in pairwise([*reaching, np.zeros_like(self.counts)]):
+            used = stop > first
+            shares = (samples * stop // self.counts - samples * first // self.counts)[used]
+            own = {name: getattr(self, name)[used] for name in ("spans", "episodes", "firsts")}
+            parts.append(
+                replace(self, **own, counts=(stop - first)[used], step_totals=shares.cumsum(), skips=first[used])
+            )
+        return parts
+
+    def _starts_before(self, rows: np.ndarray) -> np.ndarray:
+        """int64 [S], for a row of each span."""
+        allowed = rows - self.firsts
+        for episode, barred in self.barred.items():
+            spans = slice(*np.searchsorted(self.episodes, [episode, episode + 1]))
+            allowed[spans] -= barred.searchsorted(rows[spans]) - barred.searchsorted(self.firsts[spans])
+        return np.clip(-(-allowed // self.stored.every), 0, self.counts)
+
     @property
     def count(self) -> int:
         """Of its windows."""
@@ -250,7 +280,8 @@ class WindowIndex:
         ]
 
     def _start(self, span: int, nth: Row) -> Row:
-        first, allowed = self.firsts.item(span), nth * self.stored.every
+        skipped = 0 if self.skips is None else self.skips.item(span)
+        first, allowed = self.firsts.item(span), (skipped + nth) * self.stored.every
         barred = self.barred.get(self.episodes.item(span))
         if barred is None:
             return first + allowed

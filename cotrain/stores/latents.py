@@ -1,7 +1,7 @@
 """Stored latents of a mixture's windows: which windows a store holds, their keys, and reading them."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -60,7 +60,9 @@ def window_key(episode_key: Bits, start: Bits, last_row: Bits, augmentation: Bit
 
 
 def recipe_facts(recipe: Mixture) -> Facts:
-    return _facts(recipe, {"video": Video.model_fields.keys() - _AUGMENTATION_KEYS, "window": _WINDOW_KEYS})
+    return _facts(
+        recipe, {"video": Video.model_fields.keys() - _AUGMENTATION_KEYS, "window": _WINDOW_KEYS, "batching": True}
+    )
 
 
 def augmentation_facts(recipe: Mixture) -> Facts:
@@ -81,7 +83,8 @@ def dataset_facts(dataset: BoundDataset) -> Facts:
         for view, slot in zip(embodiment.listed_views, embodiment.slots, strict=False)
     ]
     pictures = {"cameras": robot.cameras, "views": views, "blue first": robot.bgr_cameras}
-    facts = {"window.rows a step": round(dataset.shape.rows_per_step, 9)} | pictures
+    facts: dict[str, Any] = {"window.rows a step": round(dataset.shape.rows_per_step, 9)} | pictures
+    facts |= flattened(dataset.entry.model_dump(include={"video", "window"}, exclude_none=True))
     return {key: json.dumps(value, sort_keys=True) for key, value in facts.items()}
 
 
@@ -124,7 +127,7 @@ class LatentStore:
             episode_keys(records, manifest.datasets.get(one.name))
             for one, records in zip(mixture.datasets, self._records, strict=True)
         ]
-        self._datasets = mixture.datasets
+        self._mixture, self._datasets = mixture, mixture.datasets
         self._expected: dict[SampleIndex, Callable[[], Tensors | None]] = {}
 
     def check(self, mixture: BoundMixture) -> None:
@@ -153,11 +156,10 @@ class LatentStore:
             self._expected.clear()
         self._expected[index] = self.store.read_later(self._key(index))
 
-    def read(self, index: SampleIndex) -> RenderResult:
+    def read(self, index: SampleIndex, frames: int) -> RenderResult:
         """The window's tensors. A window whose video was bad is a `DataFault`."""
-        frames = self._datasets[index.dataset].shape.window.frames
         if index.episode < 0:
-            return RenderResult(np.zeros(frames, bool), (), tensors=self._zeros())
+            return RenderResult(np.zeros(frames, bool), (), tensors=self._zeros(index))
         reading = self._expected.pop(index, None)
         tensors = reading() if reading else self.store.read(self._key(index))
         if tensors is None:
@@ -184,9 +186,17 @@ class LatentStore:
         key = window_key(episode_key, index.start, last_row, index.augmentation)
         return key - (key >> 63 << 64)  # as int64
 
-    def _zeros(self) -> Tensors:
-        index = self.store.index
-        tensors = self.store.read(int(index.keys[index.entries["rows"].argmax()])) or {}
+    def _zeros(self, filler: SampleIndex) -> Tensors:
+        """Shaped as a stored window that is like it."""
+        index, mixture = self.store.index, self._mixture
+        keys: Iterable[int] = [int(index.keys[index.entries["rows"].argmax()])]
+        if mixture.recipe.batching == "by_shape":
+            held_out = self._datasets[filler.dataset].held_out_windows(mixture.recipe.validation.max_windows)
+            windows = (SampleIndex(filler.dataset, *window) for window in held_out)
+            keys = (self._key(window) for window in windows if mixture.blocks_of(window) == filler.filler_blocks)
+        tensors = next(filter(None, map(self.store.read, keys)), None)
+        if not tensors:
+            raise self.store.lacking(f"it has no sound window of {mixture.shape_of(filler)} to evaluate.")
         return {name: torch.zeros_like(tensor) for name, tensor in _batch_keys(tensors).items()}
 
     def _check_videos(self, dataset: BoundDataset, episodes: np.ndarray, stored: np.ndarray) -> None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
 import psutil
 
 from cotrain.errors import DataFault
@@ -72,10 +73,9 @@ def measure_stages(recipe: Mixture) -> dict[str, float]:
 
     mixture = BoundMixture.open(recipe)
     loader, sampler = SampleLoader(mixture), mixture.sampler()
-    images = loader.new_canvases(sampler[0]).images
     loader.load_sample(sampler[0])  # which loads the compiled code
     spent: Counter[str] = Counter()
-    done = 0
+    done, canvases = 0, dict[object, np.ndarray]()
 
     @contextmanager
     def stage(name: str) -> Iterator[None]:
@@ -89,8 +89,9 @@ def measure_stages(recipe: Mixture) -> dict[str, float]:
                 index = sampler[position]
                 draft = draft_sample(mixture, index, is_stored=False)
             assert draft.scene
+            images = canvases.setdefault(mixture.shape_of(index), loader.new_canvases(index).images)
             with stage("decoding video"):
-                clips, _, _ = loader.read_views(index, draft.scene, draft.rows[: len(images)])
+                clips, _, _ = loader.read_views(index, draft.scene, draft.rows[: len(draft.real_frames)])
             with stage("crop, resize, jitter and tiling"):
                 paint_canvas(draft.scene, clips, images)
             done += 1

@@ -1,4 +1,4 @@
-"""The demo's success over several seeds, and what a runner's step costs. Further arguments go to `cotrain demo`."""
+"""The demo's success over several seeds, under both ways of batching, and what a runner's step costs."""
 
 import re
 import subprocess
@@ -12,11 +12,12 @@ import numpy as np
 from cotrain import CotrainStream, PolicyRunner
 
 SEEDS = range(5)
+BY_SHAPE = ["batching=by_shape", *(f"datasets.{number}.video={{height: 24, width: 32}}" for number in (2, 3))]
 
 
-def success(folder: Path, seed: int) -> list[int]:
+def success(folder: Path, seed: int, overrides: list[str]) -> list[int]:
     """In percent: trained and random, for one robot and then the other."""
-    command = [sys.executable, "-m", "cotrain", "demo", "-o", folder, "--seed", str(seed), *sys.argv[1:]]
+    command = [sys.executable, "-m", "cotrain", "demo", "-o", folder, "--seed", str(seed), *overrides]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return [int(rate) for pair in re.findall(r"(\d+)% against (\d+)%", printed) for rate in pair]
 
@@ -39,8 +40,9 @@ def step_times(folder: Path, frames: int) -> np.ndarray:
 
 
 with tempfile.TemporaryDirectory() as scratch:
-    rates = np.array([success(Path(scratch, str(seed)), seed) for seed in SEEDS])
-    print("one_arm, random, two_arms, random", rates, "mean", rates.mean(axis=0), sep="\n")
+    for name, overrides in {"mixed": [], "by_shape": BY_SHAPE}.items():
+        rates = np.array([success(Path(scratch, f"{name}-{seed}"), seed, overrides) for seed in SEEDS])
+        print(f"{name}: one_arm, random, two_arms, random", rates, "mean", rates.mean(axis=0), sep="\n", flush=True)
     for count in (1, 9):
-        ms = step_times(Path(scratch, "0"), count)
+        ms = step_times(Path(scratch, "mixed-0"), count)
         print(f"{count} frame(s): {ms[:, 0].mean():.2f} ms in a step that predicts, {ms[:, 1:].mean():.2f} in another")

@@ -1,14 +1,16 @@
-"""The work in a training step of the full-size 5B model. Its modules are on the meta device, and compute nothing."""
+"""The work in a training step of the full-size models. Their modules are on the meta device, and compute nothing."""
 
 from collections import Counter
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from cotrain.integrations.dreamzero import apply_fixes
 from cotrain.integrations.dreamzero.encoders import leaving_out
+from cotrain.recipe.loading import CONFIGS, load_mixture
 from tests.dreamzero.narrow import WAN22, composed, module
 
 LINE = f"""
@@ -39,10 +41,10 @@ def counted(function, name, flops):
     return call
 
 
-def full_size_model(flops):
+def full_size_model(flops, line=LINE):
     from hydra.utils import instantiate
 
-    config = composed(LINE).model
+    config = composed(line).model
     head_config = config.config.action_head_cfg.config
     with leaving_out(["text_encoder", "image_encoder", "vae", "diffusion_model"], head_config):
         model = instantiate(config)
@@ -57,17 +59,21 @@ def full_size_model(flops):
             part = instantiate(head_config["diffusion_model_cfg" if name == "model" else f"{name}_cfg"])
         setattr(part, method, counted(getattr(part, method), name, flops))
         setattr(model.action_head, name, part.eval())
-    model.action_head.image_encoder.transforms.transforms[-1] = torch.nn.FileInfo()  # it looks at values
+    model.action_head.image_encoder.transforms.transforms[-1] = torch.nn.Identity()  # it looks at values
     model.action_head._vae_device_ready = True
     return model
 
 
-def test_the_stores_save_a_third_of_a_step(dreamzero, record_property):
-    model = full_size_model(flops := Counter())
+def numbers():
     ones = torch.ones(1, 512, dtype=torch.long)
     batch = {"text": ones, "text_attention_mask": ones, "embodiment_id": ones[0, :1], "has_real_action": ones[:, :1]}
     batch |= {"state": torch.zeros(1, 4, 64), "action": torch.zeros(1, 96, 32), "action_mask": torch.ones(1, 96, 32)}
     batch |= {"frame_mask": torch.ones(1, 33, dtype=torch.bool)}
+    return batch
+
+
+def test_the_stores_save_a_third_of_a_step(dreamzero, record_property):
+    model = full_size_model(flops := Counter())
     images = {"images": torch.zeros(1, 33, 160, 320, 3, dtype=torch.uint8)}
     text = {"text_embedding": torch.zeros(1, 512, 4096)}
     latents = {"latents": torch.zeros(1, 48, 9, 10, 20), "latents.clip_features": torch.zeros(1, 257, 1280)}
@@ -76,7 +82,7 @@ def test_the_stores_save_a_third_of_a_step(dreamzero, record_property):
         flops.clear()
         apply_fixes(model, **fixes)
         with torch.no_grad():
-            model(batch | inputs)
+            model(numbers() | inputs)
         record_property("TFLOP", {name: count / 1e12 for name, count in flops.items()})
         return flops.total() + 2 * flops["model"]  # backward is twice forward
 
@@ -84,3 +90,30 @@ def test_the_stores_save_a_third_of_a_step(dreamzero, record_property):
     assert before / step(images | text) >= 1.25
     assert before / step(latents | text) >= 1.5
     assert list(flops) == ["model"]
+
+
+@pytest.mark.parametrize(("mixture", "least"), [("cotrain_by_shape", 1.2), ("cotrain_no_waste", 1.6)])
+def test_shapes_of_their_own_save_the_14b_transformers_work(dreamzero, monkeypatch, record_property, mixture, least):
+    monkeypatch.setenv("DATA", "/data")
+    model = full_size_model(flops := Counter(), ["data=dreamzero/droid_relative", *LINE[2:], "frame_seqlen=880"])
+    apply_fixes(model)
+
+    def work(video):
+        latents = torch.zeros(1, 16, 9, video.height // 8, video.width // 8)
+        stored = {"latents": latents, "latents.first_frame": torch.zeros(1, 20, *latents.shape[2:])}
+        stored |= {"latents.clip_features": torch.zeros(1, 257, 1280), "text_embedding": torch.zeros(1, 512, 4096)}
+        flops.clear()
+        with torch.no_grad():
+            model(numbers() | stored)
+        return 3 * flops["model"] / 1e12
+
+    def mean_work(name):
+        recipe = load_mixture(CONFIGS / f"mixtures/{name}.yaml")
+        weights = [entry.weight or entry.schedule[0] for entry in recipe.datasets]
+        return sum(
+            weight * work(recipe.for_entry(entry).video) for weight, entry in zip(weights, recipe.datasets, strict=True)
+        ) / sum(weights)
+
+    before, after = mean_work("cotrain"), mean_work(mixture)
+    record_property("TFLOP", (before, after))
+    assert before / after >= least

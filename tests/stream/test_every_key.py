@@ -47,6 +47,7 @@ ROWS = {"datasets.where_rows": {"frame_index": {"min": 0}}}
 LABELS = {"datasets.annotations": [{"files": "{folder}/low/{episode}.npz"}], "extras": ["score"]}
 REGION = {f"{ROBOT}.views.region": {"top": 0, "left": 0, "height": 0.5, "width": 0.5}}
 OFFSETS = {"window": {"offsets": {}}}
+OWN = {"batching": "by_shape", "datasets.video": {"height": 24, "width": 32}}
 FOUND = {f"{ROBOT}.views": {"first": 2}}
 
 
@@ -92,6 +93,9 @@ TRIALS = {
     **{f"window.offsets.skip_{end}": Given(3, OFFSETS) for end in ("first", "last")},
     "window.offsets.actions": Given([-1, 0], OFFSETS),
     "video.tile": False,
+    "batching": "by_shape",
+    **{f"datasets.video.{side}": Given(16, OWN) for side in ("height", "width")},
+    "datasets.window.blocks": Given(1, {"batching": "by_shape"}),
     "text.lowercase": False,
     "text.strings": True,
     "window.blocks": 1,

@@ -15,7 +15,7 @@ from torch.nn.functional import interpolate
 from cotrain.cached_property import cached_property
 from cotrain.integrations.dreamzero.checkout import config_folder
 from cotrain.integrations.dreamzero.fixes import clip_features
-from cotrain.integrations.dreamzero.settings import encoded_size
+from cotrain.integrations.dreamzero.shapes import OWN_SIZE, encoded_size
 from cotrain.stores.staleness import file_digest
 from cotrain.stores.store import StoreKind
 
@@ -147,6 +147,9 @@ def _head_for(store: StoreKind, config: Any, device: torch.device | str) -> Any:
 
 
 _WAN_14B = Encoders()
-_WAN_5B = Encoders("model/dreamzero/action_head=wan_flow_matching_action_tf_wan22")
+_WAN22 = "model/dreamzero/action_head=wan_flow_matching_action_tf_wan22"
+_WAN_5B = Encoders(_WAN22)
+_WAN_5B_OWN_SIZE = Encoders(_WAN22, *(f"++action_head_cfg.config.{key}={value}" for key, value in OWN_SIZE.items()))
 # With Wan's published weights, which DreamZero takes from the Hub.
 text, latents_14b, latents_5b = _WAN_14B.text, _WAN_14B.latents, _WAN_5B.latents
+latents_5b_own_size = _WAN_5B_OWN_SIZE.latents  # for datasets with canvases of their own

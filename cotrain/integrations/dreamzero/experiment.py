@@ -14,7 +14,8 @@ from cotrain.integrations.dreamzero.checkout import dreamzero_module
 from cotrain.integrations.dreamzero.encoders import PARTS, facts_of, leaving_out
 from cotrain.integrations.dreamzero.fixes import Fixes, apply_fixes
 from cotrain.integrations.dreamzero.metadata import METADATA_FILE, common_metadata, metadata_by_group
-from cotrain.integrations.dreamzero.settings import recipe_of, refuse_contradictions, settings_of
+from cotrain.integrations.dreamzero.settings import has_own_canvases, recipe_of, refuse_contradictions, settings_of
+from cotrain.integrations.dreamzero.shapes import OWN_SIZE, encoded_size
 from cotrain.integrations.transformers import CotrainTrainerMixin
 from cotrain.output import write_text
 from cotrain.recipe.mixture import Mixture
@@ -46,7 +47,11 @@ class Experiment(upstream.VLAExperiment):
             config = OmegaConf.create({**OmegaConf.to_container(OmegaConf.load(config.load_from_yaml)), **ours})  # type: ignore[dict-item]
         # What can be refused is refused before the weights load.
         self._recipe, self._fixes = recipe_of(config), Fixes.parse(dict(config.get("fixes", {})), "fixes")
-        self._replaced_parts = _replaced_parts(self._recipe, config.model.config.action_head_cfg.config)
+        head = config.model.config.action_head_cfg.config
+        if has_own_canvases(self._recipe) and encoded_size(head):
+            with open_dict(head):
+                head.update(OWN_SIZE)
+        self._replaced_parts = _replaced_parts(self._recipe, head)
         refuse_contradictions(
             config, self._recipe, HydraConfig.get().overrides.task if HydraConfig.initialized() else []
         )
@@ -121,7 +126,10 @@ def _configure(config: Any, recipe: Mixture) -> None:
     arguments = config.training_args
     with open_dict(config):
         config.load_from_yaml, config.trainer._target_ = None, ours
-        config.update(settings_of(recipe))
+        settings = settings_of(recipe)
+        if config.get("tokenizer_path") not in (None, Mixture.model_fields["tokenizer"].default):
+            del settings["tokenizer_path"]  # it gives the same ids, and has the files that transformers wants
+        config.update(settings)
         config.train_dataset = None  # or its data's root would have to be named
         arguments.setdefault("eval_strategy", config.eval_strategy)  # which its conf.yaml never passes on
         # Its default of 64 samples would not fit.

@@ -12,6 +12,7 @@ from torch import Tensor, cat
 
 from cotrain.errors import CotrainError
 from cotrain.integrations.dreamzero.checkout import COMMIT, source_digest
+from cotrain.integrations.dreamzero.shapes import serve_any_shape, shaped_for
 from cotrain.recipe.section import Section
 
 FRAMES_PER_LATENT = 4
@@ -84,14 +85,10 @@ def _check_text(embedding: Tensor, transformer: Any) -> None:
 
 
 def _check_latents(batch: Any, transformer: Any) -> None:
-    _, channels, _, height, width = batch["latents"].shape
+    channels = batch["latents"].shape[1]
     needed = ["latents.clip_features", *(["latents.first_frame"] if transformer.concat_first_frame_latent else [])]
-    tokens = (height // 2) * (width // 2)
-    if (channels, tokens) != (transformer.out_dim, transformer.frame_seqlen):
-        cause = (
-            f"The stored latents have {channels} channels and {tokens} tokens a frame, and the model takes "
-            f"{transformer.out_dim} and {transformer.frame_seqlen}."
-        )
+    if channels != transformer.out_dim:
+        cause = f"The stored latents have {channels} channels, and the model takes {transformer.out_dim}."
     elif lacking := [key for key in needed if key not in batch]:
         cause = f"The store of latents lacks {' and '.join(lacking)}, which tell the model of the first frame."
     else:
@@ -133,7 +130,8 @@ _DIGESTS = {
 def apply_fixes(model: torch.nn.Module, **options: bool) -> None:
     """Change DreamZero's `VLA` in place. `options` are the fields of `Fixes`; a second call replaces the first's.
 
-    It then also takes a batch's `text_embedding` and `latents`, in place of running its encoders.
+    It then also takes a batch's `text_embedding` and `latents`, in place of running its encoders, and
+    batches of any canvas.
     """
     fixes = Fixes.parse(options, "DreamZero's fixes")
     head: Any = getattr(model, "action_head", None)
@@ -142,6 +140,7 @@ def apply_fixes(model: torch.nn.Module, **options: bool) -> None:
     _check_recognised(head, fixes)
     head.encode_prompt = partial(_encode_prompt if fixes.text_lengths else type(head).encode_prompt, head)
     head.forward = partial(_forward, head, fixes)
+    serve_any_shape(head)
 
 
 def _check_recognised(head: Any, fixes: Fixes) -> None:
@@ -187,10 +186,14 @@ def _forward(head: Any, fixes: Fixes, backbone_output: Any, action_input: Any) -
             stack.enter_context(
                 transformer.register_forward_hook(lambda *call: calls.extend(call[2:]), with_kwargs=True)
             )
+        fit_attention = stack.enter_context(shaped_for(head, action_input))
         outputs = type(head).forward(head, backbone_output, action_input)
-    if not fixes.masked_losses:
-        return outputs
-    return type(outputs)(masked_losses(*_velocities(scheduler, calls[0], calls[1], targets), action_input))
+    if fixes.masked_losses:
+        outputs = type(outputs)(masked_losses(*_velocities(scheduler, calls[0], calls[1], targets), action_input))
+    # Gradient checkpointing runs the blocks again, perhaps after a batch of another shape has.
+    for loss in (value for value in outputs.values() if getattr(value, "requires_grad", False)):
+        loss.register_hook(fit_attention)
+    return outputs
 
 
 def clip_features(head: Any, first_frame: Tensor) -> Tensor:

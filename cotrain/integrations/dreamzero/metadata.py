@@ -66,6 +66,8 @@ def _layout(dataset: BoundDataset, theirs: Embodiment, recipe: Mixture) -> Itera
         yield f"would use another layout ({theirs.layout}, of {listing(names or ['one view'])})"
     elif any(view.flip or view.rotate or view.resize != "stretch" for view in ours.listed_views):
         yield "would use another layout (each view stretched, and neither flipped nor turned)"
+    if dataset.entry.video:
+        yield "would use another layout (one canvas for all robots)"
     if recipe.video.crop != Video().crop:
         yield f"would use another layout (each view cropped to {Video().crop})"
 

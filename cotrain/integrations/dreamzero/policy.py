@@ -13,6 +13,7 @@ import yaml
 from cotrain.errors import CotrainError
 from cotrain.integrations.dreamzero.checkout import dreamzero_module
 from cotrain.integrations.dreamzero.fixes import FRAMES_PER_LATENT
+from cotrain.integrations.dreamzero.shapes import serve_any_shape
 from cotrain.samples.collate import Batch
 from cotrain.serving.processor import Processor
 from cotrain.serving.runner import PolicyRunner
@@ -35,6 +36,7 @@ class DreamZeroPolicy(PolicyRunner):
     def __init__(self, model: Any, processor: Processor) -> None:
         block_frames = model.action_head.num_frame_per_block * FRAMES_PER_LATENT + 1
         super().__init__(processor, self._next_block, frames=block_frames)
+        serve_any_shape(model.action_head)
         self.model, self._block_frames = model, block_frames
         self.outputs: dict[str, torch.Tensor] = {}
 

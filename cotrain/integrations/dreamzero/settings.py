@@ -7,6 +7,7 @@ import numpy as np
 
 from cotrain.errors import CotrainError
 from cotrain.integrations.dreamzero.fixes import FRAMES_PER_LATENT
+from cotrain.integrations.dreamzero.shapes import encoded_size
 from cotrain.mixture.fine_tuning import load_recipe
 from cotrain.recipe.loading import load_embodiment
 from cotrain.recipe.mixture import Mixture
@@ -70,12 +71,8 @@ def _with_tokenizer(recipe: Mixture, path: str | None) -> Mixture:
     return recipe
 
 
-def encoded_size(head: Any) -> tuple[int, int] | None:
-    """The height and width that the model resizes the canvas to, if it does. `head` is the action head's config."""
-    height, width = getattr(head, "target_video_height", None), getattr(head, "target_video_width", None)
-    if height and width:
-        return height, width
-    return (176, 320) if head.diffusion_model_cfg.get("frame_seqlen") in (50, 55) else None
+def has_own_canvases(recipe: Mixture) -> bool:
+    return any(entry.video for entry in recipe.datasets)
 
 
 def _mismatches(recipe: Mixture, head: Any) -> Iterator[str]:
@@ -93,7 +90,13 @@ def _mismatches(recipe: Mixture, head: Any) -> Iterator[str]:
         ("max_state_dim", recipe.max_state_dim, "the transformer's", transformer.get("max_state_dim", 64)),
         ("max_action_dim", recipe.max_action_dim, "the transformer's", transformer.get("action_dim", 32)),
     ]
-    if not encoded_size(head):
+    if has_own_canvases(recipe):
+        if (size := encoded_size(head)) and size != (video.height, video.width):
+            yield f"with canvases of their own none is resized, so `video` must be the model's {size[0]}x{size[1]}"
+        for own in (recipe.for_entry(entry).video for entry in recipe.datasets):
+            if own.height % 16 or own.width % 16:
+                yield f"a canvas is {own.height}x{own.width}, but its sides must be multiples of 16"
+    elif not encoded_size(head):
         patch = 32 if head.vae_cfg.get("z_dim") == 48 else 16  # pixels
         tokens = (video.height // patch) * (video.width // patch)
         sizes.append(
@@ -105,5 +108,6 @@ def _mismatches(recipe: Mixture, head: Any) -> Iterator[str]:
             )
         )
     yield from (f"{ours} is {given}, but {theirs} is {taken}" for ours, given, theirs, taken in sizes if given != taken)
-    if 0 < transformer.max_chunk_size < window.blocks:
-        yield f"window.blocks is {window.blocks}, but max_chunk_size is {transformer.max_chunk_size}"
+    blocks = max(recipe.for_entry(entry).window.blocks for entry in recipe.datasets)
+    if 0 < transformer.max_chunk_size < blocks:
+        yield f"window.blocks is {blocks}, but max_chunk_size is {transformer.max_chunk_size}"

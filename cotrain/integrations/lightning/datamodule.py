@@ -55,6 +55,7 @@ class CotrainDataModule(LightningDataModule):
         fine_tune_from: str | Path | None = None,
         batch_size: int | None = None,
         global_batch_size: int | None = None,
+        batching: str | None = None,
         batches_per_epoch: int | None = None,
         passes_per_epoch: float | None = None,
         seed: int | None = None,

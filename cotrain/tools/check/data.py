@@ -163,7 +163,7 @@ def check_instructions(dataset: BoundDataset, recipe: Mixture, tokenizer: Tokeni
         "Marked as both LAPA and DREAM.",
         "Keep one marker.",
     )
-    flat_width = recipe.window.steps * recipe.max_action_dim
+    flat_width = dataset.shape.window.steps * recipe.max_action_dim
     for kind, name in PSEUDO_ACTION_COLUMNS.items():
         column = dataset.schema.columns.get(name)
         if kind == "dream" and dataset.borrows_statistics:

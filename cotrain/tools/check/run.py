@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from cotrain.errors import CotrainError, Outage, listing
@@ -11,6 +11,7 @@ from cotrain.mixture.entries import resolve_entries, setting_up
 from cotrain.mixture.mixture import recipe_weights
 from cotrain.mixture.statistics import borrowed, lenders, pinned_pools, statistics_groups, statistics_of
 from cotrain.recipe.mixture import Mixture
+from cotrain.sampling.sampler import shares_at
 from cotrain.text.tokenizer import Tokenizer, load_tokenizer
 from cotrain.tools.check.data import (
     check_instructions,
@@ -22,12 +23,14 @@ from cotrain.tools.check.data import (
 )
 from cotrain.tools.check.findings import Finding, Severity
 from cotrain.tools.check.videos import check_videos
+from cotrain.tools.check.waste import Waste, overall, waste_of
 
 
 @dataclass
 class Report:
     findings: list[Finding] = field(default_factory=list)
     datasets: dict[str, dict[str, object]] = field(default_factory=dict)  # figures, for those that could be opened
+    waste: Waste = field(default_factory=dict)  # of the whole mixture, at its first shares
     unreachable: set[str | None] = field(default_factory=set)  # the datasets whose checks an outage cut short
 
     def count(self, severity: Severity) -> int:
@@ -64,9 +67,10 @@ def _checked(recipe: Mixture, *, deep: bool, workers: int) -> Report:
         tokenizer = load_tokenizer(recipe.tokenizer)
     opened, expected = _open_datasets(recipe, report)
     datasets = with_ids(held_out_together(opened))
+    shares: list[float] = []
     if len(datasets) == expected and datasets:
         with report.catching("no_windows", None, "datasets"):
-            recipe_weights(datasets, recipe)
+            shares = shares_at(recipe_weights(datasets, recipe), [0])[0].tolist()
     report.findings += _colliding_ids(datasets)
 
     for dataset in datasets:
@@ -92,8 +96,21 @@ def _checked(recipe: Mixture, *, deep: bool, workers: int) -> Report:
             with report.catching("set_up", dataset.name, dataset.entry.path):
                 report.findings += findings
     _check_statistics(datasets, recipe, report)
+    if shares and not report.unreachable:
+        with suppress(CotrainError):  # a camera that cannot be read, which the checks above have reported
+            _measure_waste(datasets, shares, recipe, report)
     report.findings.sort(key=lambda finding: finding.severity != "error")
     return report
+
+
+def _measure_waste(datasets: Sequence[BoundDataset], shares: Sequence[float], recipe: Mixture, report: Report) -> None:
+    views = max(len(dataset.robot.cameras) for dataset in datasets)
+    drawn = {
+        one.name: (waste_of(one, recipe, views), share) for one, share in zip(datasets, shares, strict=True) if share
+    }
+    report.waste = overall(*zip(*drawn.values(), strict=True))
+    for name, ((waste, _), _) in drawn.items():
+        report.datasets[name]["waste"] = waste
 
 
 def _open_datasets(recipe: Mixture, report: Report) -> tuple[list[BoundDataset], int]:

@@ -120,6 +120,7 @@ def render_page(mixture: BoundMixture, samples: Iterable[Sample], tokenizer: Tok
     [shares] = shares_at(mixture.weights, [0])
     return template.render(
         recipe=mixture.recipe,
+        shapes=mixture.shapes if mixture.recipe.batching == "by_shape" else None,
         heading=heading,
         rows=list(zip(rows, shares, strict=True)),
         datasets=datasets,

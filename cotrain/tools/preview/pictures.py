@@ -47,7 +47,7 @@ def contact_sheet(samples: Iterable[Mapping[str, Any]], names: Sequence[str]) ->
     rows = [_row(as_canvases(sample), names) for sample in samples]
     sheet = Image.new("RGB", (rows[0].width, sum(row.height for row in rows)))
     for index, row in enumerate(rows):
-        sheet.paste(row, (0, index * row.height))
+        sheet.paste(row, (0, sum(above.height for above in rows[:index])))
     return sheet
 
 
