@@ -65,7 +65,7 @@ def test_robomimics_instruction_attribute(tmp_path, prompts):
 
 @pytest.mark.parametrize(
     ("template", "message"),
-    [("At {fps}: {instruction}", "has {fps}"), ("word " * 600 + "{instruction}", "text.length")],
+    [("At {speed}: {instruction}", "has {speed}"), ("word " * 600 + "{instruction}", "text.length")],
 )
 def test_a_template_that_cannot_serve_is_refused_at_set_up(tmp_path, small_recipe, template, message):
     write_files(tmp_path, {"a.mp4": 0, "a.txt": "wave"})

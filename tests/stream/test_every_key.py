@@ -47,7 +47,7 @@ ROWS = {"datasets.where_rows": {"frame_index": {"min": 0}}}
 LABELS = {"datasets.annotations": [{"files": "{folder}/low/{episode}.npz"}], "extras": ["score"]}
 REGION = {f"{ROBOT}.views.region": {"top": 0, "left": 0, "height": 0.5, "width": 0.5}}
 OFFSETS = {"window": {"offsets": {}}}
-OWN = {"batching": "by_shape", "datasets.video": {"height": 24, "width": 32}}
+OWN = {"batching": "by_shape", "datasets.video": {"height": 48, "width": 64}}
 FOUND = {f"{ROBOT}.views": {"first": 2}}
 
 

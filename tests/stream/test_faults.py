@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cotrain import CotrainError
-from cotrain.samples import build
+from cotrain.samples import window as drafting
 from cotrain.video import decode as decoding
 from tests.painted import RAW, grid_views, painted_dataset, read_paint
 from tests.stream.damage import cut, set_action, table_of, video_of
@@ -173,7 +173,7 @@ def test_an_unreadable_optional_view_is_black_and_masked(root, small_data, caplo
 
 
 @pytest.mark.parametrize("bug", [ValueError, IndexError, KeyError])
-@pytest.mark.parametrize(("module", "name"), [(decoding, "_store"), (build, "assemble")])
+@pytest.mark.parametrize(("module", "name"), [(decoding, "_store"), (drafting, "assemble")])
 def test_a_bug_of_ours_is_not_bad_data(root, data_of, monkeypatch, caplog, module, name, bug):
     def broken(*args):
         raise bug("ours")

@@ -179,11 +179,12 @@ def _untrained_statistics(mixture: BoundMixture, group: list[BoundDataset]) -> S
     state, action = (
         tuple(Part(name=name, width=piece.width) for name, (piece,) in pieces[kind].items()) for kind in KINDS
     )
-    chain = Chain.bind(Embodiment(state=state, action=action))
+    embodiment = Embodiment(state=state, action=action)
+    chain, changes = Chain.bind(embodiment), {"embodiment": embodiment, **pieces}
     widths = {name: column.width for name, column in group[0].schema.columns.items() if name in used}
     tables = [
         replace(
-            dataset.statistics_input(), robot=dataset.robot.with_changes(**pieces, column_widths=widths), chain=chain
+            dataset.statistics_input(), robot=dataset.robot.with_changes(**changes, column_widths=widths), chain=chain
         )
         for dataset in alike
     ]
