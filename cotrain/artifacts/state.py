@@ -77,6 +77,8 @@ class SavedProcessor(Section):
     view_count: int
     """The width of `view_mask`: the most views in the mixture."""
     gives_fps: bool = False
+    masks_history: bool = False
+    """Whether any robot of the mixture has masks by part."""
 
     @classmethod
     def read(cls, stored: Any, origin: object) -> Self:

@@ -32,6 +32,7 @@ from cotrain.formats.parquet import (
 from cotrain.recipe.mixture import ArrayFiles
 from cotrain.storage.addresses import named_file, split, storage_at
 from cotrain.storage.base import File, Seal, Stamps
+from cotrain.storage.local import Folder
 
 RATE_KEY = b"cotrain.steps_per_second"  # in a table's metadata: the rate that its actions were made for
 EPISODE_NAME, EPISODE_NUMBER, ROW = "episode", "episode_index", "frame_index"
@@ -166,11 +167,9 @@ class ArraySource(Source):
         while "{" in folder:
             folder, last = split(folder)
             template = f"{last}/{template}"
-        self.location, self._column, self._storage = (
-            given.files,
-            given.column,
-            storage_at(folder, retry_seconds).opened("."),
-        )
+        self.location, self._column, storage = given.files, given.column, storage_at(folder, retry_seconds)
+        # Once it is opened, a folder that is absent counts as an outage.
+        self._storage = storage if isinstance(storage, Folder) and not storage.is_folder("") else storage.opened(".")
         self._is_by_episode = "{episode" in template
         self._names = _file_names(template, format_, self.location)
         pattern = "".join(

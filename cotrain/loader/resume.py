@@ -90,8 +90,12 @@ class ResumedState:
         in_place = [number if number < saved_count else None for number in range(len(mixture.datasets))]
         numbers = _saved_numbers(opened, sets) if changes and sets.all else in_place
         if numbers != list(range(saved_count)):
-            saved = Sampler(mixture.training_starts, phases, mixture.recipe.seed)
-            sampler = _for_other_datasets(saved, position, numbers, mixture)
+            saved = Sampler(mixture.training_starts, phases, mixture.recipe.seed).reweighted(
+                position, phases[-1].weights
+            )
+            sampler = _for_other_datasets(
+                Phase.read(state["progress"]) if "progress" in state else saved.phases[-1], numbers, mixture
+            )
         elif any(then.get(key) != value for key, value in now.items() if key.endswith(SHARES_FACT)):
             sampler = mixture.sampler(phases).reweighted(position, mixture.weights)
         else:  # the recipe's weights may have another scale, which `set_weights` follows
@@ -128,10 +132,11 @@ def _saved_numbers(mixture: BoundMixture, sets: StatisticsSets) -> list[int | No
     return numbers
 
 
-def _for_other_datasets(saved: Sampler, position: int, numbers: Sequence[int | None], mixture: BoundMixture) -> Sampler:
+def _for_other_datasets(progress: Phase, numbers: Sequence[int | None], mixture: BoundMixture) -> Sampler:
     """`numbers` are each dataset's index in the saved mixture, or None for a new one."""
-    before = saved.taken(position)
-    phase = Phase(position, mixture.weights, [0 if number is None else before[number] for number in numbers])
+    taken = [0 if number is None else progress.taken[number] for number in numbers]
+    by_blocks = [() if number is None else progress.taken_by_blocks[number] for number in numbers if progress.run]
+    phase = replace(progress, weights=mixture.weights, taken=taken, taken_by_blocks=by_blocks)
     return mixture.sampler([Phase.first(mixture.weights), phase])
 
 

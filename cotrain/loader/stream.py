@@ -36,7 +36,7 @@ from cotrain.mixture.mixture import changed_weights, overview
 from cotrain.recipe.loading import MixtureLike, load_mixture
 from cotrain.recipe.mixture import Mixture
 from cotrain.samples.collate import Batch
-from cotrain.sampling.sampler import SampleIndex, Sampler
+from cotrain.sampling.sampler import Phase, SampleIndex, Sampler
 
 if TYPE_CHECKING:
     from cotrain.serving.processor import Processor
@@ -251,6 +251,7 @@ class CotrainStream(Iterator[Batch]):
             "version": STATE_VERSION,
             "position": self.position,
             "phases": [phase.stored() for phase in self._sampler.phases],
+            **({"progress": self._progress().stored()} if self.recipe.batching == "by_shape" else {}),
             "fingerprint": dict(self._fingerprint),
             "locations": {dataset.name: dataset.entry.location for dataset in self.mixture.datasets},
             "picked_by_number": {dataset.name: dict(dataset.picked_by_number) for dataset in self.mixture.datasets},
@@ -344,6 +345,11 @@ class CotrainStream(Iterator[Batch]):
     def _batched(self) -> Sampler:
         """It is kept only once a batch is taken, as a trainer may settle the ranks after a state is loaded."""
         return self._sampler.for_batches(self.position, self.batch_size * self._distributed.ranks.world_size)
+
+    def _progress(self) -> Phase:
+        """What a run with other datasets needs to know, since it cannot replay this one's shapes."""
+        sampler = self._batched()
+        return sampler.reweighted(self.position, sampler.phases[-1].weights).phases[-1]
 
     def _whereabouts(self) -> object:
         return self.position, self._sampler, self._distributed, self.batch_size, os.getpid()

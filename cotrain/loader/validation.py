@@ -132,13 +132,14 @@ def action_errors(mixture: BoundMixture, predicted: np.ndarray, batch: Batch) ->
             dataset, episode, dataset.window_rows(episode, int(batch["frame_index"][row, 0]))
         )
         steps, block_steps = predicted.shape[1], mixture.recipe.window.block_steps
-        blocks = predicted[row].reshape(-1, block_steps, predicted.shape[2])
+        known = codec.without_masked(predicted[row], batch["action_mask"][row].cpu().numpy())
+        blocks = known.reshape(-1, block_steps, predicted.shape[2])
         anchors = {name: part[:steps:block_steps] for name, part in states.items()}
         decoded = codec.decode(blocks, anchors, window_origin(anchors))
         is_real = batch["action_mask"][row].any(dim=1).cpu().numpy()
         for part in dataset.robot.embodiment.action:
             ours, recorded = decoded[part.name].reshape(steps, -1)[is_real], actions[part.name][:steps][is_real]
             distances = angles_between(ours, recorded, part.rotation) if part.rotation else np.abs(ours - recorded)
-            known = distances[np.isfinite(distances)]  # a sparse part may lack some rows
-            errors[part.name][row] = known.mean() if known.size else np.nan
+            scored = distances[np.isfinite(distances)]  # a sparse part may lack some rows
+            errors[part.name][row] = scored.mean() if scored.size else np.nan
     return errors

@@ -72,6 +72,10 @@ def bind(
 ) -> tuple[Robot, list[str]]:
     """The robot as this dataset holds it, and notes on what was left out or assumed."""
     notes: list[str] = []
+    if early := [part.name for part in embodiment.state if part.ahead]:
+        raise CotrainError(
+            f"the state's {listing(early)} has `ahead`, which no robot could observe.", "Give it to the action alone."
+        )
     if tiled:
         embodiment = _cut_from_canvas(embodiment, schema)
     if isinstance(embodiment.views, FoundViews):

@@ -119,10 +119,11 @@ class BoundDataset:
         dataset, removals = selection.dataset, selection.removals
         robot, chain, notes = _bound(entry, dataset, recipe)
         rows_per_step = dataset.schema.fps / robot.steps_per_second
-        ahead = max((part.ahead for part in robot.embodiment.action), default=0)
+        ahead = max(robot.embodiment.aheads.values(), default=0)
         actionless = max(math.ceil(ahead * rows_per_step), bool(robot.action) and -1 in dataset.schema.filler_actions)
         shape = WindowShape.of(recipe.window, rows_per_step, actionless)
         with _about(entry):
+            _check_per_horizon(shape, robot, chain, recipe)
             extras = extra_columns(recipe.extras, entry.extra_columns, dataset.schema)
         cameras = list(dict.fromkeys(filter(None, robot.cameras))) if videos else []
         known = dataset.schema.columns
@@ -441,6 +442,16 @@ def _check_whole_windows(schema: Schema, recipe: Mixture) -> None:
                 f"{name!r} has the shape {list(shape)}, and a window has {wanted[0]} steps of {wanted[1]} numbers.",
                 "Set `window` and `max_action_dim` to what it was made for, or store one action in each row.",
             )
+
+
+def _check_per_horizon(shape: WindowShape, robot: Robot, chain: Chain, recipe: Mixture) -> None:
+    """Statistics come from whole rows, so between rows one step's change would get the size of another's."""
+    is_stepwise = robot.embodiment.aheads or any(one.anchor == "previous" for one in chain.output.dimensions("action"))
+    if recipe.statistics.per_horizon and is_stepwise and shape.falls_between_rows:
+        raise CotrainError(
+            "`statistics.per_horizon` with `ahead` or `to: previous` needs steps that fall on rows.",
+            "Turn it off, or use a rate that divides the fps.",
+        )
 
 
 def _steps_per_second(entry: ResolvedEntry, recipe: Mixture, fps: float) -> float:

@@ -126,7 +126,7 @@ class BoundMixture:
             mixture: BoundMixture = cls._opened(recipe, videos=videos)
             if recipe.fine_tune_from:
                 earlier = EarlierRun.read(recipe.fine_tune_from)
-                earlier.refuse_other_robots(mixture.datasets)
+                earlier.refuse_other_robots(mixture.datasets, mixture.recipes, mixture.statistics)
                 mixture, notes = with_kept_statistics(mixture, earlier.statistics, may_have_changed=True)
                 for note in notes:
                     log.warning("%s", note)
@@ -219,6 +219,10 @@ class BoundMixture:
     @cached_property
     def view_count(self) -> int:
         return max(len(dataset.robot.cameras) for dataset in self.datasets)
+
+    @cached_property
+    def has_gaps(self) -> bool:
+        return any(dataset.robot.embodiment.has_gaps for dataset in self.datasets)
 
     @cached_property
     def raw_state_width(self) -> int:
@@ -322,6 +326,7 @@ class BoundMixture:
             sample_format=self.recipes[dataset].sample_format,
             statistics=StoredStatistics.of(self.statistics[dataset]),
             view_count=self.view_count,
+            masks_history=self.has_gaps,
             gives_fps=FPS in self.recipe.extras,
         )
 

@@ -105,6 +105,9 @@ def _changed_parts(found: StatisticsSet, dataset: BoundDataset, needed: list[Par
     """Those that other steps gave. One that is another quantity altogether is an error."""
     if found.chain is None:
         return []
+    if found.owner.embodiment and (taken := found.owner.embodiment.aheads) != dataset.robot.embodiment.aheads:
+        cause = f"the statistics are of actions that are {taken or 'not'} `ahead`, unlike those of {dataset.name}."
+        raise CotrainError(cause, _ADVICE, file=file)
     both = [(kind, name) for kind, name in needed if name in found.chain.output[kind]]
     for kind, name in both:
         then, now = found.chain.output[kind][name], dataset.chain.output[kind][name]
@@ -145,7 +148,7 @@ def pool_of(dataset: BoundDataset) -> Hashable:
     """Equal where the same embodiment gives the normaliser the same parts."""
     steps = [step.model_dump() for step in dataset.robot.embodiment.steps]
     shapes = [[(name, part.dimensions) for name, part in dataset.chain.output[kind].items()] for kind in KINDS]
-    return embodiment_identity(dataset), digest(steps, shapes)
+    return embodiment_identity(dataset), digest(steps, shapes, dataset.robot.embodiment.aheads)
 
 
 def statistics_groups(datasets: Sequence[BoundDataset], recipe: Mixture) -> list[list[BoundDataset]]:

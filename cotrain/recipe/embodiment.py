@@ -165,7 +165,7 @@ class Part(Section):
     absolute: bool | None = None
     """False for deltas and velocities; by default from what the dataset declares, and the names."""
     ahead: Annotated[int, Field(ge=-1, le=1000)] = 0
-    """Take each step's value from so many steps later, as when the action is the next state."""
+    """Take each step's action from so many steps later, as when it is the next state."""
     valid: Where = Field(default_factory=dict)
     """Conditions on other columns. A row that fails one is masked."""
     sparse: bool = False
@@ -283,6 +283,11 @@ class Embodiment(Section):
     @property
     def has_gaps(self) -> bool:
         return any(part.sparse for part in (*self.state, *self.action))
+
+    @property
+    def aheads(self) -> dict[str, int]:
+        """By action part, for those that come from later steps."""
+        return {part.name: part.ahead for part in self.action if part.ahead}
 
     @property
     def slots(self) -> tuple[Slot, ...]:

@@ -135,7 +135,14 @@ def _action_keys(
 
 
 def history_keys(
-    codec: MotionCodec, form: SampleFormat, state: Parts, action: Parts, real: np.ndarray, *, has_motion: bool = True
+    codec: MotionCodec,
+    form: SampleFormat,
+    state: Parts,
+    action: Parts,
+    real: np.ndarray,
+    *,
+    has_motion: bool,
+    with_masks: bool,
 ) -> Sample:
     """From raw parts [N, width] and bool [N]. Each step is a block: a relative action is from its own state."""
     states = actions = Masked.absent(len(real))
@@ -143,11 +150,11 @@ def history_keys(
         motion = Motion(state, {name: part[:, None] for name, part in action.items()})
         with np.errstate(all="ignore"):  # the caller refuses what is not finite
             states, actions = codec.encode(motion, real[:, None])
-    return {
-        "history_state": states.padded("state", form.max_state_dim)[0],
-        "history_action": actions.padded("action", form.max_action_dim)[0],
-        "history_mask": real,
-    }
+    keys = {"history_mask": real}
+    for kind, rows, width in (("state", states, form.max_state_dim), ("action", actions, form.max_action_dim)):
+        keys[f"history_{kind}"], mask = rows.padded(kind, width)
+        keys |= {f"history_{kind}_mask": mask} if with_masks else {}
+    return keys
 
 
 def context_keys(context: np.ndarray, history_mask: np.ndarray | None) -> Sample:

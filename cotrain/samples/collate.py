@@ -98,7 +98,7 @@ def collator_for(recipe: Mixture, embed: Embed | None = None) -> CotrainCollator
     return CotrainCollator(
         recipe.tokenizer,
         has_real_action_as_column=recipe.has_real_action_as_column,
-        trim_padding=recipe.window.short == "trim",
+        trim_padding=recipe.window.short == "trim" and recipe.batching == "mixed",
         text_length=recipe.text.length,
         pad_token=recipe.text.pad_token,
         strings=recipe.text.strings,

@@ -181,7 +181,13 @@ def window_numbers(
     if window.history:
         past_state, past_action = ({name: part[steps:] for name, part in one.items()} for one in (states, actions))
         keys |= history_keys(
-            codec, recipe, past_state, past_action, rows.real_history, has_motion=not (kind or bound.borrows_statistics)
+            codec,
+            recipe,
+            past_state,
+            past_action,
+            rows.real_history,
+            has_motion=not (kind or bound.borrows_statistics),
+            with_masks=mixture.has_gaps,
         )
         checked += [keys["history_state"], keys["history_action"]]
     if checked and not np.isfinite(np.concatenate(checked, axis=None)).all():
@@ -201,7 +207,13 @@ def filler_numbers(mixture: BoundMixture, dataset: int) -> tuple[Inputs, Sample]
         keys[RAW_STATE] = _raw_state({}, window.blocks, mixture.raw_state_width)
     if window.history:
         keys |= history_keys(
-            mixture.codecs[dataset], recipe, {}, {}, np.zeros(len(window.history), bool), has_motion=False
+            mixture.codecs[dataset],
+            recipe,
+            {},
+            {},
+            np.zeros(len(window.history), bool),
+            has_motion=False,
+            with_masks=mixture.has_gaps,
         )
     return Inputs(Instruction(), Masked.absent(window.states), Masked.absent(window.actions)), keys
 

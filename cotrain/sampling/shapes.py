@@ -89,7 +89,7 @@ class ShapeSampler(Sampler):
     def for_batches(self, position: int, size: int) -> Self:
         """Batches that divide the runs go on in the same order. Others begin a phase with runs of their own size."""
         last = self.phases[-1]
-        if not last.run:
+        if not all(phase.run for phase in self.phases):
             sized = self._with_phases([replace(phase, run=phase.run or size) for phase in self.phases])
             return sized.for_batches(position, size)
         fits = not (last.run % size or (position - last.position) % size) if position else last.run == size

@@ -246,6 +246,7 @@ class ObservationEncoder:
             for name, part in saved.statistics.arrays().state.items()
             if part and ("state", name) in measured_parts(codec.chain.output, self._robot.embodiment.normalize)
         }
+        self._masks_history = saved.masks_history
         self._rate = {"fps": np.array(saved.robot.steps_per_second, np.float32)} if saved.gives_fps else {}
         self._warned: set[str] = set()
 
@@ -291,7 +292,15 @@ class ObservationEncoder:
                 else {}
                 for kind in KINDS
             )
-            sample |= history_keys(self._codec, self._format, states, actions, real, has_motion=bool(real.any()))
+            sample |= history_keys(
+                self._codec,
+                self._format,
+                states,
+                actions,
+                real,
+                has_motion=bool(real.any()),
+                with_masks=self._masks_history,
+            )
         indices = {key: values[index] for key, values in seen.indices.items()}
         return sample | context_keys(context, sample.get("history_mask")) | indices | self._rate
 

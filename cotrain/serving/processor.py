@@ -83,7 +83,7 @@ class Processor:
         """Predicted actions [B, A, width], [A, width] or [width] to named parts, float64, with the same leading axes.
 
         Relative actions need the observation's raw state: one for each block of the prediction. A batch with
-        `raw_state` will do for an observation. What refers to a masked part of the state is NaN.
+        `raw_state` will do for an observation. What that masks, or refers to a masked state, is NaN.
         """
         if not self.robot.action:
             raise CotrainError(f"The embodiment {self.robot.embodiment.name!r} has no action parts to decode.")
@@ -101,6 +101,8 @@ class Processor:
                 f"predicted: shape {list(given.shape)}.", f"Pass [B, steps, width], at least {width} wide."
             )
         action = given[(None,) * (3 - given.ndim)]
+        if self._codec.has_gaps and (mask := (observation or {}).get("action_mask")) is not None:
+            action = self._codec.without_masked(action, as_numpy(mask, "action_mask"))
         size, steps = action.shape[:2]
         blocks = -(-steps // horizon)
         if blocks > 1:

@@ -96,6 +96,10 @@ class PolicyRunner:
         block_steps = self.processor.window.block_steps
         begun = self._predicted[: len(states) * block_steps]
         parts = self.processor.decode(begun, stacked)
+        if any(np.isnan(part).any() for part in parts.values()):
+            raise CotrainError(
+                "The action refers to a part of the state that is masked.", "Wait until that is seen again."
+            )
         steps = range(len(self._states) * block_steps, len(begun))
         self._queue.extend({name: part[step] for name, part in parts.items()} for step in steps)
         self._states = states

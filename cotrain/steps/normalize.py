@@ -241,6 +241,10 @@ class MotionCodec:
     def encode_state(self, state: Parts, blocks: int) -> Masked:
         return self._masked("state", self.chain.final_state(state, blocks), np.ones(blocks, bool))
 
+    def without_masked(self, action: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """NaN where a batch's mask says that a robot with gaps has no value, so that nothing is made of it."""
+        return np.where(mask, action, np.nan) if self.has_gaps and mask.shape == action.shape else action
+
     def decode(self, action: np.ndarray, state: Parts, origin: Parts) -> dict[str, np.ndarray]:
         """Normalised and padded [N, H, any] to the robot's parts. `state` and `origin` are raw, as in a `Motion`."""
         values = self.normalizers["action"].inverse(action[..., self.action_places])

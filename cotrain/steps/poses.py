@@ -92,6 +92,10 @@ class ChangeFrame(TwoSidedStep):
         if self.tool and not rotation:
             raise CotrainError(f"{pose!r} has no rotation, which `tool` needs.", "Leave it out.")
         place = position.dimensions[0]
+        if place.frame not in (None, f"{pose}_rotation"):
+            raise CotrainError(
+                f"{pose!r} is in the frame of {place.frame!r}.", "Put this step before `relative_action`."
+            )
         if self.tool and rotation and _split(self.tool)[1].any():
             is_whole = place.in_tool_frame or not place.anchor
             if not is_whole or place.anchor != rotation.dimensions[0].anchor:

@@ -87,7 +87,12 @@ class RelativeAction(Step):
                         "Give the position a part of its own. A relative rotation is always in the tool frame.",
                     )
             changed = part.with_dimensions(
-                dims, relative=True, bounds=None, in_tool_frame=name in self.frame, anchor=self.to
+                dims,
+                relative=True,
+                bounds=None,
+                in_tool_frame=name in self.frame,
+                frame=self.frame.get(name),
+                anchor=self.to,
             )
             space = space.with_parts("action", {name: changed})
         return space

@@ -21,6 +21,7 @@ class Dimension:
     relative: bool = False  # whether it depends on the block's state
     bounds: tuple[float, float] | None = None  # replace the measured statistics
     in_tool_frame: bool = False  # a relative position along the axes of the state's own orientation
+    frame: str | None = None  # the state part that holds that orientation
     anchor: str | None = None  # what `relative_action` has made it a change from: block, window or previous
 
 

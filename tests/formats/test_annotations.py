@@ -180,3 +180,12 @@ def test_a_fault_is_an_error_that_names_the_file(tmp_path, small_recipe, write, 
     with pytest.raises(CotrainError, match=phrase) as caught:
         CotrainStream(small_recipe(entry))
     assert caught.value.file.endswith(file)
+
+
+def test_a_mistyped_folder_of_arrays_is_refused_at_once(tmp_path, small_recipe):
+    entry = {
+        "path": write_files(tmp_path / "clips", {"a.mp4": 0}),
+        "annotations": [{"column": "x", "files": f"{tmp_path}/absent/{{stem}}.npy"}],
+    }
+    with pytest.raises(CotrainError, match="matches no file"):
+        CotrainStream(small_recipe(entry))

@@ -92,3 +92,22 @@ def test_a_lerobot_that_is_not_recognised_is_refused(mixture, monkeypatch):
     monkeypatch.setattr(script, "make_dataloaders", lambda cfg, datasets: None)
     with pytest.raises(CotrainError, match="in make_dataloaders"):
         main(["--recipe", str(mixture)])
+
+
+def test_a_policy_keeps_its_cameras_and_widths(arm, mixture):
+    def recipe(*views, path=arm):
+        return {"datasets": [{"path": path, "embodiment": RAW | {"views": views}}], "video": {"height": 16}}
+
+    side, hand = {"name": "side", "aliases": ["top"]}, {"name": "hand", "aliases": ["wrist"]}
+    first = batches_of(recipe(side, hand), config_of("act"))
+    batch = next(batches_of(recipe(hand), config_of("act"), earlier=first.features, num_workers=0))
+    assert [(bool(batch[key].any()), batch[key].shape[2:]) for key in CAMERAS] == [(False, (16, 24)), (True, (16, 24))]
+    with pytest.raises(CotrainError, match="was trained with 6"):
+        batches_of(mixture, config_of("act", chunk_size=8, n_action_steps=8), earlier=first.features)
+
+    pretrained = config_of("act")
+    pretrained.input_features = dict.fromkeys(
+        ["observation.images.side", "observation.images.hand"],
+        config_of("fastwam").image_features["observation.images.image"],
+    )
+    assert batches_of(recipe(side, hand), pretrained).features.cameras == list(pretrained.input_features)

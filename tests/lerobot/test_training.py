@@ -126,9 +126,12 @@ def test_fine_tuning_keeps_the_statistics_and_evaluates(tmp_path, mixture):
     words = "--steps=1", "--output_dir=second", "--eval_steps=1", "--dataset.eval_split=0.1"
     _, log = train(tmp_path, "fewer.yaml", *words, policy={"path": "first/checkpoints/last/pretrained_model"})
     assert "eval_loss=" in log
+    (tmp_path / "first").rename(tmp_path / "moved")
+    words = "--resume=true", "--steps=2", "--config_path=second/checkpoints/last/pretrained_model/train_config.json"
+    assert sorted(train(tmp_path, "fewer.yaml", *words)[0]) == [2, 3]
     first, second = (
         json.loads((tmp_path / run / "checkpoints/last/pretrained_model/cotrain_state.json").read_text())
-        for run in ("first", "second")
+        for run in ("moved", "second")
     )
     assert first["processors"]["arm"]["statistics"] == second["processors"]["arm"]["statistics"]
 

@@ -221,6 +221,17 @@ def test_the_last_row_has_no_next_state(stream_of):
         ({"action_space": {"left_position": 0}}, "no place for left_rotation"),
         ({"action_space": {"left_position": 0, "left_rotation": 2}}, "overlap at dimension 2"),
         ({"state_space": {"left_position": 0, "left_rotation": 59}}, "max_state_dim is 64"),
+        ({"hand": {"ahead": 1}}, "no robot could observe"),
+        ({"window": {"rate": 10}, "statistics": {"per_horizon": True}}, "steps that fall on rows"),
+        (
+            {
+                "steps": [
+                    relative("block") | {"frame": {"left_position": "camera_rotation"}},
+                    {"step": "change_frame", "pose": "left", "into": "camera"},
+                ]
+            },
+            "in the frame of 'camera_rotation'",
+        ),
         ({"hand": {"column": "transposed"}}, "column by column"),
         ({"hand": {"column": "axis_angle"}}, "takes 16"),
         ({"steps": [relative("block")] * 2}, "already holds changes"),
@@ -282,3 +293,29 @@ def test_the_shipped_mixture_puts_hands_and_arms_in_the_same_places(tmp_path, to
     assert all(arm["action_mask"][0, 0].tolist() == [True] * 10 + [False] * 40 for arm in (droid, bridge))
     np.testing.assert_allclose(bridge["action"][0, :, 3:9], spelt(HAND[1:13], "rotation_6d_columns")[:, 3:], atol=1e-6)
     assert len({int(batch["embodiment_id"]) for batch in (hands, droid, bridge)}) == 3
+
+
+def test_what_a_batch_masks_is_not_decoded_scored_or_hidden_in_the_history(stream_of):
+    hand = {"column": "unsure", "valid": {"confidence": {"min": 0.5}}}
+    stream = stream_of([relative("previous")], hand=hand, window={"history": [-2, -1]})
+    batch = stream.sample(0, 0, 4)
+    decoded = stream.processor().decode(batch["action"], batch)["left_position"][0]
+    assert np.isnan(decoded[:, 0]).tolist() == [False] * 2 + [True] * 4 + [False] * 6
+    assert stream.action_errors(batch["action"], batch)["left_position"].item() < 1e-6
+    assert stream.sample(0, 0, 10)["history_state_mask"][0, :, 0].tolist() == [False, True]
+
+    runner = PolicyRunner(stream.processor(), lambda inputs: stream.sample(0, 0, 12)["action"])
+    given = {"observation.images.front": np.zeros((24, 32, 3), np.uint8), "camera": CAMERA[0], "unsure": HAND[0]}
+    with pytest.raises(CotrainError, match="masked"):
+        runner.step(given | {"confidence": 0})
+
+
+@pytest.mark.parametrize("key", ["fine_tune_from", "statistics"])
+def test_statistics_of_another_ahead_are_refused(stream_of, tmp_path, key):
+    stream = stream_of([relative("block")], normalize="q99")
+    stream.processor().save(tmp_path)
+    entry = stream.recipe.datasets[0]
+    later = entry.embodiment.with_changes(action=(entry.embodiment.action[0].with_changes(ahead=2),))
+    recipe = stream.recipe.with_changes(datasets=(entry.with_changes(embodiment=later),))
+    with pytest.raises(CotrainError, match=r"`ahead`|another state, action or steps"):
+        CotrainStream(recipe, **{key: tmp_path if key == "fine_tune_from" else {"file": tmp_path}})

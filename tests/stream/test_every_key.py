@@ -71,7 +71,7 @@ def part_trials(kind, other_column):
         "aliases.slice": Given([0, 2], by_alias),
         "aliases.column_width": Given(9, by_alias),
         "width": 3,
-        "ahead": 1,
+        "ahead": int(kind == "action"),
         "pose": Given("axis_angle", posed),
         "sparse": True,
         **{f"valid.{key}": Given(5, valid) for key in ("one_of", "none_of", "min", "max")},

@@ -49,7 +49,7 @@ def test_a_known_robots_samples_are_those_of_the_earlier_run(earlier, small):
     [
         ({"video": {"height": 50}}, {}, "`video.height` is 50, and was 48"),
         ({"window": {"history": [-1]}}, {}, "window.history"),
-        ({"statistics": {"file": "other.json"}}, {}, "statistics.file"),
+        ({"statistics": {"file": "other.json", "allow_mismatch": True}}, {}, "statistics.file"),
         ({"tokenizer": "other"}, {}, "vocabulary"),
         ({}, {"rate": 15}, r"rate \(5\)"),
         ({}, {"embodiment_id": 3}, "another id"),
@@ -65,6 +65,8 @@ def test_a_known_robots_samples_are_those_of_the_earlier_run(earlier, small):
 def test_a_recipe_that_contradicts_it_is_refused(earlier, small, tmp_path, monkeypatch, keys, entry, phrase):
     monkeypatch.chdir(tmp_path)
     build_tokenizer(tmp_path / "other", ["other words"])
+    numbers = dict.fromkeys(("min", "q01", "mean"), [-1] * 4) | dict.fromkeys(("max", "q99", "std"), [99] * 4)
+    (tmp_path / "other.json").write_text(json.dumps({"observation.state": numbers, "action": numbers}))
     with pytest.raises(CotrainError, match=phrase):
         CotrainStream({"datasets": [{"path": small, "embodiment": KNOWN} | entry], **keys}, fine_tune_from=earlier[1])
 

@@ -232,3 +232,24 @@ def test_check_counts_what_is_wasted(tmp_path, small_recipe):
     padded = [waste("row", **row, window={"blocks": 6}, batching=way)["padded"] for way in ("mixed", "by_shape")]
     assert padded[0] == pytest.approx(1 - real, abs=0.01)
     assert padded[1] < padded[0] / 2
+
+
+def test_an_added_dataset_leaves_the_others_progress(recipe):
+    first = CotrainStream(recipe, datasets=recipe["datasets"][:2], batch_size=8)
+    list(islice(first, 7))
+    datasets = [*recipe["datasets"][:2], recipe["datasets"][2] | {"weight": 0}]
+    second = CotrainStream(recipe, datasets=datasets, allow_changed_resume=True, state=first.state_dict())
+    assert second.passes == first.passes | {"long": 0}
+    assert second.state_dict()["progress"]["taken_by_blocks"][:2] == first.state_dict()["progress"]["taken_by_blocks"]
+
+
+def test_fine_tuning_keeps_the_shapes_of_inferred_robots(recipe, tmp_path):
+    inferred = [
+        {key: value for key, value in entry.items() if key != "embodiment"} for entry in recipe["datasets"][::2]
+    ]
+    (state := tmp_path / "state.json").write_text(json.dumps(CotrainStream(recipe, datasets=inferred).state_dict()))
+    for keys in (recipe | {"datasets": inferred}, {"datasets": [entry["path"] for entry in inferred]}):
+        tuned = CotrainStream(keys, fine_tune_from=state)
+        assert [shape(tuned.sample(dataset)) for dataset in range(2)] == [(48, 64, 2), (24, 32, 3)]
+    with pytest.raises(CotrainError, match="canvas or number of blocks"):
+        CotrainStream(recipe, datasets=[inferred[1] | {"window": {"blocks": 1}}], fine_tune_from=state)

@@ -180,11 +180,13 @@ def _untrained_statistics(mixture: BoundMixture, group: list[BoundDataset]) -> S
         tuple(Part(name=name, width=piece.width) for name, (piece,) in pieces[kind].items()) for kind in KINDS
     )
     embodiment = Embodiment(state=state, action=action)
-    chain, changes = Chain.bind(embodiment), {"embodiment": embodiment, **pieces}
+    chain = Chain.bind(embodiment)
     widths = {name: column.width for name, column in group[0].schema.columns.items() if name in used}
     tables = [
         replace(
-            dataset.statistics_input(), robot=dataset.robot.with_changes(**changes, column_widths=widths), chain=chain
+            dataset.statistics_input(),
+            robot=dataset.robot.with_changes(embodiment=embodiment, **pieces, column_widths=widths),
+            chain=chain,
         )
         for dataset in alike
     ]

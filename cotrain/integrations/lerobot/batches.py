@@ -30,26 +30,29 @@ class Features:
     """How a mixture's cameras and vectors map to a policy's features. Plain values, which a checkpoint holds."""
 
     cameras: list[str]  # LeRobot's keys
+    names: list[str]  # of the views that they stand for
     views: dict[str, list[int]]  # by dataset, for each camera: which of its views, or one that is black
     state_dim: int
     action_dim: int
 
     @classmethod
-    def of(cls, mixture: BoundMixture, config: Any) -> Self:
+    def of(cls, mixture: BoundMixture, config: Any, earlier: "Features | None") -> Self:
         """The first dataset with the most views names the cameras. The others' go by name, or else in order."""
-        widest = max(mixture.datasets, key=lambda dataset: len(dataset.robot.cameras))
-        names = _view_names(widest) if not mixture.recipe.video.tile else ["image"]
-        own = widest.robot.cameras if not mixture.recipe.video.tile else (None,)
+        widest, is_tiled = max(mixture.datasets, key=lambda one: len(one.robot.cameras)), mixture.recipe.video.tile
+        names = ["image"] if is_tiled else _view_names(widest)
+        own = (None,) if is_tiled else widest.robot.cameras
         cameras = [
-            key if key and key.startswith(OBS_IMAGE) and own.count(key) == 1 else f"{OBS_IMAGES}.{name}"
+            _camera_key(name, key if own.count(key) == 1 else None, config)
             for name, key in zip(names, own, strict=True)
         ]
-        if mixture.recipe.fine_tune_from and (known := list(config.image_features)):  # the policy has its cameras
-            if len(known) < len(cameras):
-                raise CotrainError(f"{widest.name} has more views than the policy's: {listing(known)}.", "List fewer.")
-            cameras, names = known, [key.removeprefix(f"{OBS_IMAGES}.") for key in known]
-        views = {dataset.name: _matched(_view_names(dataset), names) for dataset in mixture.datasets}
-        return cls(cameras, views, *(_width(mixture, config, kind) for kind in KINDS))
+        widths = [_width(mixture, config, kind, getattr(earlier, f"{kind}_dim", None)) for kind in KINDS]
+        if earlier:
+            if len(earlier.names) < len(names):
+                raise CotrainError(
+                    f"{widest.name} has more views than the policy's: {listing(earlier.names)}.", "List fewer."
+                )
+            cameras, names = earlier.cameras, earlier.names
+        return cls(cameras, names, {one.name: _matched(_view_names(one), names) for one in mixture.datasets}, *widths)
 
     def observation(self, batch: Batch, datasets: list[str]) -> Batch:
         """Pictures uint8 [B, T, 3, H, W], the state [B, K, width], and the task."""
@@ -60,6 +63,12 @@ class Features:
         keys = {key: pictures[rows, chosen[:, nth]].movedim(4, 2) for nth, key in enumerate(self.cameras)}
         state = {OBS_STATE: _fitted(batch["state"], self.state_dim)} if self.state_dim else {}
         return keys | state | {"task": batch["instruction"]}
+
+
+def _camera_key(view: str, own: str | None, config: Any) -> str:
+    """By the view's name where the policy has that, and else the dataset's own key where that is one of LeRobot's."""
+    named = f"{OBS_IMAGES}.{view}"
+    return own if own and own.startswith(OBS_IMAGE) and named not in config.image_features else named
 
 
 def _view_names(dataset: BoundDataset) -> list[str]:
@@ -74,22 +83,24 @@ def _matched(own: list[str], names: list[str]) -> list[int]:
     return [own.index(name) if name in own else next(others) for name in names]
 
 
-def _width(mixture: BoundMixture, config: Any, kind: Kind) -> int:
+def _width(mixture: BoundMixture, config: Any, kind: Kind, trained: int | None) -> int:
     """The policy's, if it has one; else the recipe's, if that is written; else the widest robot's."""
     recipe, key = mixture.recipe, "proprio_dim" if kind == "state" else "action_dim"
     used = max(int(places_in(recipe, one.chain.output, kind).max(initial=-1)) + 1 for one in mixture.datasets)
     if kind == "action":
         labels = [one.schema.columns[name].width for one in mixture.datasets for name in one.pseudo_action_columns]
         used = min(max([used, *labels]), recipe.max_action_dim)
+    if trained is not None:
+        if trained < used:
+            cause = f"The mixture's {kind} is {used} wide, and the policy was trained with {trained}."
+            raise CotrainError(cause, f"Use fewer parts, or train it again with a larger `max_{kind}_dim`.")
+        return trained
     if given := getattr(config, "proprio_dim", None) and getattr(config, key, None):
         if given < used:
             raise CotrainError(
                 f"The mixture's {kind} is {used} wide, and the policy's {given}.", f"Add --policy.{key}={used}."
             )
         return int(given)
-    if recipe.fine_tune_from:
-        known = config.robot_state_feature if kind == "state" else config.action_feature
-        return max(used, known.shape[0] if known else 0)
     return getattr(recipe, f"max_{kind}_dim") if f"max_{kind}_dim" in recipe.model_fields_set else used
 
 
@@ -113,7 +124,10 @@ def recipe_for(source: MixtureLike, config: Any, overrides: dict[str, Any]) -> M
     offsets: dict[str, Any] = {kind: steps for kind, steps in _offsets(config).items() if steps is not None}
     offsets |= {f"skip_{end}": getattr(config, f"drop_n_{end}_frames", 0) for end in ("first", "last")}
     window = {key: value for key, value in keys.get("window", {}).items() if key in ("rate", "interpolate")}
-    video = {"tile": False, **({} if keys.get("video", {}).get("augment", True) else {"crop": 1})}
+    if keys.get("batching") == "by_shape":
+        raise CotrainError("A LeRobot policy takes one shape.", "Remove `batching` from the recipe.")
+    is_cropped = keys.get("video", {}).get("augment", True) or keys.get("fine_tune_from")
+    video = {"tile": False, **({} if is_cropped else {"crop": 1})}
     keys |= {
         "window": window | {"offsets": offsets},
         "video": video | keys.get("video", {}),
@@ -129,6 +143,7 @@ class PolicyBatches(Iterator[Batch]):
     Args:
         recipe: As for `CotrainStream`. Without `video.height` and `width`, views have the size of its first camera.
         config: The policy's, whose offsets take the place of the recipe's window.
+        earlier: The `features` of the run that made the policy, whose cameras and widths it keeps.
         rank, world_size, together, state, overrides: As for `CotrainStream`.
 
     Attributes:
@@ -141,6 +156,7 @@ class PolicyBatches(Iterator[Batch]):
         recipe: MixtureLike,
         config: Any,
         *,
+        earlier: Features | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         together: bool | None = None,
@@ -155,7 +171,7 @@ class PolicyBatches(Iterator[Batch]):
         self.stream = CotrainStream(loaded, **ranks, **_picture_size(loaded, ranks, state), state=state)  # type: ignore[arg-type]
         mixture = self.stream.mixture
         _refuse_unmasked(mixture, config)
-        self.features, self._offsets = Features.of(mixture, config), _offsets(config)
+        self.features, self._offsets = Features.of(mixture, config, earlier), _offsets(config)
         self._real_dimensions = torch.tensor(
             [sum(one.real for one in dataset.chain.output.dimensions("action")) for dataset in mixture.datasets]
         )
@@ -187,7 +203,7 @@ class PolicyBatches(Iterator[Batch]):
 
 def _picture_size(recipe: Mixture, ranks: dict[str, Any], state: dict[str, Any] | None) -> dict[str, Any]:
     """As an override, where neither the recipe nor an earlier run gives one."""
-    if recipe.video.tile or recipe.fine_tune_from or recipe.video.model_fields_set & {"height", "width"}:
+    if recipe.video.tile or recipe.fine_tune_from or recipe.video.model_fields_set >= {"height", "width"}:
         return {}
     if state:
         video = next(iter(state["processors"].values()))["sample_format"]["video"]
@@ -197,7 +213,9 @@ def _picture_size(recipe: Mixture, ranks: dict[str, Any], state: dict[str, Any] 
     view = dataset.robot.embodiment.listed_views[dataset.robot.cameras.index(camera)]
     turns = view.rotate // 90 if view.rotate or view.flip else frames.upright.quarter_turns
     height, width = (frames.width, frames.height) if turns % 2 else (frames.height, frames.width)
-    return {"video": {"height": height, "width": width}}
+    given = recipe.video.model_fields_set
+    scale = recipe.video.height / height if "height" in given else recipe.video.width / width if "width" in given else 1
+    return {"video": {"height": round(height * scale), "width": round(width * scale)}}
 
 
 def _refuse_own_steps(config: Any) -> None:

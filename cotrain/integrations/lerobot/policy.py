@@ -13,7 +13,7 @@ import torch
 from lerobot.configs import PreTrainedConfig
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 from lerobot.processor import ProcessorStep, ProcessorStepRegistry
-from lerobot.utils.constants import ACTION, OBS_STATE, PRETRAINED_MODEL_DIR
+from lerobot.utils.constants import ACTION, OBS_STATE, POLICY_POSTPROCESSOR_DEFAULT_NAME, PRETRAINED_MODEL_DIR
 
 from cotrain.arrays import flattened
 from cotrain.artifacts.checkpoint import state_in
@@ -24,8 +24,10 @@ from cotrain.output import write_text
 from cotrain.serving.observation import action_keys, camera_keys
 from cotrain.serving.processor import Processor
 
+_STEP = "cotrain_processors"
 
-@ProcessorStepRegistry.register(name="cotrain_processors")
+
+@ProcessorStepRegistry.register(name=_STEP)
 class SavedProcessors(ProcessorStep):
     """The last step of a policy's postprocessor. It puts the stream's state wherever LeRobot saves the policy.
 
@@ -51,6 +53,14 @@ class SavedProcessors(ProcessorStep):
 
     def transform_features(self, features: Any) -> Any:
         return features
+
+
+def saved_features(folder: Path) -> Features | None:
+    """Of a `pretrained_model`; None unless cotrain trained it."""
+    if not (folder / STATE_FILE).is_file():
+        return None
+    steps = json.loads((folder / f"{POLICY_POSTPROCESSOR_DEFAULT_NAME}.json").read_bytes())["steps"]
+    return next(Features(**step["config"]["features"]) for step in steps if step.get("registry_name") == _STEP)
 
 
 def take_saved(postprocessor: Any) -> SavedProcessors | None:

@@ -16,16 +16,16 @@ from lerobot.scripts import lerobot_train as script
 from lerobot.utils.constants import PRETRAINED_MODEL_DIR
 
 from cotrain.artifacts.checkpoint import state_in
-from cotrain.artifacts.state import STATE_FILE
 from cotrain.errors import CotrainError, listing
 from cotrain.integrations.lerobot.batches import PolicyBatches
-from cotrain.integrations.lerobot.policy import SavedProcessors, take_saved
+from cotrain.integrations.lerobot.policy import SavedProcessors, saved_features, take_saved
 from cotrain.loader.validation import nothing_held_out
 from cotrain.recipe.loading import load_mixture
 from cotrain.samples.collate import Batch
 
 # The functions that are wrapped, and the arguments that they begin with.
 _WRAPPED = {
+    "submit_to_hf": [],
     "make_accelerator": ["cfg"],
     "make_train_eval_datasets": ["cfg"],
     "make_dataloaders": ["cfg", "dataset", "eval_dataset", "step", "parallel_dims"],
@@ -63,20 +63,27 @@ class _Run:
     def __init__(self, recipe: str) -> None:
         self._recipe = recipe
 
+    def submit_to_hf(self, *_: object) -> None:
+        raise CotrainError("A remote job would not get the recipe.", "Leave out --job.target, and run this there.")
+
     def make_accelerator(self, original: Callable[..., Any], cfg: Any) -> Any:
         """The one call that all ranks make at once before the data is wanted."""
         _refuse_other_data(cfg)
         accelerator = original(cfg)
         ranks = script.ParallelDims.from_config(cfg.parallelism, accelerator.num_processes, accelerator.device.type)
         self._device, self._is_resumed = accelerator.device, cfg.resume
+        parent = cfg.checkpoint_path / PRETRAINED_MODEL_DIR if cfg.resume else Path(cfg.policy.pretrained_path or "")
+        earlier = saved_features(parent) if cfg.resume or cfg.policy.pretrained_path else None
         self.batches = PolicyBatches(
             self._recipe,
             cfg.policy,
+            earlier=earlier,
             rank=ranks.dp_rank,
             world_size=ranks.dp_world_size,
             together=True,
-            state=state_in(cfg.checkpoint_path / PRETRAINED_MODEL_DIR) if cfg.resume else None,
-            **_overrides(self._recipe, cfg),
+            state=state_in(parent) if cfg.resume else None,
+            # A resumed fine-tuning takes from its own checkpoint what it took from its parent, which may be gone.
+            **_overrides(self._recipe, cfg, parent if earlier and cfg.policy.pretrained_path else None),
         )
         return accelerator
 
@@ -120,7 +127,7 @@ class _Loader:
         """The stream has no epochs."""
 
 
-def _overrides(source: str, cfg: Any) -> dict[str, Any]:
+def _overrides(source: str, cfg: Any, parent: Path | None) -> dict[str, Any]:
     """The launch line's batch size; and where the recipe is silent, its seed, its split and its pretrained policy."""
     recipe, overrides = load_mixture(source), {"batch_size": cfg.batch_size}
     if "seed" not in recipe.model_fields_set and cfg.seed is not None:
@@ -130,8 +137,7 @@ def _overrides(source: str, cfg: Any) -> dict[str, Any]:
         recipe.validation.fraction or any(one.validation_episodes for one in recipe.datasets)
     ):
         validation["fraction"] = cfg.dataset.eval_split
-    parent = Path(cfg.policy.pretrained_path or "")
-    if cfg.policy.pretrained_path and (parent / STATE_FILE).is_file() and not recipe.fine_tune_from:
+    if parent and not recipe.fine_tune_from:
         overrides["fine_tune_from"] = parent
     return overrides | {"validation": validation}
 

@@ -18,7 +18,7 @@ _REMEDIES = {
     "black": f"`layout: row` with no absent view and no `resize: pad`, and its own `video` under {_BY_SHAPE}",
     "doubled": f"`layout: row`, and its own `video` under {_BY_SHAPE}",
     "upscaled": f"a smaller `video`, which under {_BY_SHAPE} may be its own",
-    "padded": f"{_BY_SHAPE}, or for the ends of blocks `window.short: drop`",
+    "padded": f"{_BY_SHAPE}, or for the ends of blocks `window.short: drop`; with `offsets`, their `skip_last`",
 }
 
 
