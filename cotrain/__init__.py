@@ -12,8 +12,8 @@
 - `CotrainError`: every error that a user can fix.
 
 `cotrain.steps` has what it takes to write a step, and `cotrain.formats` a dataset format. `cotrain.precompute` stores
-text embeddings and latents, and `cotrain.integrations.dreamzero` trains and serves DreamZero. `cotrain.testing` writes
-small datasets. The rest is internal.
+text embeddings and latents, and `cotrain.integrations.dreamzero` and `.lerobot` train and serve those projects' models.
+`cotrain.testing` writes small datasets. The rest is internal.
 """
 
 from importlib import import_module
