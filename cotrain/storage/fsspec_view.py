@@ -5,8 +5,14 @@ import posixpath
 from typing import Any
 
 from fsspec import AbstractFileSystem
+from fsspec.spec import AbstractBufferedFile
 
 from cotrain.storage.base import Storage
+
+
+class _RangedFile(AbstractBufferedFile):
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return bytes(self.fs.cat_file(self.path, start, end))
 
 
 class StorageFileSystem(AbstractFileSystem):
@@ -45,7 +51,7 @@ class StorageFileSystem(AbstractFileSystem):
     def _open(self, path: str, mode: str = "rb", **options: Any) -> Any:
         if mode != "rb":
             raise PermissionError(f"cotrain never writes into a dataset, such as to {path}")
-        return super()._open(path, mode, **options)
+        return _RangedFile(self, path, mode, **options)
 
     def _size(self, name: str) -> int:
         info = self.storage.file(name).info()

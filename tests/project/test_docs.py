@@ -121,7 +121,14 @@ def test_shipped_recipes_are_valid(path, monkeypatch):
 
 
 def test_the_schemas_and_the_reference_are_those_of_the_models():
-    stale = [path.name for path, text in generated_files().items() if path.read_text(encoding="utf-8") != text]
+    def content(path, text):
+        """Pydantic's versions differ in writing 1 or 1.0, and in saying that any key is allowed."""
+        return json.loads(text.replace('"additionalProperties": true,', "")) if path.suffix == ".json" else text
+
+    files = generated_files().items()
+    stale = [
+        path.name for path, text in files if content(path, path.read_text(encoding="utf-8")) != content(path, text)
+    ]
     assert stale == [], "run scripts/reference.py"
 
 

@@ -126,7 +126,7 @@ def test_a_passing_failure_changes_neither_the_revision_nor_an_episode(hub, v2, 
     open_dataset(ADDRESS)  # so that the caches have an older commit of the same tag to fall back on
     hub.publish("v3.0", v3)
     hub.page_size = 4
-    parts = ("v3.0/meta/info.json", "expand=false", "cursor=4", *(["data/chunk", ".mp4"] if stream else [".mp4?"]))
+    parts = ("v3.0/meta/info.json", "expand=", "cursor=4", *(["data/chunk", ".mp4"] if stream else [".mp4?"]))
     hub.failures = {part: [status] * (1 + stream) for part in parts}
     data = small_data({"path": ADDRESS, "embodiment": RAW, "stream": stream})
     assert not any(hub.failures.values())

@@ -66,6 +66,8 @@ def test_latents_equal_a_live_wan_vaes(recipe, tmp_path, patch_size):
 
 
 def test_a_pass_gives_each_stored_window_once_with_its_own_numbers_and_no_video(recipe):
+    # The draws follow the video's bytes, and the strongest default jitter makes white paint read as black.
+    recipe = recipe | {"video": recipe["video"] | {"jitter": {"brightness": 0.15, "contrast": 0.2}}}
     summary = precompute_latents(recipe, PICTURES, every=4, augmentations=3, batch_size=2)
     assert summary.entries == 3 * len(STARTS) + 2  # and the held-out episode's two
     live = CotrainStream(recipe | {"precomputed": {}})
