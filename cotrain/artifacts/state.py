@@ -12,7 +12,7 @@ from pydantic import field_validator
 
 from cotrain.errors import CotrainError, brief
 from cotrain.recipe.embodiment import Robot
-from cotrain.recipe.mixture import SampleFormat
+from cotrain.recipe.sample_format import SampleFormat
 from cotrain.recipe.section import Section
 from cotrain.steps.normalize import Statistics
 from cotrain.steps.space import ByPart

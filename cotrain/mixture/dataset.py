@@ -16,9 +16,11 @@ from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.formats.base import Columns, Schema
 from cotrain.formats.episode_index import EpisodeIndex
 from cotrain.formats.reader import Dataset, Reader
-from cotrain.mixture.bind import bind, extra_columns, has_own_units, infer_embodiment, refuse_unused_numbers
+from cotrain.mixture.bind import bind, has_own_units
 from cotrain.mixture.curation import balance_groups, curated
 from cotrain.mixture.entries import ResolvedEntry, check_shared_cache
+from cotrain.mixture.extras import extra_columns
+from cotrain.mixture.inference import infer_embodiment, refuse_unused_numbers
 from cotrain.mixture.select import Removal, picked_by_number, select
 from cotrain.mixture.splits import evaluation_splits, frame_groups, whole_held_out
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Embodiment, Normalization, Robot, stable_id

@@ -12,13 +12,14 @@ from cotrain.artifacts.state import SavedProcessor
 from cotrain.artifacts.statistics import Owner, StatisticsSet, StatisticsSets, read_stored, sets_in_state
 from cotrain.cache import cache_folder, digest
 from cotrain.errors import CotrainError, listing
-from cotrain.mixture.bind import FPS
 from cotrain.mixture.dataset import BoundDataset, has_own_id
+from cotrain.mixture.extras import FPS
 from cotrain.mixture.statistics import pinned_digest, pinned_file
 from cotrain.output import write_text
 from cotrain.recipe.embodiment import Embodiment, Robot
 from cotrain.recipe.loading import MixtureLike, load_mixture
-from cotrain.recipe.mixture import Mixture, SampleFormat
+from cotrain.recipe.mixture import Mixture
+from cotrain.recipe.sample_format import SampleFormat
 from cotrain.sampling.shapes import Shape
 from cotrain.steps.base import Chain
 from cotrain.steps.normalize import Statistics, dimension_modes

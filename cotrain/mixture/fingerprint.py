@@ -17,8 +17,8 @@ import numpy as np
 from cotrain.arrays import evenly, flattened
 from cotrain.cache import Arrays, cached, digest
 from cotrain.errors import DataFault
-from cotrain.mixture.bind import MADE_EXTRAS
 from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.extras import MADE_EXTRAS
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.statistics import pinned_digest, pinned_file
 from cotrain.recipe.embodiment import Embodiment

@@ -20,10 +20,10 @@ from cotrain.artifacts.state import SavedProcessor, StoredStatistics
 from cotrain.cache import digest
 from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, listing
-from cotrain.mixture.bind import FPS, Extra, batch_extras
 from cotrain.mixture.dataset import BoundDataset, held_out_by_number, held_out_together, with_ids
 from cotrain.mixture.diagnostics import ALLOW_MISMATCH, mismatches, own_mismatches
 from cotrain.mixture.entries import ResolvedEntry, for_each_dataset, resolve_entries, setting_up
+from cotrain.mixture.extras import FPS, Extra, batch_extras
 from cotrain.mixture.fine_tuning import EarlierRun
 from cotrain.mixture.kept_statistics import with_kept_statistics
 from cotrain.mixture.statistics import (

@@ -8,7 +8,7 @@ import numpy as np
 
 from cotrain.errors import CotrainError
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Embodiment, stable_id
-from cotrain.recipe.mixture import SampleFormat
+from cotrain.recipe.sample_format import SampleFormat
 from cotrain.samples.canvas_spec import Augmentation, CanvasSpec, view_specs
 from cotrain.steps.normalize import MotionCodec
 from cotrain.steps.space import Masked, Motion, Parts

@@ -10,7 +10,7 @@ import numpy as np
 
 from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, listing, nearest
-from cotrain.recipe.mixture import TransformEntry
+from cotrain.recipe.sample_format import TransformEntry
 
 Transform = Callable[..., Any]
 Registered = TypeVar("Registered", bound=Transform)

@@ -7,11 +7,12 @@ import numpy as np
 
 from cotrain.errors import DataFault
 from cotrain.formats.base import Columns
-from cotrain.mixture.bind import FPS, RAW_STATE, Extra, lacks_state
+from cotrain.mixture.bind import lacks_state
 from cotrain.mixture.dataset import BoundDataset
+from cotrain.mixture.extras import FPS, RAW_STATE, Extra
 from cotrain.mixture.mixture import BoundMixture
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Part, Piece, gather
-from cotrain.recipe.mixture import Offsets
+from cotrain.recipe.sample_format import Offsets
 from cotrain.samples.assembly import (
     Inputs,
     Sample,

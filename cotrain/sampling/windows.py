@@ -8,7 +8,7 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from cotrain.formats.episode_index import EpisodeIndex
-from cotrain.recipe.mixture import Offsets, Window
+from cotrain.recipe.sample_format import Offsets, Window
 from cotrain.sampling.shuffle import hash64
 
 Row = TypeVar("Row", int, np.ndarray)

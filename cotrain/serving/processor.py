@@ -14,7 +14,7 @@ from cotrain.artifacts.state import PROCESSOR_FILE, SavedProcessor
 from cotrain.errors import CotrainError, listing
 from cotrain.output import write_text
 from cotrain.recipe.embodiment import BOTTOM_ROW
-from cotrain.recipe.mixture import Window
+from cotrain.recipe.sample_format import Window
 from cotrain.samples.canvas_spec import split_canvas
 from cotrain.samples.collate import Batch, CotrainCollator
 from cotrain.serving.observation import ObservationEncoder, read_parts

@@ -9,7 +9,7 @@ from cotrain.arrays import as_finite, as_pictures, flattened
 from cotrain.errors import CotrainError
 from cotrain.recipe.embodiment import PSEUDO_ACTION_COLUMNS, Embodiment, FoundViews, View
 from cotrain.recipe.loading import EmbodimentLike, load_embodiment
-from cotrain.recipe.mixture import SampleFormat, Video
+from cotrain.recipe.sample_format import SampleFormat, Video
 from cotrain.recipe.section import plain
 from cotrain.render.canvas import paint_canvas
 from cotrain.samples.assembly import Inputs, Sample, assemble, picture_keys, pseudo_action_kind

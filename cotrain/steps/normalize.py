@@ -9,7 +9,7 @@ import numpy as np
 from cotrain.cached_property import cached_property
 from cotrain.errors import CotrainError, listing
 from cotrain.recipe.embodiment import Embodiment, Normalization
-from cotrain.recipe.mixture import SampleFormat
+from cotrain.recipe.sample_format import SampleFormat
 from cotrain.steps.base import Chain
 from cotrain.steps.space import KINDS, ByPart, Kind, Masked, Motion, PartKey, Parts, Space
 

@@ -11,7 +11,8 @@ from cotrain.arrays import flattened
 from cotrain.errors import CotrainError, DataFault, listing
 from cotrain.mixture.dataset import BoundDataset
 from cotrain.mixture.mixture import BoundMixture
-from cotrain.recipe.mixture import Mixture, Video
+from cotrain.recipe.mixture import Mixture
+from cotrain.recipe.sample_format import Video
 from cotrain.samples.canvas_spec import RenderResult
 from cotrain.sampling.sampler import SampleIndex
 from cotrain.sampling.shuffle import Bits, hash64

@@ -7,7 +7,7 @@ from typing import Self
 import regex
 
 from cotrain.recipe.embodiment import Embodiment, Slot, View
-from cotrain.recipe.mixture import Text
+from cotrain.recipe.sample_format import Text
 
 # DreamZero's strings, on which released checkpoints were trained; see NOTICE.
 DEFAULT_INSTRUCTION = "Perform the default behavior."

@@ -8,7 +8,7 @@ import zarr
 
 from cotrain import CotrainStream
 from cotrain.recipe.embodiment import Embodiment
-from cotrain.recipe.mixture import SampleFormat
+from cotrain.recipe.sample_format import SampleFormat
 from cotrain.render.canvas import paint_canvas
 from cotrain.samples.assembly import draw_scene
 from cotrain.video.frames import Clip

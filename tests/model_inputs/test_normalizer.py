@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cotrain import CotrainError
-from cotrain.recipe.mixture import SampleFormat
+from cotrain.recipe.sample_format import SampleFormat
 from cotrain.steps.normalize import MotionCodec
 from cotrain.steps.space import ByPart
 from tests.model_inputs.generated import embodiment_of

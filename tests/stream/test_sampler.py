@@ -8,7 +8,7 @@ import pytest
 
 from cotrain.formats.episode_index import EpisodeIndex, IndexBuilder, ScannedEpisode
 from cotrain.loader.validation import evaluation_batches
-from cotrain.recipe.mixture import Window
+from cotrain.recipe.sample_format import Window
 from cotrain.sampling.sampler import Phase, Sampler
 from cotrain.sampling.windows import WindowIndex, WindowShape
 

@@ -11,7 +11,8 @@ from cotrain.mixture.mixture import BoundMixture
 from cotrain.mixture.statistics import statistics_groups
 from cotrain.recipe.embodiment import Embodiment, Normalization, Part, Piece
 from cotrain.recipe.loading import builtin_embodiments, load_embodiment
-from cotrain.recipe.mixture import Mixture, Video, Window
+from cotrain.recipe.mixture import Mixture
+from cotrain.recipe.sample_format import Video, Window
 from cotrain.statistics.compute import measure
 from cotrain.steps.base import Chain
 from cotrain.steps.normalize import PartStatistics, Statistics, quantiles_in_effect

@@ -11,9 +11,11 @@ import yaml
 from cotrain.formats.base import NeedsOptions, Schema
 from cotrain.formats.detect import open_dataset
 from cotrain.formats.reader import Dataset
-from cotrain.mixture.bind import bind, found_instructions, infer_embodiment, unused_columns
+from cotrain.mixture.bind import bind, found_instructions
+from cotrain.mixture.inference import infer_embodiment, unused_columns
 from cotrain.recipe.embodiment import Embodiment, Part, Robot
-from cotrain.recipe.mixture import DatasetEntry, SampleFormat
+from cotrain.recipe.mixture import DatasetEntry
+from cotrain.recipe.sample_format import SampleFormat
 from cotrain.steps.space import KINDS, Kind
 from cotrain.tools.init.guess import camera_role, fitting_builtins, split_by_names, tracking_parts
 
